@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.18)
+project(flatparams LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+option(FLATPARAMS_ASAN "Build with AddressSanitizer" OFF)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_runtime NOMINSIZE ${sources})
+target_compile_options(_runtime PRIVATE -Wall -Wextra)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_runtime PRIVATE OpenMP::OpenMP_CXX)
+endif()
+if(FLATPARAMS_ASAN)
+  target_compile_options(_runtime PRIVATE -fsanitize=address -fno-omit-frame-pointer -g)
+  target_link_options(_runtime PRIVATE -fsanitize=address)
+endif()
+install(TARGETS _runtime LIBRARY DESTINATION flatparams)

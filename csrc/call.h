@@ -1,0 +1,134 @@
+// A Binding pairs the segments of several layouts. A Call fills a frame from it and runs kernels on that.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+
+#include "table.h"
+
+namespace flatparams {
+
+// A frame is an array of 64-bit words: a header, a record for each segment, then rows.
+// A row is a kernel's id and its scalars; segments that have the same scalars share one.
+enum Header { kMembers, kStream, kRecordWords, kSkipRow, kHeaderWords };
+// The operands' pointers follow these fields of a record.
+enum Field { kRow, kCount, kNumel, kOrigin, kKey, kSegment, kAligned, kFieldWords };
+
+enum Reduction { kSum, kMax };
+
+using PassFunction = void (*)(const int64_t* frame, const int64_t* record, int64_t start, int64_t count,
+                              double* partials, const double* reduced, const double* totals);
+
+struct Pass {
+  PassFunction function;  // null where another engine runs it
+  int64_t cost;           // work per element, roughly in bytes moved; zero if it has no element loop
+  std::vector<std::pair<int, int>> reductions;  // (slot, Reduction)
+};
+
+struct Kernel {
+  int64_t id;
+  std::vector<Pass> passes;
+  uint64_t uses, writes;  // one bit per operand
+  int slots;
+  bool returns;
+};
+
+enum Role { kWritten = 1, kOptional = 2 };
+
+class Call;
+
+class Binding {
+ public:
+  // `segments`: (count, numel, origin, key, class, runs on this runtime) for each.
+  // `entries[operand][segment]`: its index in that operand's table, or -1.
+  // `staged`: the (operand, segment) pairs that Python redirects to a copy.
+  using SegmentRow = std::tuple<int64_t, int64_t, int64_t, int64_t, int, bool>;
+  Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::vector<std::vector<int32_t>> entries,
+          std::vector<int> roles, const std::vector<std::pair<int, int>>& staged, int64_t members, int stacked,
+          int totals, bool stream, bool may_alias);
+
+  // `classes[i]` is (evaluate, index into `numbers`, site), and `resolve(i, variant)` gives a Kernel.
+  nb::object prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
+                     nb::handle steps, nb::handle context);
+  void recycle(nb::object call);
+
+ private:
+  friend class Call;
+  struct Task {
+    int64_t segment, start, count;
+  };
+  size_t size_, operands_, words_, fixed_;
+  nb::list forms_objects_;
+  std::vector<const Forms*> forms_;
+  std::vector<std::vector<int32_t>> entries_;
+  std::vector<int> roles_, written_, classes_;
+  std::vector<bool> staged_;
+  std::vector<int64_t> frame_;
+  std::vector<Task> tasks_;
+  std::map<std::pair<int, int64_t>, nb::object> kernels_;
+  int totals_;
+  bool may_alias_, all_native_ = true;
+  // Threads may share a Binding, so each takes the spare Call or makes its own.
+  nb::object spare_;
+};
+
+class Call {
+ public:
+  explicit Call(Binding& binding);
+
+  void prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers, nb::handle steps,
+               nb::handle context);
+  void redirect(size_t operand, size_t segment, uintptr_t pointer);
+  void launch(size_t pass);
+  // Counts the step and tells autograd what was written.
+  void finish();
+  void release();
+
+  nb::bytes frame() const;
+  nb::list rows() const;
+  nb::list kernels() const;
+  const std::vector<int32_t>& row_of() const { return row_of_; }
+
+  size_t passes = 0, slots = 0;
+  bool returns = false;
+  std::vector<double> reduced;  // [segment][slot], then a row of totals
+
+ private:
+  struct Row {
+    int cls;
+    uint64_t absent;
+    int64_t step, offset;
+    const Kernel* kernel;
+    nb::object values;
+  };
+  struct Span {
+    uintptr_t begin, end;
+    bool operator<(const Span& other) const { return begin < other.begin; }
+  };
+  int64_t* record(size_t segment) { return frame_.data() + kHeaderWords + segment * binding_.words_; }
+  uintptr_t pointer(size_t operand, size_t segment) { return uintptr_t(record(segment)[kFieldWords + operand]); }
+  void gather();
+  void check_overlap(size_t operand);
+  Row evaluate(int cls, uint64_t absent, int64_t step, nb::tuple classes, nb::handle resolve, nb::list numbers,
+               nb::handle context);
+  const Pass* pass_of(size_t segment, size_t pass) const;
+  void run_tasks(size_t pass, size_t begin, size_t end);
+  void combine(size_t pass);
+
+  Binding& binding_;
+  std::vector<int64_t> frame_;
+  std::vector<Table*> tables_;
+  std::vector<size_t> gradients_at_;
+  std::vector<uint64_t> stamps_, nulls_;
+  std::vector<Span> spans_;
+  std::vector<nb::object> held_;
+  std::vector<Row> rows_;
+  std::vector<int32_t> row_of_, last_row_;
+  std::vector<std::pair<float*, float>> counts_;
+  std::vector<double> partials_;
+  std::vector<int64_t> work_;
+  uint64_t optional_ = 0;
+};
+
+}  // namespace flatparams

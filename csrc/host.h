@@ -1,0 +1,78 @@
+// What the runtime needs from torch. It is reached through Python and DLPack, never linked,
+// so that one build serves every torch version.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace nb = nanobind;
+
+namespace flatparams {
+
+// DLPack's DLTensor.
+struct TensorView {
+  void* data;
+  int32_t device_type, device_index;
+  int32_t ndim;
+  uint32_t dtype;
+  const int64_t* shape;
+  const int64_t* strides;
+  uint64_t byte_offset;
+};
+
+struct Host {
+  int (*read_tensor)(void*, TensorView*) = nullptr;
+  // Types whose memory is what DLPack says it is. It also "succeeds" on wrappers such as DTensor.
+  std::vector<PyTypeObject*> plain_types;
+  nb::handle increment_version, clear_autocast_cache, get_num_threads;
+  nb::handle stale, missing, overlap;
+  nb::handle grad, table, local_tensor, is_neg, data_ptr;
+  bool forked = false;
+
+  bool read(PyObject* tensor, TensorView& view) const {
+    for (PyTypeObject* type : plain_types) {
+      if (Py_TYPE(tensor) != type) continue;
+      if (read_tensor(tensor, &view) == 0) return true;
+      PyErr_Clear();
+      break;
+    }
+    return false;
+  }
+
+  // OpenMP hangs in a forked child whose parent has used it.
+  int threads() const { return forked ? 1 : nb::cast<int>(get_num_threads()); }
+};
+
+inline Host host;
+
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+[[noreturn]] inline void raise(nb::handle type, nb::handle argument = nb::none()) {
+  PyErr_SetObject(type.ptr(), argument.ptr());
+  throw nb::python_error();
+}
+
+// Type slots that let Python's collector see the one reference, `kept`, that a T holds.
+template <class T>
+struct Collectable {
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<T>(self)->kept.ptr());
+    return 0;
+  }
+  static int clear(PyObject* self) {
+    nb::inst_ptr<T>(self)->kept.reset();
+    return 0;
+  }
+  static inline PyType_Slot slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+      {Py_tp_clear, reinterpret_cast<void*>(clear)},
+      {0, nullptr}};
+};
+
+}  // namespace flatparams

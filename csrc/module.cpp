@@ -1,0 +1,137 @@
+// The runtime as Python sees it; flatparams/_runtime.pyi has the signatures.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include "call.h"
+
+using namespace flatparams;
+using namespace nb::literals;
+
+namespace {
+
+// The start of DLPack's DLPackExchangeAPI, major version 1.
+struct ExchangeApi {
+  uint32_t major, minor;
+  void *previous, *allocate, *from_object, *to_object;
+  int (*read_tensor)(void*, TensorView*);
+};
+
+void trust(nb::type_object type) {
+  auto* plain = reinterpret_cast<PyTypeObject*>(type.ptr());
+  for (PyTypeObject* known : host.plain_types)
+    if (known == plain) return;
+  type.inc_ref();
+  host.plain_types.push_back(plain);
+}
+
+void find_torch(nb::module_ module) {
+  nb::module_ torch = nb::module_::import_("torch");
+  nb::object capsule = torch.attr("Tensor").attr("__dlpack_c_exchange_api__");
+  auto* api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!api) throw nb::python_error();
+  if (api->major != 1 || !api->read_tensor) throw nb::import_error("this torch lacks DLPack's exchange API 1.x");
+  host.read_tensor = api->read_tensor;
+  trust(nb::borrow<nb::type_object>(torch.attr("Tensor")));
+  trust(nb::borrow<nb::type_object>(torch.attr("nn").attr("Parameter")));
+  auto forever = [](nb::object object) { return object.release(); };
+  host.increment_version = forever(torch.attr("_C").attr("_increment_version"));
+  host.clear_autocast_cache = forever(torch.attr("clear_autocast_cache"));
+  host.get_num_threads = forever(torch.attr("get_num_threads"));
+  host.grad = PyUnicode_InternFromString("grad");
+  host.table = PyUnicode_InternFromString("table");
+  host.local_tensor = PyUnicode_InternFromString("_local_tensor");
+  host.is_neg = PyUnicode_InternFromString("is_neg");
+  host.data_ptr = PyUnicode_InternFromString("data_ptr");
+  module.attr("Stale") = host.stale = PyErr_NewException("flatparams._runtime.Stale", nullptr, nullptr);
+  module.attr("Missing") = host.missing = PyErr_NewException("flatparams._runtime.Missing", nullptr, nullptr);
+  module.attr("Overlap") = host.overlap = PyErr_NewException("flatparams._runtime.Overlap", nullptr, nullptr);
+  pthread_atfork(nullptr, nullptr, [] { host.forked = true; });
+}
+
+// A hint, which makes the first touch of a large buffer several times cheaper.
+void use_huge_pages([[maybe_unused]] uintptr_t begin, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  uintptr_t first = (begin + kHuge - 1) & ~(kHuge - 1), last = (begin + bytes) & ~(kHuge - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+nb::object reduced_of(const Call& call) {
+  return nb::bytearray(call.reduced.data(), call.reduced.size() * sizeof(double));
+}
+
+}  // namespace
+
+NB_MODULE(_runtime, m) {
+  nb::set_leak_warnings(false);
+  find_torch(m);
+  m.attr("HEADER") = nb::make_tuple("members", "stream", "record_words", "skip_row");
+  m.attr("FIELDS") = nb::make_tuple("row", "count", "numel", "origin", "key", "segment", "aligned");
+  m.def("trust", trust);
+  m.def("use_huge_pages", use_huge_pages);
+  m.def("dtype_code", [](nb::handle tensor) {
+    TensorView view;
+    return host.read(tensor.ptr(), view) ? view.dtype : 0;
+  });
+
+  nb::class_<Guard>(m, "Guard", nb::type_slots(Collectable<Guard>::slots))
+      .def(nb::init<nb::list, nb::list, nb::object>(), "whole"_a, "entries"_a, "check"_a.none())
+      .def("holds", [](Guard& guard) { return guard.holds(next_stamp()); });
+  nb::class_<Forms>(m, "Forms").def(nb::init<nb::list>());
+  nb::class_<Offsets>(m, "Offsets").def(nb::init<std::vector<int64_t>, std::vector<int64_t>>());
+  nb::class_<Table>(m, "Table", nb::type_slots(Collectable<Table>::slots))
+      .def(nb::init<nb::object, const Offsets&, const std::vector<uintptr_t>&, nb::list>())
+      .def(nb::init<nb::object, nb::tuple, bool, nb::object, nb::object, nb::list, bool>(), "forms"_a, "tensors"_a,
+           "gradients"_a, "guard"_a.none(), "matches"_a, "watchers"_a, "versioned"_a)
+      .def("refresh",
+           [](Table& table) {
+             std::vector<nb::object> held;
+             return table.refresh(next_stamp(), held);
+           })
+      .def("touch", &Table::touch)
+      .def_ro("stamp", &Table::stamp)
+      .def_ro("pointers", &Table::pointers);
+
+  using PassRow = std::tuple<uintptr_t, int64_t, std::vector<std::pair<int, int>>>;
+  nb::class_<Kernel>(m, "Kernel")
+      .def("__init__", [](Kernel* self, int64_t id, const std::vector<PassRow>& passes, uint64_t uses,
+                          uint64_t writes, int slots, bool returns) {
+        new (self) Kernel{id, {}, uses, writes, slots, returns};
+        for (auto& [address, cost, reductions] : passes)
+          self->passes.push_back({reinterpret_cast<PassFunction>(address), cost, reductions});
+      });
+  nb::class_<Call>(m, "Call")
+      .def("redirect", &Call::redirect)
+      .def("launch", &Call::launch)
+      .def("finish", &Call::finish)
+      .def("frame", &Call::frame)
+      .def("rows", &Call::rows)
+      .def("row_of", &Call::row_of)
+      .def("kernels", &Call::kernels)
+      .def("reduced_address", [](Call& call) { return reinterpret_cast<uintptr_t>(call.reduced.data()); })
+      .def_ro("passes", &Call::passes)
+      .def_ro("slots", &Call::slots);
+  nb::class_<Binding>(m, "Binding")
+      .def(nb::init<const std::vector<Binding::SegmentRow>&, nb::list, std::vector<std::vector<int32_t>>,
+                    std::vector<int>, const std::vector<std::pair<int, int>>&, int64_t, int, int, bool, bool>())
+      .def("prepare", &Binding::prepare, "classes"_a, "resolve"_a, "operands"_a, "numbers"_a, "steps"_a.none(),
+           "context"_a)
+      .def("recycle", &Binding::recycle)
+      .def(
+          "run",
+          [](Binding& binding, nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
+             nb::handle steps, nb::handle context) {
+            nb::object object = binding.prepare(classes, resolve, operands, numbers, steps, context);
+            Call& call = *nb::inst_ptr<Call>(object);
+            for (size_t pass = 0; pass < call.passes; ++pass) call.launch(pass);
+            call.finish();
+            nb::object result = call.returns ? reduced_of(call) : nb::none();
+            binding.recycle(std::move(object));
+            return result;
+          },
+          "classes"_a, "resolve"_a, "operands"_a, "numbers"_a, "steps"_a.none(), "context"_a);
+}

@@ -1,0 +1,106 @@
+#include "table.h"
+
+namespace flatparams {
+namespace {
+
+// Stands for a tensor that exists and has no memory to point at.
+constexpr uintptr_t kNoMemory = 16;
+// Freed storage reads as a null pointer plus the tensor's offset.
+constexpr uintptr_t kLowestAddress = 1 << 16;
+
+}  // namespace
+
+Forms::Forms(nb::list rows) {
+  for (nb::handle row : rows) {
+    nb::tuple shape = nb::cast<nb::tuple>(row[5]), strides = nb::cast<nb::tuple>(row[6]);
+    if (shape.size() != strides.size()) throw nb::value_error("one stride per dimension");
+    Form form{nb::cast<uint32_t>(row[1]), nb::cast<int32_t>(row[3]), nb::cast<int32_t>(row[4]),
+              int32_t(shape.size()), uint32_t(dims.size()), Access(nb::cast<int>(row[0])), 1, 0};
+    for (nb::handle size : shape) form.numel *= dims.emplace_back(nb::cast<int64_t>(size));
+    for (nb::handle stride : strides) dims.push_back(nb::cast<int64_t>(stride));
+    form.bytes = form.numel * nb::cast<int64_t>(row[2]);
+    forms.push_back(form);
+  }
+}
+
+Table::Table(nb::object forms_, const Offsets& offsets, const std::vector<uintptr_t>& buffers, nb::list watchers_)
+    : kept(nb::make_tuple(forms_, watchers_)), forms(nb::cast<Forms*>(forms_)), watchers(watchers_) {
+  if (offsets.offset.size() != forms->forms.size()) throw nb::value_error("one offset per segment");
+  pointers.reserve(offsets.offset.size());
+  for (size_t i = 0; i < offsets.offset.size(); ++i)
+    pointers.push_back(forms->forms[i].numel ? buffers.at(offsets.buffer.at(i)) + offsets.offset[i] : kNoMemory);
+}
+
+Table::Table(nb::object forms_, nb::tuple tensors_, bool gradients_, nb::object guard, nb::object matches,
+             nb::list watchers_, bool versioned_)
+    : kept(nb::make_tuple(forms_, tensors_, guard, matches, watchers_)),
+      forms(nb::cast<Forms*>(forms_)),
+      pointers(forms->forms.size()),
+      tensors(tensors_),
+      watchers(watchers_),
+      gradients(gradients_),
+      versioned(versioned_),
+      guard_(guard.is_none() ? nullptr : nb::cast<Guard*>(guard)),
+      matches_(matches) {
+  if (tensors_.size() != pointers.size()) throw nb::value_error("one tensor per segment");
+}
+
+std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
+  if (tensor == Py_None) return 0;
+  const Forms::Form& form = forms->forms[index];
+  nb::object local;
+  if (form.access == kOpaque) {
+    if (!nb::cast<bool>(matches_(index, nb::handle(tensor)))) return {};
+    return kNoMemory;
+  }
+  if (form.access == kShard) {
+    local = nb::getattr(tensor, host.local_tensor, nb::none());
+    tensor = local.ptr();
+  }
+  TensorView view;
+  if (!host.read(tensor, view) || view.dtype != form.dtype || view.ndim != form.ndim ||
+      view.device_type != form.device_type || view.device_index != form.device_index)
+    return {};
+  const int64_t *shape = forms->dims.data() + form.dims, *strides = shape + form.ndim;
+  for (int d = 0; d < form.ndim; ++d)
+    if (view.shape[d] != shape[d] || (view.strides[d] != strides[d] && shape[d] > 1 && form.numel)) return {};
+  if (form.numel == 0) return kNoMemory;
+  uintptr_t data = reinterpret_cast<uintptr_t>(view.data);
+  if (data < kLowestAddress) return {};
+  // DLPack ignores the negative bit. Torch sets it on strided views, and only one of a single element is dense.
+  if (form.numel == 1 && gradients && checked(PyObject_CallMethodNoArgs(tensor, host.is_neg.ptr())).ptr() == Py_True)
+    return {};
+  return data + view.byte_offset;
+}
+
+bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {
+  if (!tensors) return true;
+  if (guard_ && !guard_->holds(call)) return false;
+  for (size_t i = 0; i < pointers.size(); ++i) {
+    PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+    if (gradients) tensor = held.emplace_back(checked(PyObject_GetAttr(tensor, host.grad.ptr()))).ptr();
+    std::optional<uintptr_t> pointer = locate(i, tensor);
+    if (!pointer) return false;
+    if (*pointer == pointers[i]) continue;
+    // Gradients move at every step. Anything else that moved may now share memory, which Python works out.
+    if (located_ && !gradients) return false;
+    pointers[i] = *pointer;
+    stamp = next_stamp();
+  }
+  located_ = true;
+  return true;
+}
+
+void Table::touch() {
+  nb::list written;
+  if (tensors)
+    for (nb::handle tensor : tensors) {
+      nb::object target = gradients ? nb::getattr(tensor, host.grad) : nb::borrow(tensor);
+      if (!target.is_none()) written.append(target);
+    }
+  written.extend(watchers);
+  host.increment_version(written);
+  host.clear_autocast_cache();
+}
+
+}  // namespace flatparams

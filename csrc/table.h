@@ -1,0 +1,71 @@
+// One pointer per segment of an operand, checked against the operand's layout on every call.
+#pragma once
+
+#include <optional>
+
+#include "guard.h"
+
+namespace flatparams {
+
+enum Access : uint8_t {
+  kDirect,   // an ordinary tensor
+  kShard,    // a DTensor, whose local tensor is ordinary
+  kOpaque,   // sparse, or on a device without pointers: checked by Python, never dereferenced
+};
+
+// A layout, as far as it can be checked against a tensor.
+struct Forms {
+  struct Form {
+    uint32_t dtype;
+    int32_t device_type, device_index, ndim;
+    uint32_t dims;  // where shape and strides start in Forms::dims
+    Access access;
+    int64_t numel, bytes;
+  };
+  // Each row is (access, dtype, itemsize, device type, device index, shape, strides).
+  explicit Forms(nb::list rows);
+
+  std::vector<Form> forms;
+  std::vector<int64_t> dims;
+};
+
+// For each segment, which buffer it lies in and at what byte offset.
+struct Offsets {
+  std::vector<int64_t> buffer, offset;
+};
+
+inline uint64_t next_stamp() {
+  static uint64_t stamp = 0;
+  return ++stamp;
+}
+
+class Table {
+ public:
+  // Segments of private buffers, which nobody can move.
+  Table(nb::object forms, const Offsets& offsets, const std::vector<uintptr_t>& buffers, nb::list watchers);
+  // Tensors (or None) that others own, or their gradients. `matches(index, tensor)` checks opaque ones.
+  Table(nb::object forms, nb::tuple tensors, bool gradients, nb::object guard, nb::object matches,
+        nb::list watchers, bool versioned);
+
+  // Whether the tensors still fit the layout. Gradients are appended to `held`, one per segment.
+  bool refresh(uint64_t call, std::vector<nb::object>& held);
+  // Tells autograd that every segment was written.
+  void touch();
+
+  nb::object kept;
+  const Forms* forms;
+  std::vector<uintptr_t> pointers;  // zero for None
+  uint64_t stamp = next_stamp();    // changes with the pointers
+  nb::handle tensors;               // null for private buffers
+  nb::handle watchers;              // more tensors over the same memory, with version counters of their own
+  bool gradients = false, versioned = false;
+
+ private:
+  std::optional<uintptr_t> locate(size_t index, PyObject* tensor) const;
+
+  Guard* guard_ = nullptr;
+  nb::handle matches_;
+  bool located_ = false;
+};
+
+}  // namespace flatparams

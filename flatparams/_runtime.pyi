@@ -1,0 +1,108 @@
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from torch import Tensor
+
+HEADER: tuple[str, ...]
+FIELDS: tuple[str, ...]
+
+# A tensor no longer fits its layout.
+class Stale(Exception): ...
+
+# A kernel needs tensors that are None. The argument lists them as (operand, segment); counts follow the operands.
+class Missing(Exception): ...
+
+# A written operand shares memory with another in a way that the program does not allow.
+class Overlap(Exception): ...
+
+def trust(plain: type, /) -> None: ...
+def use_huge_pages(address: int, size: int, /) -> None: ...
+def dtype_code(tensor: Tensor, /) -> int: ...
+
+class Guard:
+    def __init__(self, whole: list[Any], entries: list[Any], check: Callable[[], bool] | None) -> None: ...
+    def holds(self) -> bool: ...
+
+class Forms:
+    def __init__(self, rows: list[Any], /) -> None: ...
+
+class Offsets:
+    def __init__(self, buffers: Sequence[int], offsets: Sequence[int], /) -> None: ...
+
+class Table:
+    stamp: int
+    pointers: list[int]
+    @overload
+    def __init__(self, forms: Forms, offsets: Offsets, buffers: list[int], watchers: list[Tensor], /) -> None: ...
+    @overload
+    def __init__(
+        self,
+        forms: Forms,
+        tensors: tuple[Any, ...],
+        gradients: bool,
+        guard: Guard | None,
+        matches: Callable[[int, Tensor], bool],
+        watchers: list[Tensor],
+        versioned: bool,
+    ) -> None: ...
+    def refresh(self) -> bool: ...
+    def touch(self) -> None: ...
+
+class Kernel:
+    def __init__(
+        self,
+        id: int,
+        passes: Sequence[tuple[int, int, Sequence[tuple[int, int]]]],
+        uses: int,
+        writes: int,
+        slots: int,
+        returns: bool,
+        /,
+    ) -> None: ...
+
+class Call:
+    passes: int
+    slots: int
+    def redirect(self, operand: int, segment: int, pointer: int, /) -> None: ...
+    def launch(self, index: int, /) -> None: ...
+    def finish(self) -> None: ...
+    def frame(self) -> bytes: ...
+    def rows(self) -> list[tuple[int, tuple[Any, ...]]]: ...
+    def row_of(self) -> list[int]: ...
+    def kernels(self) -> list[tuple[int, int]]: ...
+    def reduced_address(self) -> int: ...
+
+class Binding:
+    def __init__(
+        self,
+        segments: Sequence[tuple[int, int, int, int, int, bool]],
+        forms: list[Forms],
+        entries: Sequence[Sequence[int]],
+        roles: Sequence[int],
+        staged: Sequence[tuple[int, int]],
+        members: int,
+        stacked: int,
+        totals: int,
+        stream: bool,
+        may_alias: bool,
+        /,
+    ) -> None: ...
+    def prepare(
+        self,
+        classes: tuple[Any, ...],
+        resolve: Callable[[int, int], Kernel],
+        operands: tuple[Any, ...],
+        numbers: list[Any],
+        steps: Any,
+        context: list[Any],
+    ) -> Call: ...
+    def recycle(self, call: Call, /) -> None: ...
+    def run(
+        self,
+        classes: tuple[Any, ...],
+        resolve: Callable[[int, int], Kernel],
+        operands: tuple[Any, ...],
+        numbers: list[Any],
+        steps: Any,
+        context: list[Any],
+    ) -> bytearray | None: ...

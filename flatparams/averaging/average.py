@@ -1,0 +1,142 @@
+"""The weighted mean of any number of models, in one pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import coercion
+from ..dynamo import untraced
+from ..operand import Gradients, Operand, Owned
+from ..routine import Routine
+from ..tracing.trace import Spread
+from ..vector import Vector, like, snapshot_of
+
+
+def weighted_mean(out: Tensor, sources: Tensor, *, weights: Tensor, divisor: float, convex: bool, normalized: bool) -> None:
+    """out <- sum(weights * sources) / divisor, in float64."""
+    mean = (weights * sources.double()).sum(0) / divisor
+    # With positive weights and bits to spare, identical values already give that value.
+    if normalized and (not convex or out.dtype == torch.float64):
+        mean = torch.where((sources != sources[0]).sum(0) == 0, sources[0], mean)
+    out.copy_(mean)
+
+
+def add_source(total: Tensor, common: Tensor, source: Tensor, *, weight: float, first: bool) -> None:
+    """`common` keeps the value that every source has had so far, or NaN once they differ."""
+    total.copy_(weight * source.double() if first else total + weight * source.double())
+    common.copy_(source if first else torch.where(common == source, common, math.nan))
+
+
+def finish_mean(out: Tensor, total: Tensor, common: Tensor, *, divisor: float, normalized: bool) -> None:
+    out.copy_(torch.where(common.isnan(), total / divisor, common) if normalized else total)
+
+
+WEIGHTED_MEAN = Routine(weighted_mean, stack=1, carry=1, rounding="nearest")
+_ADD_SOURCE = Routine(add_source, carry=2, rounding="nearest")
+_FINISH_MEAN = Routine(finish_mean, carry=1, rounding="nearest")
+
+
+def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
+    values = tuple(map(float, weights.tolist() if hasattr(weights, "tolist") else weights))
+    if count is not None and len(values) != count:
+        raise ValueError(f"There are {len(values)} weights for {count} sources.")
+    if not all(map(math.isfinite, values)):
+        raise ValueError(f"The weights must be finite; got {next(v for v in values if not math.isfinite(v))}.")
+    return values
+
+
+def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
+    total = math.fsum(weights)
+    # Weights such as (0.1, 0.2, -0.3) cancel only up to rounding.
+    if normalize and abs(total) <= 1e-12 * math.fsum(map(abs, weights)):
+        raise ValueError("The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given.")
+    return total if normalize else 1.0
+
+
+@functools.lru_cache(maxsize=64)
+def _numbers(weights: tuple[float, ...], normalize: bool) -> list[Any]:
+    divisor = _divisor(weights, normalize)
+    column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
+    return [{"weights": column, "divisor": divisor, "convex": min(weights) > 0, "normalized": normalize}]
+
+
+def _source(value: Any) -> Operand:
+    operand = coercion.source(value)
+    return value.clone()._weights if isinstance(operand, Gradients) else operand
+
+
+def _destination(out: Any, sources: Sequence[Any]) -> Operand:
+    if isinstance(out, Vector) and any(isinstance(source, Vector) and source._whole is None for source in sources):
+        return out._weights
+    return coercion.source(out)
+
+
+@untraced
+def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, normalize: bool = True) -> Any:
+    """The weighted mean of modules, Vectors or state dicts, summed in float64 and rounded once.
+
+    Floating buffers are averaged; integers and booleans are copied from the last source.
+
+    sources: a sequence is read in one pass. An iterator is consumed one at a time, in constant memory.
+    weights: one for each source, divided by their sum unless `normalize` is false. Equal by default.
+    out: a module, Vector or state dict to write to and return; it may be a source. By default, a new Snapshot.
+
+    >>> models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+    >>> for model, value in zip(models, (1, 5)):
+    ...     _ = fp.flatten(model).fill_(value)
+    >>> fp.average(models, weights=[3, 1])["weight"]
+    tensor([[2.]])
+    """
+    if type(sources) is not list:
+        if isinstance(sources, (Vector, Mapping, Tensor)) or (isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)):
+            raise TypeError(f"average takes a list of sources, not one {type(sources).__name__}.")
+        if isinstance(sources, Iterator):
+            return _streamed(sources, weights, out, normalize)
+        sources = list(sources)
+    if not sources:
+        raise ValueError("There is nothing to average: the list of sources is empty.")
+    numbers = _numbers((1.0,) * len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
+    operands = tuple(map(_source, sources))
+    if out is None:
+        lead = next((o for o, s in zip(operands, sources) if isinstance(s, Vector) and s._whole is None), operands[0])
+        target: Operand = Owned.allocate(like(lead.check()))
+    else:
+        target = _destination(out, sources)
+    # A Vector may be a subset by intent. Whole models must agree on every name.
+    whole = not isinstance(sources[0] if out is None else out, Vector) and (out is not None or lead is operands[0])
+    WEIGHTED_MEAN.run((target, *operands), numbers, exact=whole)
+    return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
+
+
+def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -> Any:
+    """Keeps a float64 sum. Nothing is written to `out` until the last source has been read."""
+    given = None if weights is None else checked_weights(weights, None)
+    divisor = _divisor(given, normalize) if given else 1.0
+    count = 0
+    for count, source in enumerate(sources, 1):
+        if given is not None and count > len(given):
+            raise ValueError(f"There are {len(given)} weights, and more sources than that.")
+        operand = _source(source)
+        if count == 1:
+            layout, whole = like(operand.check()), not isinstance(source, Vector)
+            if out is not None:
+                target = _destination(out, [source])
+                target.check().pair(layout)
+            total, common = Owned.allocate(like(layout, torch.float64)), Owned.allocate(layout)
+        numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}
+        _ADD_SOURCE.run((total, common, operand), [numbers], exact=whole)
+        del source, operand
+    if not count:
+        raise ValueError("There is nothing to average: the iterator of sources is empty.")
+    if given is not None and count != len(given):
+        raise ValueError(f"There are {len(given)} weights for {count} sources.")
+    result = target if out is not None else Owned.allocate(layout)
+    numbers = {"divisor": divisor if given else count, "normalized": normalize}
+    _FINISH_MEAN.run((result, total, common), [numbers], exact=whole and not isinstance(out, Vector))
+    return out if out is not None else snapshot_of(result)  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""A module's tensors as an operand. It follows names, so it never acts on a tensor that the module has replaced."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _runtime
+from .layout import Layout
+from .operand import Listed, table_of
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_CACHE = "_flatparams"
+
+
+class Contents:
+    """A module's parameters and persistent buffers by name, in state dict order, and a guard on all that led to them."""
+
+    def __init__(self, root: nn.Module, watch_root: bool = True) -> None:
+        self.named: dict[str, Tensor] = {}
+        self.buffers: set[str] = set()
+        self.others: list[Tensor] = []  # buffers that are not persistent
+        whole, entries, scripted = [], [], []
+        pending: list[tuple[str, Any, tuple[nn.Module, ...]]] = [("", root, ())]
+        while pending:
+            prefix, module, ancestors = pending.pop()
+            if isinstance(module._parameters, dict):
+                whole += [getattr(module, registry) for registry in _REGISTRIES]
+                entries += [(vars(module), _REGISTRIES)] if watch_root or module is not root else []
+            else:
+                scripted += [(registry, list(map(id, registry.values()))) for registry in (module._parameters, module._buffers)]
+            self.named.update((prefix + name, value) for name, value in module._parameters.items() if value is not None)
+            for name, value in module._buffers.items():
+                if value is not None and name in module._non_persistent_buffers_set:
+                    self.others.append(value)
+                elif value is not None:
+                    self.named[prefix + name] = value
+                    self.buffers.add(prefix + name)
+            ancestors = (*ancestors, module)
+            children = [(name, child) for name, child in module._modules.items() if child is not None and child not in ancestors]
+            pending += [(f"{prefix}{name}.", child, ancestors) for name, child in reversed(children)]
+
+        def same_scripted() -> bool:
+            return all(list(map(id, registry.values())) == ids for registry, ids in scripted)
+
+        self.guard = _runtime.Guard(whole, entries, same_scripted if scripted else None)
+
+
+class Named(Listed):
+    """The parameters that `keys` name in a module, and its buffers too if `buffers` is set.
+
+    It looks at the module on first use, since an unpickled module may not be complete before then.
+    """
+
+    def __init__(self, module: nn.Module, keys: Iterable[str], buffers: bool = False, align: int = 0) -> None:
+        self.module, self.wanted, self.with_buffers, self.align = module, tuple(keys), buffers, align
+        self.watchers = []
+        self.layout = Layout.of(())
+        self.table = table_of(self.layout, (), _runtime.Guard([], [], bool))
+
+    def rebind(self) -> None:
+        contents = Contents(self.module)
+        for name in self.wanted:
+            if name not in contents.named:
+                raise ValueError(
+                    f"The model no longer has a parameter {name!r}; it was removed, renamed or reparametrized. "
+                    "Call fp.flatten(model) again."
+                )
+        kept = {*self.wanted, *(contents.buffers if self.with_buffers else ())}
+        self.named = {name: tensor for name, tensor in contents.named.items() if name in kept}
+        self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
+        super().rebind()
+
+    def subset(self, indices: tuple[int, ...]) -> Named:
+        return Named(self.module, self.keys(indices), align=self.align)
+
+
+class Whole(Listed):
+    """All of a module's state dict. The module keeps it, and it holds the module weakly, so `del model` frees both."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+        self.watchers = []
+        self.rebind()
+
+    def rebind(self) -> None:
+        module = self.module()
+        contents = Contents(module, watch_root=False)
+        self.parameters, self.buffers, self.children = (getattr(module, registry) for registry in _REGISTRIES)
+        self.named, self.guard = contents.named, contents.guard
+        integers = (name for name, tensor in self.named.items() if not (tensor.is_floating_point() or tensor.is_complex()))
+        self.buffer_names = frozenset((*contents.buffers, *integers))
+        super().rebind()
+
+    def subset(self, indices: tuple[int, ...]) -> Named:
+        return Named(self.module(), self.keys(indices))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied or saved module must not need this library.
+        return OrderedDict, ()
+
+
+def whole(module: nn.Module) -> Whole:
+    attributes = module.__dict__
+    cached = attributes.get(_CACHE)
+    if (
+        type(cached) is Whole
+        and cached.module() is module
+        and cached.parameters is attributes["_parameters"]
+        and cached.children is attributes["_modules"]
+        and cached.buffers is attributes["_buffers"]
+    ):
+        return cached
+    made = attributes[_CACHE] = Whole(module)
+    return made

@@ -1,0 +1,312 @@
+"""Operands: named tensors with a layout, and a table of pointers that the runtime checks on every call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _runtime
+from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, local, mark_overlaps
+
+_HUGE_BUFFER = 4 << 20
+_slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+
+
+class Clock:
+    """Counts the calls that round stochastically, so that each has new random bits and every rank has the same."""
+
+    def __init__(self, ticks: int = 0) -> None:
+        self.ticks = ticks
+
+    def tick(self) -> int:
+        self.ticks += 1
+        return self.ticks
+
+
+class Operand:
+    layout: Layout
+    table: _runtime.Table
+    clock = Clock()
+
+    def tensors(self) -> Sequence[Any]:
+        """Each segment's memory, or None. For use inside the library: writes to them notify nobody."""
+        raise NotImplementedError
+
+    def subset(self, indices: tuple[int, ...]) -> Operand:
+        """Some of the segments, in the same memory."""
+        raise NotImplementedError
+
+    def rebind(self) -> None:
+        """Looks at the tensors again, after the runtime found them changed."""
+
+    def check(self) -> Layout:
+        if not self.table.refresh():
+            self.rebind()
+        return self.layout
+
+
+class Owned(Operand):
+    """Segments of private buffers. Users get only slices with storage objects of their own, never the buffers."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        buffers: list[Tensor],
+        placement: Placement | None = None,
+        watchers: list[Tensor] | None = None,
+    ) -> None:
+        self.layout, self.buffers = layout, buffers
+        self.placement = placement or layout.placement
+        self.watchers = [] if watchers is None else watchers
+        self.clock = Clock()
+        self._handed_out: dict[Any, tuple[Tensor, int]] = {}
+        addresses = list(map(Tensor.data_ptr, buffers))
+        self.table = _runtime.Table(layout.forms, self.placement.offsets, addresses, self.watchers)
+
+    @classmethod
+    def allocate(cls, layout: Layout, zero: bool = False) -> Owned:
+        placement = layout.placement
+        zero = zero or sum(placement.sizes) != layout.numel
+        buffers = []
+        for (device, dtype, pinned), size in zip(placement.kinds, placement.sizes):
+            try:
+                with torch.inference_mode(False):
+                    buffer = torch.empty(size, dtype=dtype, device=device, pin_memory=pinned)
+            except RuntimeError as error:
+                largest = max(layout.segments, key=lambda segment: segment.span).name
+                raise (type(error) if isinstance(error, torch.OutOfMemoryError) else MemoryError)(
+                    f"Could not allocate {size * dtype.itemsize} bytes on {device} for {len(layout.segments)} tensors, "
+                    f"of which {largest!r} is the largest. Nothing was changed."
+                ) from error
+            if buffer.nbytes >= _HUGE_BUFFER and device.type == "cpu" and not pinned:
+                _runtime.use_huge_pages(buffer.data_ptr(), buffer.nbytes)
+            buffers.append(buffer.zero_() if zero else buffer)
+        return cls(layout, buffers)
+
+    @classmethod
+    def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor]) -> Owned:
+        """A contiguous 1-D tensor, read as the tensors of `like` one after another in logical order."""
+        whole = describe("the 1-D tensor", vector)
+
+        def laid_out() -> tuple[Layout, Placement]:
+            segments = [
+                Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access, shard=s.shard)
+                for s in like.segments
+            ]
+            offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
+            kinds = [(whole.device, whole.dtype, False)]
+            return Layout.of(segments), Placement(kinds, [like.numel], [(0, offset) for offset in offsets])
+
+        if whole.shape != (like.numel,):
+            raise ValueError(f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got shape {whole.shape}.")
+        layout, placement = like.derived(("over", whole.dtype, whole.device, whole.access), laid_out)
+        return cls(layout, [vector.detach()], placement, watchers)
+
+    def tensors(self) -> Sequence[Tensor]:
+        return [
+            self.buffers[buffer][offset:].as_strided(segment.shape, segment.strides)
+            for segment, (buffer, offset) in zip(self.layout.segments, self.placement.spots)
+        ]
+
+    def subset(self, indices: tuple[int, ...], names: tuple[str, ...] | None = None) -> Owned:
+        def chosen() -> tuple[Layout, Placement]:
+            segments = [self.layout.segments[index] for index in indices]
+            if names:
+                segments = [segment._replace(name=name, aliases=()) for segment, name in zip(segments, names)]
+            spots = [self.placement.spots[index] for index in indices]
+            return Layout.of(segments), Placement(self.placement.kinds, self.placement.sizes, spots)
+
+        key = ("subset", self.placement, names, None if indices is self.layout.weights else indices)
+        layout, placement = self.layout.derived(key, chosen)
+        part = Owned(layout, self.buffers, placement, self.watchers)
+        part.clock, part._handed_out = self.clock, self._handed_out
+        return part
+
+    def carve(self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        """A new tensor over part of a buffer. Its own storage object makes savers write that part alone."""
+        owner = self.buffers[buffer]
+        with torch.inference_mode(False):
+            if not span:
+                return owner.new_empty_strided(shape, strides)
+            if owner.device.type not in ("cpu", "cuda"):
+                return owner[offset:].as_strided(shape, strides)
+            start, size = owner.storage_offset() + offset, owner.element_size()
+            storage = _slice_storage(owner.untyped_storage(), slice(start * size, (start + span) * size))
+            return owner.new_empty(0).set_(storage, 0, shape, strides)
+
+    def carve_segment(self, index: int) -> Tensor:
+        segment = self.layout.segments[index]
+        return self.carve(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
+
+    def _hand_out(self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        key = (buffer, offset, shape, strides)
+        view, address = self._handed_out.get(key, (None, 0))
+        # The user may have pointed the last one elsewhere, with share_memory_() or `.data =`.
+        if view is None or (view.data_ptr(), view.shape, view.stride()) != (address, shape, strides):
+            view = self.carve(buffer, offset, span, shape, strides)
+            self._handed_out[key] = view, view.data_ptr()
+            self.watchers.append(view)
+        return view
+
+    def view(self, index: int) -> Tensor:
+        """A segment for users: autograd notices when a kernel writes under it."""
+        segment = self.layout.segments[index]
+        return self._hand_out(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
+
+    def stretches(self) -> list[tuple[int, int, int]]:
+        """(buffer, offset, length) of the stretch that the segments fill in each buffer."""
+
+        def measure() -> list[tuple[int, int, int]]:
+            ends: dict[int, tuple[int, int]] = {}
+            packed = Placement.of(self.layout.segments)
+            for segment, (buffer, offset), (_, expected) in zip(self.layout.segments, self.placement.spots, packed.spots):
+                start, end = ends.get(buffer, (offset - expected, offset))
+                if offset - expected != start:
+                    raise ValueError(
+                        f"{segment.name!r} does not follow the other selected tensors in memory, so no one tensor "
+                        "holds just these. Use to_vector() and load_vector()."
+                    )
+                ends[buffer] = start, max(end, offset + segment.span)
+            return [(buffer, start, end - start) for buffer, (start, end) in ends.items()]
+
+        return self.layout.derived(("stretches", self.placement), measure)
+
+    def flat_views(self) -> tuple[Tensor, ...]:
+        return tuple(self._hand_out(buffer, start, size, (size,), (1,)) for buffer, start, size in self.stretches())
+
+
+def _matches(segments: tuple[Segment, ...], index: int, tensor: Tensor) -> bool:
+    return describe(segments[index].name, tensor)[:6] == segments[index][:6]
+
+
+def table_of(
+    layout: Layout,
+    tensors: Iterable[Any],
+    guard: _runtime.Guard | None = None,
+    watchers: list[Tensor] | None = None,
+    versioned: bool = True,
+) -> _runtime.Table:
+    matches = functools.partial(_matches, layout.segments)
+    watchers = [] if watchers is None else watchers
+    return _runtime.Table(layout.forms, tuple(tensors), bool(layout.parameters), guard, matches, watchers, versioned)
+
+
+class Listed(Operand):
+    """Tensors that someone else owns, read where they lie. A tensor given under several names is one segment."""
+
+    guard: _runtime.Guard | None = None
+    align = 0  # in bytes: the gaps that copies of it get
+
+    def __init__(self, named: Mapping[str, Any], buffers: Iterable[str] = ()) -> None:
+        self.named, self.buffer_names = dict(named), frozenset(buffers)
+        self.watchers: list[Tensor] = []
+        self.rebind()
+
+    def rebind(self) -> None:
+        ties: dict[int, list[str]] = {}
+        for name, tensor in self.named.items():
+            ties.setdefault(id(tensor), []).append(name)
+        objects = tuple(self.named[names[0]] for names in ties.values())
+        segments = []
+        for (name, *aliases), tensor in zip(ties.values(), objects):
+            segment = describe(name, tensor, name in self.buffer_names)
+            if aliases or self.align:
+                segment = segment._replace(aliases=tuple(aliases), align=max(1, self.align // segment.dtype.itemsize))
+            segments.append(segment)
+        layout = Layout.of(mark_overlaps(segments, objects))
+        table = table_of(layout, objects, self.guard, self.watchers)
+        if not table.refresh():
+            raise ValueError(f"The memory of one of {', '.join(layout.names[:3])}, ... cannot be read.")
+        self.objects, self.layout, self.table = objects, layout, table
+
+    def tensors(self) -> Sequence[Any]:
+        return list(map(local, self.objects))
+
+    def subset(self, indices: tuple[int, ...]) -> Listed:
+        buffers = (segment.name for segment in self.layout.segments if segment.buffer)
+        return Listed({name: self.named[name] for name in self.keys(indices)}, buffers)
+
+    def keys(self, indices: Iterable[int]) -> list[str]:
+        segments = self.layout.segments
+        return [name for index in indices for name in (segments[index].name, *segments[index].aliases)]
+
+
+class Given(Listed):
+    """A state dict or a sequence, for the length of one call.
+
+    It borrows the layout of the last one with the same keys, which the runtime checks, so that no Python loop runs.
+    """
+
+    _layouts: dict[tuple[str, ...], list[Layout]] = {}
+    _REMEMBERED, _PER_KEYS = 64, 4
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.named, self.watchers = named, []  # type: ignore[assignment]
+        self.objects = tuple(named.values())
+        if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
+            for self.layout in self._layouts.get(tuple(named), ()):
+                self.table = table_of(self.layout, self.objects)
+                if self.table.refresh():
+                    return
+        self.rebind()
+
+    def rebind(self) -> None:
+        keys = tuple(self.named)
+        # A module's extra state can be any object. Integers in a state dict are counters and indices, not weights.
+        self.named = {name: value for name, value in self.named.items() if isinstance(value, Tensor)}
+        self.buffer_names = frozenset(
+            name for name, value in self.named.items() if not (value.is_floating_point() or value.is_complex())
+        )
+        super().rebind()
+        if self.layout.names == keys and not any(segment.shares for segment in self.layout.segments):
+            if len(self._layouts) >= self._REMEMBERED:
+                self._layouts.clear()
+            self._layouts[keys] = [self.layout, *self._layouts.get(keys, ())][: self._PER_KEYS]
+
+
+def dense(segment: Segment) -> Segment:
+    """The segment of a new tensor like this one."""
+    access = segment.access if segment.access != OPAQUE or segment.device.type not in ("cpu", "cuda") else DIRECT
+    return segment._replace(strides=segment.dense_strides, access=access, shares=None)
+
+
+class Gradients(Operand):
+    """Each parameter's `.grad`, wherever autograd left it."""
+
+    def __init__(self, source: Listed) -> None:
+        self.source = source
+        self.clock = Clock()
+        self.rebind()
+
+    def rebind(self) -> None:
+        parameters = self.source.check()
+        gradients = [parameter.grad for parameter in self.source.objects]
+        segments = [
+            dense(like) if gradient is None else describe(like.name, gradient)._replace(aliases=like.aliases, align=like.align)
+            for like, gradient in zip(parameters.segments, gradients)
+        ]
+        self.layout = Layout.of(mark_overlaps(segments, gradients), parameters)
+        self.table = table_of(self.layout, self.source.objects, self.source.guard)
+
+    def check(self) -> Layout:
+        if self.source.check() is not self.layout.parameters or not self.table.refresh():
+            self.rebind()
+        return self.layout
+
+    def tensors(self) -> Sequence[Any]:
+        return [local(parameter.grad) for parameter in self.source.objects]
+
+    def subset(self, indices: tuple[int, ...]) -> Gradients:
+        return Gradients(self.source.subset(indices))
+
+    def create(self, indices: Iterable[int]) -> None:
+        """Gives zero gradients to those of these parameters that have none."""
+        with torch.inference_mode(False):
+            for parameter in (self.source.objects[index] for index in indices):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)

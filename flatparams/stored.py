@@ -1,0 +1,42 @@
+"""The form in which Vectors are pickled. docs/formats.md describes it, and every later release must open it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import arithmetic
+from .layout import Layout
+from .operand import Listed, Owned
+
+FORMAT = 1
+
+
+def require_format(state: dict[str, Any]) -> None:
+    if state.get("format") != FORMAT:
+        raise ValueError(f"This was stored in format {state.get('format')!r}, which needs a newer flatparams.")
+
+
+def dump(memory: Owned) -> dict[str, Any]:
+    segments = memory.layout.segments
+    for segment in segments:
+        if segment.shard:
+            raise ValueError(f"{segment.name!r} is one rank's shard. Save state_dict() with torch.distributed.checkpoint.")
+    return {
+        "format": FORMAT,
+        "tensors": {segment.name: memory.carve_segment(index) for index, segment in enumerate(segments)},
+        "ties": {segment.name: list(segment.aliases) for segment in segments if segment.aliases},
+        "buffers": [segment.name for segment in segments if segment.buffer],
+        "align": {segment.name: segment.align for segment in segments if segment.align > 1},
+    }
+
+
+def load(state: dict[str, Any]) -> Owned:
+    require_format(state)
+    source = Listed(state["tensors"], state["buffers"])
+    layout = Layout.of(
+        segment._replace(aliases=tuple(state["ties"].get(segment.name, ())), align=state["align"].get(segment.name, 1))
+        for segment in source.layout.segments
+    )
+    memory = Owned.allocate(layout.fresh())
+    arithmetic.COPY.run((memory, source), [{}])
+    return memory

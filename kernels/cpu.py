@@ -1,0 +1,105 @@
+"""The CPU engine: compiles passes with llvmlite, for the runtime in csrc/ to call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+from . import ops, rounding
+from .cpu_source import CpuSource
+from .ir import ELEMENT, QUAD
+from .schedule import Pass
+
+# Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
+FORCED = {"avx2": "x86-64-v3", "baseline": "x86-64"}
+
+_lock = threading.Lock()
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+    lanes: int  # float32 values in a register
+    converts_half: bool
+
+
+@functools.cache
+def _llvm() -> Any:
+    # Imported on the first call, because loading LLVM takes longer than the rest of `import flatparams`.
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def target(forced: str) -> Target:
+    if forced in FORCED:
+        return Target(FORCED[forced], "", 8 if forced == "avx2" else 4, forced == "avx2")
+    if forced:
+        raise ValueError(f"FLATPARAMS_CPU is {forced!r}; it takes {' or '.join(map(repr, FORCED))}.")
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features()
+    lanes = 16 if features.get("avx512bw") else 8 if features.get("avx2") else 4
+    half = bool(features.get("f16c")) or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return Target(llvm.get_host_cpu_name(), features.flatten(), lanes, half)
+
+
+def current_target() -> Target:
+    return target(os.environ.get("FLATPARAMS_CPU", ""))
+
+
+def _lowered(work: Pass, cpu: Target) -> Pass:
+    return work.lowered(ops.COMPILED | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+
+
+def source(work: Pass, cpu: Target, name: str = "kernel") -> str:
+    work = _lowered(work, cpu)
+    # Noise fills a register with counters, each for four elements. A fold reads whole cache lines of a member.
+    registers = 4 if work.has("quad", "fold") and not work.has("ranked") else 1 if cpu.lanes == 16 else 2
+    if work.reductions and cpu.lanes == 16:
+        registers = max(registers, 2)
+    return CpuSource(work, cpu.lanes * registers).render(name)
+
+
+def _machine(cpu: Target) -> Any:
+    return _llvm().Target.from_default_triple().create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+
+
+def _module(work: Pass, cpu: Target) -> Any:
+    module = _llvm().parse_assembly(source(work, cpu))
+    module.triple = _llvm().get_process_triple()
+    module.verify()
+    return module
+
+
+def assembly(work: Pass, cpu: Target) -> str:
+    with _lock:
+        return str(_machine(cpu).emit_assembly(_module(work, cpu)))
+
+
+class Compiled(NamedTuple):
+    address: int
+    cost: int
+    code: Any  # owns the memory at `address`
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_pass(work: Pass, cpu: Target) -> Compiled:
+    with _lock:
+        code = _llvm().create_mcjit_compiler(_module(work, cpu), _machine(cpu))
+        code.finalize_object()
+        address = code.get_function_address("kernel")
+    operations = sum(4 if value.axes & ELEMENT else 1 for value in _lowered(work, cpu).nodes if value.axes & (ELEMENT | QUAD))
+    return Compiled(address, 1 + work.bytes_per_element + operations // 8 if work.elementwise else 0, code)

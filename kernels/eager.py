@@ -1,0 +1,150 @@
+"""The eager engine: runs a Pass on one segment with torch operations.
+
+It serves devices and dtypes that the compiled engines do not, and CUDA without Triton.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .ir import DTYPES, ELEMENT, F64, I64, OTHER, QUAD, Node, node, walk
+from .schedule import Pass
+
+_CPU = torch.device("cpu")
+_LOOPS = ("fold", "ranked")
+
+
+@functools.lru_cache(maxsize=1024)
+def _lowered(work: Pass) -> Pass:
+    return work.lowered(ops.EAGER)
+
+
+class Segment:
+    """Elementwise values are flat, in logical order. The others are 0-d and live on the CPU."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Any],
+        device: torch.device,
+        fields: Mapping[str, int],
+        scalars: Sequence[Any],
+        reduced: Tensor,
+    ) -> None:
+        self.tensors, self.device, self.fields, self.scalars = tensors, device, fields, scalars
+        self.reduced, self.totals = reduced[fields["segment"]], reduced[-1]
+        self.values: dict[Node, Any] = {}
+
+    def run(self, work: Pass, totals: int) -> None:
+        work = _lowered(work)
+        self.values = {}
+        # Copied, because a value that was only read is a view of memory that another store may change.
+        stored = [self.value(store.raw).clone() for store in work.stores]
+        for slot, kind, value, elementwise in work.reductions:
+            whole = self.value(value)
+            if elementwise:
+                lanes = whole.expand(self.fields["count"])
+                whole = lanes.sum() if kind == "sum" else lanes.max() if len(lanes) else torch.tensor(-torch.inf)
+            self.reduced[slot] = whole
+            self.totals[slot] = self.reduced[slot] + (self.totals[slot] if slot < totals else 0)
+        for store, result in zip(work.stores, stored):
+            target = self.tensors[store.slot.position].detach()
+            target.copy_(result.view(target.shape) if result.ndim else result)
+
+    def value(self, root: Node) -> Tensor:
+        for value in walk([root], lambda value: value in self.values or value.op in _LOOPS):
+            if value not in self.values:
+                self.values[value] = getattr(self, f"_{value.op}", self._arithmetic)(value)
+        return self.values[root]
+
+    def _dtype(self, value: Node) -> torch.dtype:
+        # Apple's GPUs have no float64.
+        lacks = value.type == F64 and value.axes & ELEMENT and self.device.type == "mps"
+        return torch.float32 if lacks else DTYPES[value.type]
+
+    def _arguments(self, value: Node) -> list[Tensor]:
+        arguments = [self.values[arg] for arg in value.args]
+        if not value.axes & (ELEMENT | QUAD):
+            return arguments
+        return [a.to(self.device, self._dtype(value) if a.dtype == torch.float64 == DTYPES.get(value.type) else a.dtype) for a in arguments]
+
+    def _arithmetic(self, value: Node) -> Tensor:
+        meaning = ops.OPS[value.op].meaning
+        assert meaning is not None
+        return meaning(*self._arguments(value))
+
+    def _const(self, value: Node) -> Tensor:
+        return torch.tensor(value.attr, dtype=DTYPES[value.type], device=_CPU)
+
+    def _scalar(self, value: Node) -> Tensor:
+        scalar = self.scalars[value.attr]
+        return scalar if isinstance(scalar, Tensor) else torch.tensor(scalar, dtype=torch.float64, device=_CPU)
+
+    def _field(self, value: Node) -> Tensor:
+        return torch.tensor(self.fields[value.attr], device=_CPU)
+
+    def _members(self, value: Node) -> Tensor:
+        return torch.tensor(self.fields["members"], device=_CPU)
+
+    def _reduced(self, value: Node) -> Tensor:
+        return self.reduced[value.attr].cpu()
+
+    def _total(self, value: Node) -> Tensor:
+        return self.totals[value.attr].cpu()
+
+    def _peek(self, value: Node) -> Tensor:
+        table, offset = self._arguments(value)
+        return table.detach().reshape(-1)[int(offset)].cpu()
+
+    def _single(self, value: Node) -> Tensor:
+        return self.tensors[value.attr.position].detach().reshape(()).cpu()
+
+    def _read(self, value: Node) -> Tensor:
+        member = int(self.values[value.args[0]]) if value.args else 0
+        return self.tensors[value.attr.position + member].detach().reshape(-1).to(self.device)
+
+    def _cast(self, value: Node) -> Tensor:
+        return self._arguments(value)[0].to(self._dtype(value))
+
+    def _bitcast(self, value: Node) -> Tensor:
+        return self._arguments(value)[0].view(DTYPES[value.type])
+
+    def _decode(self, value: Node) -> Tensor:
+        return self._arguments(value)[0] if value.type == OTHER else self._cast(value)
+
+    def _encode(self, value: Node) -> Tensor:
+        return self._arguments(value)[0].to(value.attr)
+
+    def _span(self, per: int) -> Tensor:
+        origin = self.fields["origin"]
+        return torch.arange(origin // per, -(-(origin + self.fields["count"]) // per), device=self.device).int()
+
+    def _index(self, value: Node) -> Tensor:
+        return self._span(1)
+
+    def _quad(self, value: Node) -> Tensor:
+        return self._span(4)
+
+    def _weave(self, value: Node) -> Tensor:
+        return torch.stack(self._arguments(value), 1).view(-1)[self.fields["origin"] % 4 :][: self.fields["count"]]
+
+    def _member_value(self, term: Node, member: int) -> Tensor:
+        outer = self.values
+        self.values = outer | {node("member", I64): torch.tensor(member, device=_CPU)}
+        result = self.value(term)
+        self.values = outer
+        return result
+
+    def _fold(self, value: Node) -> Tensor:
+        terms = (self._member_value(value.args[0], member) for member in range(self.fields["members"]))
+        return functools.reduce(torch.add, terms)
+
+    def _ranked(self, value: Node) -> Tensor:
+        count, low, high = value.attr
+        members = torch.stack([self._member_value(value.args[0], member) for member in range(count)])
+        return members.sort(0).values[low:high].to(self._dtype(value)).sum(0)

@@ -1,0 +1,46 @@
+"""What the two code generators share: naming values once, in scopes that follow the loops of the kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from .ir import MEMBER, Node, walk
+from .schedule import Pass
+
+_LOOPS = ("fold", "ranked")
+
+
+class Emitter:
+    """A subclass renders arithmetic in `arithmetic`, and each structural op in a method `_<op>`."""
+
+    def __init__(self, work: Pass) -> None:
+        self.work = work
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+        self._numbers = itertools.count()
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def arithmetic(self, value: Node) -> str:
+        raise NotImplementedError
+
+    def emit(self, root: Node) -> str:
+        for value in walk([root], lambda value: value in self.names or value.op in _LOOPS):
+            if value not in self.names:
+                self.names[value] = getattr(self, f"_{value.op}", self.arithmetic)(value)
+        return self.names[root]
+
+    def hoist(self, roots: Iterable[Node], axes: int) -> None:
+        """Emits here all under `roots` that does not vary along `axes`, so that no loop repeats it."""
+        for value in walk(roots, self.names.__contains__):
+            if not value.axes & (axes | MEMBER):
+                self.emit(value)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = dict(self.names)
+        yield
+        self.names = outer

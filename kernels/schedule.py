@@ -1,0 +1,136 @@
+"""Splits a Program into the fewest passes over memory.
+
+A reduction's value is known one pass after its argument's. Passes talk through numbered slots, one row of them per
+segment and one for the whole model: first the totals, then the returned values, then the other reductions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from . import ops
+from .ir import F64, Node, Program, Slot, Store, node, read, substitute, walk
+
+REDUCTIONS = ("sum", "max")
+
+
+class Reduction(NamedTuple):
+    slot: int
+    kind: str
+    value: Node
+    elementwise: bool  # if not, the value counts once per segment
+
+
+@dataclass(frozen=True)
+class Pass:
+    stores: tuple[Store, ...]
+    reductions: tuple[Reduction, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [store.raw for store in self.stores] + [reduction.value for reduction in self.reductions]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.roots)
+
+    @property
+    def elementwise(self) -> bool:
+        return any(not store.slot.single for store in self.stores) or any(r.elementwise for r in self.reductions)
+
+    @property
+    def reads(self) -> set[Slot]:
+        return {value.attr for value in self.nodes if value.op == "read"}
+
+    @property
+    def bytes_per_element(self) -> int:
+        slots = [*self.reads, *(store.slot for store in self.stores if not store.slot.single)]
+        return sum(slot.dtype.itemsize for slot in slots)
+
+    def has(self, *names: str) -> bool:
+        return any(value.op in names for value in self.nodes)
+
+    def with_roots(self, roots: Iterable[Node]) -> Pass:
+        new = iter(roots)
+        stores = tuple(store._replace(raw=next(new)) for store in self.stores)
+        return Pass(stores, tuple(reduction._replace(value=next(new)) for reduction in self.reductions))
+
+    def lowered(self, lowerings: Mapping[str, Any]) -> Pass:
+        return self.with_roots(ops.lower(self.roots, lowerings))
+
+
+def depths(program: Program, ready: Mapping[int, int]) -> dict[Node, int]:
+    """The first pass in which each value is known. Total `t` waits for `ready[t]`, when every branch has added to it."""
+    depth: dict[Node, int] = {}
+    for value in walk(program.roots):
+        known = max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce")
+        depth[value] = max(known, ready.get(value.attr, 0)) if value.op == "total" else known
+    return depth
+
+
+def _inputs(roots: Iterable[Node], given: Mapping[Node, Node]) -> set[Node]:
+    return set(walk(roots, given.__contains__))
+
+
+def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[Pass, ...]:
+    """`aliased`: a written operand may be a read one too, so nothing is stored before the last read."""
+    depth = depths(program, dict(enumerate(ready)))
+    known: dict[Node, Node] = {}
+    work: list[tuple[int, Reduction]] = []
+    for total in program.totals:
+        known[total] = node("total", F64, attr=total.attr)
+        reduce = total.args[0]
+        work.append((depth[reduce] - 1, Reduction(total.attr, "sum", reduce.args[0], reduce.attr[1])))
+    slot = len(ready)
+    for result in program.results:
+        work.append((depth[result], Reduction(slot, "sum", result, False)))
+        slot += 1
+    needed = [store.raw for store in program.stores] + [reduction.value for _, reduction in work]
+    for value in walk(needed, known.__contains__):
+        if value.op == "reduce":
+            known[value] = node("reduced", F64, attr=slot)
+            work.append((depth[value] - 1, Reduction(slot, value.attr[0], value.args[0], value.attr[1])))
+            slot += 1
+
+    pending = [store for store in program.stores if not store.slot.single]
+    singles = [store for store in program.stores if store.slot.single]
+    last = max([depth[store.raw] for store in pending] + [at for at, r in work if r.elementwise], default=-1)
+    # Every task of a segment reads its single values, so those are stored when no element pass is left.
+    final = max([at for at, _ in work] + [max(depth[store.raw], last + 1) for store in singles] + [last])
+    passes = []
+    for index in range(final + 1):
+        reductions = tuple(reduction for at, reduction in work if at == index)
+        stores = pending if index == last else []
+        if index < last and not aliased:
+            computed = _inputs((r.value for r in reductions if r.elementwise), known)
+            later = [r.value for at, r in work if at > index]
+            stores = _storable([s for s in pending if computed & {s.raw, *s.raw.args}], pending, later, known)
+        current = Pass((*stores, *(singles if index == final else ())), reductions)
+        passes.append(current.with_roots(substitute(current.roots, known)))
+        pending = [store for store in pending if store not in stores]
+        known |= _reloads(stores)
+    return tuple(passes)
+
+
+def _reloads(stores: Iterable[Store]) -> dict[Node, Node]:
+    """The values that can be read back from memory once `stores` are done."""
+    reloads = {}
+    for slot, raw in stores:
+        reloads[raw] = read(slot)
+        if raw.op == "encode" and raw.args[0].type == raw.type:
+            reloads[raw.args[0]] = read(slot)
+    return reloads
+
+
+def _storable(early: list[Store], pending: list[Store], later: list[Node], known: dict[Node, Node]) -> list[Store]:
+    """Those of `early` whose old contents no later pass needs. Storing them now saves computing them again."""
+    while True:
+        given = known | _reloads(early)
+        inputs = _inputs(later + [store.raw for store in pending if store not in early], given)
+        kept = [store for store in early if read(store.slot) not in inputs]
+        if kept == early:
+            return early
+        early = kept
