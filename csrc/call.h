@@ -48,6 +48,7 @@ class Binding {
           std::vector<int> roles, const std::vector<std::pair<int, int>>& staged, int64_t members, int stacked,
           int totals, bool stream, bool may_alias);
 
+  // `steps` is None or an operand of float32 counts, which are advanced if its table is versioned.
   // `classes[i]` is (evaluate, index into `numbers`, site), and `resolve(i, variant)` gives a Kernel.
   nb::object prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
                      nb::handle steps, nb::handle context);

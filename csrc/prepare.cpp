@@ -222,7 +222,7 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
       float* count = reinterpret_cast<float*>(counts->pointers[s]);
       if (!count) lacks(b.operands_, s);
       step = count ? int64_t(*count) + 1 : 1;
-      counts_.emplace_back(count, float(step));
+      if (counts->versioned) counts_.emplace_back(count, float(step));
     }
     int32_t& index = last_row_.at(cls);
     if (index < 0 || rows_[index].absent != absent || rows_[index].step != step) {

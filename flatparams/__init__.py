@@ -3,7 +3,8 @@
 # The runtime must come after torch, so that it shares torch's OpenMP threads.
 import torch  # noqa: F401
 
-from .averaging import average
+from . import optim
+from .averaging import EMA, average
 from .engines import engine
 from .indexing import Index
 from .params import FlatParams, flatten
@@ -14,6 +15,7 @@ from .vector import Snapshot, Vector
 
 __version__ = "0.1.0"
 __all__ = [
+    "EMA",
     "FlatParams",
     "Index",
     "PerParameter",
@@ -24,6 +26,7 @@ __all__ = [
     "average",
     "engine",
     "flatten",
+    "optim",
     "rule",
     "total",
 ]

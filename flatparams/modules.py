@@ -17,6 +17,11 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CACHE = "_flatparams"
 
 
+def never() -> _runtime.Guard:
+    """A guard that does not hold, for what has not been looked at yet."""
+    return _runtime.Guard([], [], bool)
+
+
 class Contents:
     """A module's parameters and persistent buffers by name, in state dict order, and a guard on all that led to them."""
 
@@ -60,7 +65,7 @@ class Named(Listed):
         self.module, self.wanted, self.with_buffers, self.align = module, tuple(keys), buffers, align
         self.watchers = []
         self.layout = Layout.of(())
-        self.table = table_of(self.layout, (), _runtime.Guard([], [], bool))
+        self.table = table_of(self.layout, (), never())
 
     def rebind(self) -> None:
         contents = Contents(self.module)

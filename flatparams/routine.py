@@ -156,11 +156,10 @@ class Routine:
                 if steps is not None:
                     steps.check()
             except _runtime.Missing as missing:
-                if steps is not None:
-                    raise
                 for position, segment in missing.args[0]:
-                    gradients = operands[position]
-                    assert isinstance(gradients, Gradients)
+                    gradients = operands[position] if position < len(operands) else None
+                    if not isinstance(gradients, Gradients):
+                        raise
                     gradients.create([plan.entries[position][segment]])
             except _runtime.Overlap:
                 if overlapped:

@@ -69,6 +69,8 @@ class Rule:
         self.positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty}
         self.vectors = sum(p.default is p.empty for p in self.positional)
+        marked = ("PerParameter" in str(parameter.annotation) for parameter in self.positional[2 : self.vectors])
+        self.singles = [position for position, single in enumerate(marked, 2) if single]
         self._accepted = _RESERVED.union(self.keywords)
         self._glob_defaults = {name: value for name, value in self.keywords.items() if type(value) is dict}
         self.routine = Routine(function, skip=True)

@@ -31,7 +31,7 @@ def _operator(name: str, covers: bool = True) -> Callable[..., Vector]:
     return method
 
 
-def _widened(segment: Segment) -> torch.dtype:
+def widened(segment: Segment) -> torch.dtype:
     return torch.float32 if segment.dtype in NARROW else segment.dtype
 
 
@@ -219,7 +219,7 @@ class Vector(coercion.Addressed):
     def zeros_like(self, dtype: torch.dtype | None = None) -> Vector:
         """Zeros with the same names and shapes; in float32 where the weights are 16-bit, unless `dtype` is given."""
         layout = self._covered.check()
-        choose = _widened if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
+        choose = widened if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
         return self._like(Owned.allocate(layout.derived(("zeros", dtype), lambda: layout.fresh(choose)), zero=True))
 
     def __copy__(self) -> Vector:

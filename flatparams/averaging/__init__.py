@@ -1,5 +1,6 @@
 """Averages of models in memory."""
 
 from .average import average
+from .ema import EMA
 
-__all__ = ["average"]
+__all__ = ["EMA", "average"]

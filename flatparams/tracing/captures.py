@@ -107,7 +107,8 @@ class Captures:
             found = recorder.let("getattr({}, {}, None)", found, attribute)
         value = found.value
         if _constant(value):
-            recorder.guard("{0} is {1} or (type({0}) is {2} and {0} == {1})", found, value, type(value))
+            # In a tuple, NaN equals itself.
+            recorder.guard("type({0}) is {2} and ({0},) == ({1},)", found, value, type(value))
             return root
         recorder.guard("{} is {}", found, value)
         helper = getattr(value, "__wrapped__", None) if getattr(type(value), "is_rule", False) else value

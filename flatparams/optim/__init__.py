@@ -1,0 +1,25 @@
+"""Optimizers whose step is one kernel. Each is a `torch.optim.Optimizer`."""
+
+from .adam import Adam, Adamax, AdamW, NAdam, RAdam
+from .adaptive import Adadelta, Adagrad, RMSprop
+from .lamb import LAMB
+from .lion import Lion
+from .muon import Muon
+from .optimizer import RuleOptimizer
+from .sgd import SGD
+
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "RuleOptimizer",
+]

@@ -1,0 +1,131 @@
+"""An optimizer's groups and state as operands. `optimizer.state` stays the truth: this is rebuilt when that changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _runtime
+from ..kernels.ir import NARROW
+from ..layout import OPAQUE, Layout, Segment, describe, local, mark_overlaps
+from ..operand import Gradients, Listed, Operand, Owned, dense, table_of
+from ..plan import Grouping
+
+_CPU = torch.device("cpu")
+
+
+def state_dtype(parameter_dtype: torch.dtype, group: Mapping[str, Any], single: bool) -> torch.dtype:
+    wide = torch.float32 if parameter_dtype in NARROW else parameter_dtype
+    return wide if single else group.get("state_dtype") or wide
+
+
+class State(Operand):
+    """One entry of every parameter's state. `blank` describes the tensors of those that have none yet."""
+
+    def __init__(self, key: str, objects: Sequence[Any], blank: Sequence[Segment], versioned: bool = False) -> None:
+        self.key, self.objects, self.blank, self.versioned = key, tuple(objects), blank, versioned
+        self.rebind()
+
+    def rebind(self) -> None:
+        segments = []
+        for blank, tensor in zip(self.blank, self.objects):
+            segments.append(blank if tensor is None else describe(blank.name, tensor))
+            if segments[-1].whole_shape != blank.whole_shape:
+                raise ValueError(f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, not {blank.whole_shape}.")
+        self.layout = Layout.of(mark_overlaps(segments, self.objects))
+        self.table = table_of(self.layout, self.objects, versioned=self.versioned)
+
+    def tensors(self) -> Sequence[Any]:
+        return list(map(local, self.objects))
+
+
+class _DenseGradients(Gradients):
+    def rebind(self) -> None:
+        for name, parameter in zip(self.source.check().names, self.source.objects):
+            if parameter.grad is not None and parameter.grad.layout is not torch.strided:
+                raise RuntimeError(f"{name!r} has a sparse gradient, which only SGD and Adagrad take. Nothing was changed.")
+        super().rebind()
+
+
+class Bound:
+    def __init__(self, optimizer: Any, keys: Sequence[str], singles: Iterable[str], sparse: bool) -> None:
+        self.state, self.groups = optimizer.state, optimizer.param_groups
+        self.device_counts = any(group.get("capturable") for group in self.groups)
+        group_of = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
+        self.parameters = Listed(dict(zip(optimizer._names_of(group_of), group_of)))
+        self.gradients = (Gradients if sparse else _DenseGradients)(self.parameters)
+        indices = tuple(group_of.values())
+        self.grouping = self.parameters.layout.derived(("groups", indices), lambda: Grouping(indices))
+        self.keys, self.singles = tuple(keys), frozenset(singles)
+        self.describe_parameters()
+
+    def describe_parameters(self) -> None:
+        self.layout = self.parameters.layout
+        self.on_gpu = any(segment.device.type == "cuda" for segment in self.layout.segments)
+        self._blanks = {key: self._blank(key) for key in (*self.keys, "step")}
+        self.read_state()
+
+    def uncounted(self) -> Operand | None:
+        """The counts, for the runtime to read and not to advance."""
+        if self._uncounted is None and self.steps is not None:
+            self._uncounted = State("step", self.steps.objects, self.steps.blank)
+        return self._uncounted
+
+    def _blank(self, key: str) -> list[Segment]:
+        blanks = []
+        for segment, index in zip(self.layout.segments, self.grouping.indices):
+            if key == "step":
+                device = segment.device if self.device_counts else _CPU
+                blanks.append(Segment(segment.name, (), (), torch.float32, device))
+            elif key in self.singles:
+                access = OPAQUE if segment.access == OPAQUE else 0
+                blanks.append(Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access))
+            else:
+                blanks.append(dense(segment)._replace(dtype=state_dtype(segment.dtype, self.groups[index], False), aliases=()))
+        return blanks
+
+    def read_state(self) -> None:
+        entries = [self.state.get(parameter, {}) for parameter in self.parameters.objects]
+        for entry, blank in zip(entries, self._blanks["step"]):
+            # torch.optim.SGD keeps no count. A momentum buffer shows that the first step is behind it.
+            count = entry.get("step", 1 if any(entry.get(key) is not None for key in self.keys) else None)
+            if count is not None and not (type(count) is Tensor and describe(blank.name, count) == blank):
+                with torch.inference_mode(False):
+                    entry["step"] = torch.tensor(float(count), dtype=blank.dtype, device=blank.device)
+        *state, counts = (State(key, [entry.get(key) for entry in entries], blank, key == "step") for key, blank in self._blanks.items())
+        self.by_key = {operand.key: operand for operand in (*state, counts)}
+        self.steps = None if self.device_counts else counts
+        self._uncounted: State | None = None
+        self.operands: tuple[Operand, ...] = (self.parameters, self.gradients, *state, *([counts] if self.device_counts else []))
+        whole = [self.groups, *(group["params"] for group in self.groups), self.state, *self.state.values()]
+        watched = [(group, [key for key in ("params", "capturable", "state_dtype") if key in group]) for group in self.groups]
+        self.guard = _runtime.Guard(whole, watched, None)
+
+    def allocate(self, wanted: Mapping[str, Sequence[int]], initial: Any) -> None:
+        """Creates the state `key` of the parameters `wanted[key]`, in one buffer. `initial(key, group)` is its value."""
+        made = []
+        for key, indices in wanted.items():
+            blanks = self._blanks[key]
+            indices = [index for index in indices if self.by_key[key].objects[index] is None]
+            memory = Owned.allocate(Layout.of(blanks[index] for index in indices), zero=True)
+            for position, index in enumerate(indices):
+                tensor, parameter = memory.carve_segment(position), self.parameters.objects[index]
+                if value := initial(key, self.groups[self.grouping.indices[index]]):
+                    tensor.fill_(value)
+                made.append((parameter, key, like_parameter(tensor, parameter) if blanks[index].shard else tensor))
+        for parameter, key, tensor in made:
+            self.state[parameter][key] = tensor
+        for parameter, _, _ in made:
+            self.state[parameter].setdefault("step", 0)
+        self.read_state()
+
+
+def like_parameter(shard: Tensor, parameter: Any) -> Tensor:
+    """A rank's shard as a DTensor placed like `parameter`, which is how distributed checkpoints expect state."""
+    from torch.distributed.tensor import DTensor
+
+    placed = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(shard, *placed, run_check=False, shape=parameter.shape, stride=parameter.stride())

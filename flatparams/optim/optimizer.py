@@ -1,0 +1,353 @@
+"""RuleOptimizer: a rule as a `torch.optim.Optimizer`."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from .. import _runtime, arithmetic
+from ..averaging.ema import EMA
+from ..dynamo import untraced
+from ..layout import Layout, Segment, is_dtensor
+from ..modules import Contents
+from ..operand import Clock, Operand
+from ..params import FlatParams
+from ..rules import Rule, per_parameter
+from ..tracing.errors import RuleError
+from . import options
+from .bound import Bound, state_dtype
+from .step import step_routine
+
+_params_of = operator.itemgetter("params")
+_profiling = torch._C._autograd._profiler_enabled
+
+
+def _plain(method: Any) -> Any:
+    """One of torch's methods without the wrapper that hides it from dynamo, which takes seconds to import."""
+    return inspect.unwrap(method)
+
+
+@untraced
+class RuleOptimizer(torch.optim.Optimizer):
+    """Steps with `rule(parameter, gradient, *state, **hyperparameters)`, as one kernel over all groups.
+
+    Each argument after the first two is state, zero at first and saved under its name. A keyword named `step`
+    receives the parameter's count, from 1. A parameter whose gradient is None is skipped.
+
+    params: whatever torch.optim takes, a module, or a FlatParams.
+    hyperparameters: the rule's keywords. A {glob: value} dict makes a param group for each value.
+    rounding: "stochastic" or "nearest", for 16-bit weights and state.
+    state_dtype: by default the parameter's, or float32 if that is 16-bit.
+    max_grad_norm: clips across all groups as `clip_grad_norm_` does, and leaves `p.grad` alone.
+    ema: an EMA or a list of them, updated in the same kernel.
+    seed: fixes the noise of a rule that draws some.
+
+    >>> def sign_descent(p, g, *, lr=0.5):
+    ...     p -= lr * g.sign()
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> optimizer = fp.optim.RuleOptimizer([weight], sign_descent)
+    >>> weight.sum().backward()
+    >>> optimizer.step()
+    >>> weight.data
+    tensor([0.5000, 0.5000])
+    """
+
+    takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
+    _bound: Bound | None = None
+
+    def __init__(self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any) -> None:
+        self._given_rule = rule
+        self._emas = tuple(ema) if isinstance(ema, (list, tuple)) else () if ema is None else (ema,)
+        self._prepare()
+        rule = self.rule
+        if rule.vectors < 2 or "step" in self._keys:
+            raise TypeError(f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords.")
+        defaults = {name: value for name, value in rule.keywords.items() if name != "step"} | options.COMMON
+        for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
+            raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
+        self._names: dict[Tensor, str] = {}
+        self._module: nn.Module | None = None
+        if isinstance(params, (nn.Module, FlatParams)):
+            module = isinstance(params, nn.Module)
+            self._module = params if module else getattr(params._weights, "module", None)
+            named = params.named_parameters() if module else zip(params.names, params._weights.objects)
+            self._names = {parameter: name for name, parameter in named}
+            params = list(self._names)
+        self._constructed = False
+        super().__init__(params, defaults | hyperparameters)
+        self._constructed = True
+        self.param_groups[:] = [part for group in self.param_groups for part in self._split(group)]
+        self._follow_model()
+        EMA.fuse(self._emas, self)
+
+    def _prepare(self) -> None:
+        self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
+        self._keys = [parameter.name for parameter in self.rule.positional[2 : self.rule.vectors]]
+        self._singles = [self._keys[position - 2] for position in self.rule.singles]
+        self._model_guard: _runtime.Guard | None = None
+        self._bound = None
+
+    # What a subclass may override
+
+    def _other_options(self) -> set[str]:
+        """Hyperparameters that it reads itself, not through the rule."""
+        return set()
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        options.check_common(group)
+
+    def _initial(self, key: str, group: Mapping[str, Any]) -> float:
+        return 0.0
+
+    # Groups
+
+    def _names_of(self, parameters: Iterable[Tensor]) -> list[str]:
+        """A name for each: the model's if it is known, else the parameter's position."""
+        known = dict(self._names)
+        for group in self.param_groups:
+            known.update(zip(group["params"], group.get("param_names", ())))
+        names = [known.get(parameter, str(position)) for position, parameter in enumerate(parameters)]
+        repeated = {name for name, count in collections.Counter(names).items() if count > 1}
+        return [f"{name}#{position}" if name in repeated else name for position, name in enumerate(names)]
+
+    def _split(self, group: dict[str, Any]) -> list[dict[str, Any]]:
+        """The group as one for each combination of globs, each of them checked."""
+        everything = [parameter for each in self.param_groups for parameter in each["params"]]
+        globs = {name: value for name, value in group.items() if type(value) is dict and name in self.defaults}
+        parts = [group]
+        if globs:
+            layout = Layout.of(Segment(name, (), (), torch.float32, torch.device("cpu")) for name in self._names_of(everything))
+            position = {parameter: index for index, parameter in enumerate(everything)}
+            chosen, combinations = per_parameter(layout, globs, [position[parameter] for parameter in group["params"]])
+            lists = [key for key in ("params", "param_names") if key in group]
+            parts = [
+                group
+                | {name: globs[name][glob] for name, glob in zip(globs, combination)}
+                | {key: [item for item, its in zip(group[key], chosen) if its == number] for key in lists}
+                for number, combination in enumerate(combinations)
+            ]
+        for part in parts:
+            for name, value in part.items():
+                if value is inspect.Parameter.empty:
+                    raise TypeError(f"rule {self.rule.__name__!r} needs a value for {name!r}.")
+            for parameter in part["params"]:
+                if not parameter.is_floating_point() and (parameter.requires_grad or parameter.is_complex()):
+                    name = dict(zip(everything, self._names_of(everything)))[parameter]
+                    raise TypeError(f"{name!r} is {parameter.dtype}. Store it as real, with torch.view_as_real.")
+            self._check(part)
+        return parts
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _plain(torch.optim.Optimizer.add_param_group)(self, param_group)
+        if self._constructed:
+            try:
+                parts = self._split(self.param_groups[-1])
+            finally:
+                self.param_groups.pop()
+            self.param_groups.extend(parts)
+
+    def _follow_model(self) -> None:
+        """Takes up the parameters that a model's names point to now, each with the state of the one that it replaced."""
+        if self._module is None:
+            return
+        contents = Contents(self._module)
+        for name in self._names.values():
+            if name not in contents.named:
+                raise ValueError(f"The model no longer has a parameter {name!r}. Make a new optimizer.")
+        new = {old: contents.named[name] for old, name in self._names.items() if contents.named[name] is not old}
+        for group in self.param_groups if new else ():
+            group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+        self.state.update({new[old]: self.state.pop(old) for old in new if old in self.state})
+        self._names = {new.get(parameter, parameter): name for parameter, name in self._names.items()}
+        self._model_guard = contents.guard
+
+    def _bind(self) -> Bound:
+        if self._module is not None and not (self._model_guard and self._model_guard.holds()):
+            self._follow_model()
+        bound = self._bound
+        if bound is None or bound.state is not self.state or bound.groups is not self.param_groups or not bound.guard.holds():
+            bound = self._bound = Bound(self, self._keys, self._singles, self.takes_sparse)
+        return bound
+
+    # Stepping
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._module is not None and not (self._model_guard and self._model_guard.holds()):
+            self._follow_model()
+        if not set_to_none:
+            return _plain(torch.optim.Optimizer.zero_grad)(self, False)
+        parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
+        collections.deque(map(setattr, parameters, itertools.repeat("grad"), itertools.repeat(None)), maxlen=0)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        hooked = hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        # Torch's wrapper, which runs hooks and labels the step for the profiler, costs as much as a small model's step.
+        # It already surrounds the `step` of a subclass that overrides this one.
+        if (hooked or _profiling()) and type(self).step is RuleOptimizer.step:
+            return _wrapped_step(self) if closure is None else _wrapped_step(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        bound = self._bind()
+        if bound.on_gpu and not bound.device_counts and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("A step in a CUDA graph needs capturable=True, so that its count lies on the GPU.")
+        weights = [ema._next_weight() for ema in self._emas]
+        self._update(bound, weights)
+        for ema in self._emas:
+            ema._advance()
+        return loss
+
+    def _update(self, bound: Bound, weights: list[Any]) -> None:
+        try:
+            self._run(bound, self.rule, weights)
+        except RuleError as error:
+            if not self.rule.fallback or error.fusable:
+                raise
+            self._loop(bound, weights)
+
+    def _run(
+        self, bound: Bound, rule: Rule, weights: list[Any], extra: tuple[Operand, ...] = (), clips: bool = True, counts: bool = True
+    ) -> None:
+        """Runs a rule on the parameters, the gradients, the state and `extra`, with an EMA for each of `weights`.
+
+        A step made of several rules clips in its first and counts in its last.
+        """
+        splits = [ema._split(bound.parameters) for ema in self._emas] if weights else ()
+        routine = step_routine(rule, len(splits), bound.device_counts, clips, counts)
+        while True:
+            operands = bound.operands
+            if extra or splits:
+                size = 2 + len(bound.keys)
+                operands = (*operands[:size], *extra, *operands[size:], *[split.fused for split in splits])
+            try:
+                routine.run(operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), extra=weights)
+                break
+            except _runtime.Missing as missing:
+                wanted = collections.defaultdict(list)
+                for position, segment in missing.args[0]:
+                    wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
+                self._allocate(bound, wanted)
+        for split, weight in zip(splits, weights):
+            split.update_rest(weight)
+
+    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
+        if bound.parameters.check() is not bound.layout:
+            bound.describe_parameters()
+        bound.allocate(wanted, self._initial)
+
+    def _loop(self, bound: Bound, weights: list[Any]) -> None:
+        """The step of a rule that does not fuse."""
+        names = bound.gradients.check().names
+        tensors, gradients = bound.parameters.tensors(), bound.gradients.tensors()
+        active = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        self._allocate(bound, dict.fromkeys((*bound.keys, "step"), active))
+        norm = None
+        try:
+            for index in active:
+                group, state = bound.groups[bound.grouping.indices[index]], self.state[bound.parameters.objects[index]]
+                gradient = gradients[index]
+                if group.get("max_grad_norm") is not None:
+                    norm = arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients,), [{"p": 2}]) if norm is None else norm
+                    gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
+                step = int(state["step"]) + 1
+                row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
+                self.rule.run_once(names[index], row, group, Clock(step << 8), step)
+                state["step"] += 1
+        finally:
+            torch.clear_autocast_cache()
+        for ema, weight in zip(self._emas, weights):
+            ema._apply(weight)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        return _plain(torch.optim.Optimizer.state_dict)(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes this optimizer's state dict or its torch.optim namesake's. Nothing changes unless all of it fits."""
+        loaded: dict[Tensor, dict[str, Any]] = {}
+
+        # Torch's loader would cast the state to each parameter's dtype, so it is given the groups alone.
+        def set_state_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = self._checked_groups(saved["param_groups"])
+            loaded.update(self._copied_state(saved["state"], groups))
+            return {**saved, "state": {}, "param_groups": groups}
+
+        self._follow_model()
+        with (
+            self.register_load_state_dict_pre_hook(set_state_aside),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
+        ):
+            _plain(torch.optim.Optimizer.load_state_dict)(self, state_dict)
+
+    def _checked_groups(self, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}.")
+        groups = [{key: own[key] for key in self.defaults if key in own} | dict(group) for own, group in zip(self.param_groups, saved)]
+        for group, own in zip(groups, self.param_groups):
+            self._check(group | {"params": own["params"]})
+        return groups
+
+    def _copied_state(self, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, dict[str, Any]]:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        entries = [(saved.get(index), group) for group in groups for index in group["params"]]
+        copied = {}
+        for parameter, name, (entry, group) in zip(parameters, self._names_of(parameters), entries):
+            if not entry:
+                continue
+            foreign = [key for key in entry if key not in ("step", *self._keys) and isinstance(entry[key], Tensor)]
+            if foreign and type(self).step is RuleOptimizer.step:
+                raise ValueError(f"The state dict is for another optimizer: it holds {foreign[0]!r}, and this one keeps {self._keys}.")
+            copied[parameter] = state = {key: value for key, value in entry.items() if value is not None}
+            if "step" in state:
+                state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
+            for key in state.keys() & self._keys:
+                single, value = key in self._singles, torch.as_tensor(state[key])
+                if value.shape != (() if single else parameter.shape) or (not single and is_dtensor(value) != is_dtensor(parameter)):
+                    raise ValueError(
+                        f"The state dict is for another model: {key!r} of {name!r} has shape {tuple(value.shape)}, "
+                        f"and the parameter has {tuple(parameter.shape)}, or only one of them is sharded."
+                    )
+                like = parameter.new_empty(()) if single and not is_dtensor(parameter) else value if single else parameter
+                with torch.inference_mode(False), torch.no_grad():
+                    state[key] = torch.empty_like(like, dtype=state_dtype(parameter.dtype, group, single)).copy_(value)
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_given_rule", "_emas", "_names", "_module", "_constructed")
+        return super().__getstate__() | {key: vars(self)[key] for key in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_given_rule" in state:
+            self._prepare()
+            EMA.fuse(self._emas, self)
+
+
+_wrapped_step = torch.optim.Optimizer.profile_hook_step(RuleOptimizer._step)
+
+
+class Builtin(RuleOptimizer):
+    """An optimizer with a namesake in torch.optim or timm, whose checks it shares."""
+
+    takes_sparse = False
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        super()._check(group)
+        options.check_builtin(group)

@@ -1,0 +1,45 @@
+"""Checks on hyperparameters, by their usual names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..kernels.ir import STORAGE
+from ..tracing.trace import ROUNDINGS
+
+# Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
+COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None}
+ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
+
+_NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")
+
+
+def _require(condition: Any, name: str, value: Any, expected: str) -> None:
+    if not condition:
+        raise ValueError(f"Invalid {name}: {value!r}. It must be {expected}.")
+
+
+def check_common(group: Mapping[str, Any]) -> None:
+    """What holds for any rule."""
+    for name, value in group.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            _require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")
+    lr, dtype, limit = group.get("lr", 0), group.get("state_dtype"), group.get("max_grad_norm")
+    _require(not isinstance(lr, torch.Tensor) or lr.numel() == 1, "lr", lr, "a number or a tensor of one element")
+    _require(lr is None or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
+    _require(group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'")
+    _require(dtype is None or (dtype in STORAGE and dtype.is_floating_point), "state_dtype", dtype, "a floating dtype of 16 bits or more")
+    _require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
+    _require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")
+
+
+def check_builtin(group: Mapping[str, Any]) -> None:
+    for name in _NOT_NEGATIVE:
+        _require(0 <= group.get(name, 0) < math.inf, name, group.get(name), "finite and not negative")
+    betas = group.get("betas", (0, 0))
+    _require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), "betas", betas, "two numbers from 0 up to 1")
+    _require(0 <= group.get("rho", 0) <= 1, "rho", group.get("rho"), "from 0 to 1")

@@ -1,0 +1,48 @@
+"""Stochastic gradient descent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rules import rule
+from .optimizer import Builtin
+
+
+def descent_direction(p: Tensor, g: Tensor, weight_decay: float, maximize: bool) -> Tensor:
+    """The gradient of the loss to minimise, with an L2 penalty. It has no branch on the decay, so groups share a kernel."""
+    return torch.add(-g if maximize else g, p, alpha=weight_decay)
+
+
+@rule
+def sgd(
+    p: Tensor, g: Tensor, momentum_buffer: Tensor, *,
+    lr: float, momentum: float, dampening: float, weight_decay: float, nesterov: bool, maximize: bool, step: int,
+) -> None:  # fmt: skip
+    """b <- momentum * b + (1 - dampening) * g, undampened at first; p <- p - lr * b."""
+    g = descent_direction(p, g, weight_decay, maximize)
+    if momentum != 0:
+        momentum_buffer.mul_(momentum).add_(g, alpha=1 - dampening * (step > 1))
+        g = g.add(momentum_buffer, alpha=momentum) if nesterov else momentum_buffer
+    p.add_(g, alpha=-lr)
+
+
+class SGD(Builtin):
+    """`torch.optim.SGD` (Sutskever et al., 2013). Unlike torch's, its state includes the count."""
+
+    takes_sparse = True
+
+    def __init__(
+        self, params: Any, lr: Any = 1e-3, momentum: Any = 0, dampening: Any = 0, weight_decay: Any = 0,
+        nesterov: bool = False, *, maximize: bool = False, **options: Any,
+    ) -> None:  # fmt: skip
+        options.update(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        super().__init__(params, sgd, nesterov=nesterov, maximize=maximize, **options)
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        super()._check(group)
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("nesterov=True needs a momentum and no dampening.")
