@@ -1,10 +1,13 @@
 """A model's parameters as one buffer, so that updates, averages and snapshots are each one kernel."""
 
-# The runtime must come after torch, so that it shares torch's OpenMP threads.
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# The runtime must be loaded after torch, so that it shares torch's OpenMP threads.
 import torch  # noqa: F401
 
-from . import optim
-from .averaging import EMA, average
+from .averaging.average import average
+from .averaging.ema import EMA
 from .engines import engine
 from .indexing import Index
 from .params import FlatParams, flatten
@@ -13,9 +16,20 @@ from .tracing.errors import RuleError
 from .tracing.functions import total
 from .vector import Snapshot, Vector
 
+if TYPE_CHECKING:
+    from . import checkpoints, distributed, optim
+    from .averaging.batchnorm import update_bn
+    from .averaging.ensemble import Ensemble
+    from .averaging.merge import merge
+    from .averaging.soup import greedy_soup
+    from .averaging.swa import SWA
+    from .pruning import prune_
+
 __version__ = "0.1.0"
 __all__ = [
     "EMA",
+    "SWA",
+    "Ensemble",
     "FlatParams",
     "Index",
     "PerParameter",
@@ -24,9 +38,39 @@ __all__ = [
     "Snapshot",
     "Vector",
     "average",
+    "checkpoints",
+    "distributed",
     "engine",
     "flatten",
+    "greedy_soup",
+    "merge",
     "optim",
+    "prune_",
     "rule",
     "total",
+    "update_bn",
 ]
+
+# Imported on first use, to keep `import flatparams` short.
+_PACKAGES = ("checkpoints", "distributed", "optim")
+_MODULES = {
+    "Ensemble": ".averaging.ensemble",
+    "SWA": ".averaging.swa",
+    "greedy_soup": ".averaging.soup",
+    "merge": ".averaging.merge",
+    "prune_": ".pruning",
+    "update_bn": ".averaging.batchnorm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module 'flatparams' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

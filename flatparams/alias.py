@@ -12,7 +12,9 @@ from torch import Tensor
 from .dynamo import untraced
 
 # These read no values, so they work on an alias that has gone stale.
-_METADATA = frozenset({"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"})
+_METADATA = frozenset(
+    {"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"}
+)
 
 
 class Link:
@@ -73,7 +75,9 @@ class Alias(Tensor):
         if name == "__set__" and function.__self__.__name__ == "data":
             name, function = "copy_", lambda target, source: target.detach().copy_(source)
         elif name in ("set_", "resize_", "resize_as_", "share_memory_"):
-            raise RuntimeError(f"{name} would cut this tensor off from the model. Use it on the model, or on a clone().")
+            raise RuntimeError(
+                f"{name} would cut this tensor off from the model. Use it on the model, or on a clone()."
+            )
         for alias in aliases if name not in _METADATA else ():
             alias.link.verify()
         with torch._C.DisableTorchFunctionSubclass():

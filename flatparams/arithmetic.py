@@ -64,7 +64,9 @@ def perturb_many(x: Tensor, *, sigmas: Tensor, seeds_low: Tensor, seeds_high: Te
 
 def _narrowed(result: Any, *sources: Any) -> Any:
     """Gives a floating result the dtype that torch would, had the sources not been widened."""
-    floats = [source.stored for source in sources if getattr(source, "elementwise", False) and source.stored.is_floating_point]
+    floats = [
+        source.stored for source in sources if getattr(source, "elementwise", False) and source.stored.is_floating_point
+    ]
     return result.to(functools.reduce(torch.promote_types, floats)) if floats and result.is_floating_point() else result
 
 

@@ -89,4 +89,6 @@ def _ready(name: str, programs: list[ir.Program]) -> tuple[int, ...]:
             ready.update((total.attr, depth[total]) for total in program.totals)
         if ready == before:
             return tuple(ready.get(index, 0) for index in range(max(ready, default=-1) + 1))
-    raise RuleError(f"rule {name!r} has totals that wait for each other in different branches. Compute them in one order.")
+    raise RuleError(
+        f"rule {name!r} has totals that wait for each other in different branches. Compute them in one order."
+    )

@@ -86,7 +86,9 @@ class Index:
                 continue
             if not segment.walks(contiguous_strides(segment.shape)):
                 coordinates = torch.unravel_index(positions, segment.shape)
-                positions = sum((coordinate * stride for coordinate, stride in zip(coordinates, segment.strides)), positions * 0)
+                positions = sum(
+                    (coordinate * stride for coordinate, stride in zip(coordinates, segment.strides)), positions * 0
+                )
             if home and (home is operand or (segment.access != OPAQUE and pointers[entry] in spots)):
                 key, start = home.placement.spots[entry] if home is operand else spots[pointers[entry]]
                 memory = home.buffers[key]
@@ -111,7 +113,9 @@ class Index:
         blocks, _ = self._resolve(operand, home)
         if len(blocks) == 1 and blocks[0].order is None:
             return blocks[0].memory.index_select(0, blocks[0].offsets)
-        segments = [operand.layout.segments[entry] for entry in self._entries(operand.layout)] or operand.layout.segments
+        segments = [
+            operand.layout.segments[entry] for entry in self._entries(operand.layout)
+        ] or operand.layout.segments
         dtype = segments[0].dtype
         for segment in segments:
             dtype = torch.promote_types(dtype, segment.dtype)
@@ -120,11 +124,17 @@ class Index:
             values[order] = memory.index_select(0, offsets).to(values)
         return values
 
-    def scatter(self, operand: Operand, home: Owned | None, values: Any, alpha: Any = None, rounding: str = "stochastic") -> None:
+    def scatter(
+        self, operand: Operand, home: Owned | None, values: Any, alpha: Any = None, rounding: str = "stochastic"
+    ) -> None:
         """Stores `values`, or with `alpha` adds that multiple of them."""
-        values = values.detach() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
+        values = (
+            values.detach() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
+        )
         if values.shape not in ((), (1,), (self._size,)) or values.is_complex():
-            raise ValueError(f"Expected one real value or {self._size}, one for each position; got shape {tuple(values.shape)}.")
+            raise ValueError(
+                f"Expected one real value or {self._size}, one for each position; got shape {tuple(values.shape)}."
+            )
         if isinstance(operand, Gradients):
             operand.create(self._entries(operand.check()))
         blocks, touched = self._resolve(operand, home)

@@ -109,7 +109,7 @@ class Launch:
         for index in range(call.passes):
             for identity in kernels:
                 passes, place, _, _ = self.compiled[identity]
-                if place.engine == "cuda" and index < len(passes):
+                if place.engine == "cuda" and index < len(passes) and passes[index].roots:
                     self._launch(identity, index, *uploads[place.device], reduced.get(place.device))
             if "cpu" in self.engines:
                 call.launch(index)
@@ -142,7 +142,11 @@ class Launch:
                 launcher(*arguments)
 
     def _eager_segments(
-        self, call: _runtime.Call, tensors: dict[int, Sequence[Any]], copies: Sequence[Tensor | None], reduced: Tensor | None
+        self,
+        call: _runtime.Call,
+        tensors: dict[int, Sequence[Any]],
+        copies: Sequence[Tensor | None],
+        reduced: Tensor | None,
     ) -> list[tuple[eager.Segment, tuple[Pass, ...]]]:
         rows, segments = call.rows(), []
         replaced = {(item.operand, item.segment): copy for item, copy in zip(self.staged, copies)}
@@ -151,7 +155,9 @@ class Launch:
             identity, (_, *scalars) = rows[row]
             passes, place, _, _ = self.compiled[identity]
             if place.engine == "eager":
-                fields = dict(zip(("count", "numel", "origin", "key"), self.table[index]), segment=index, members=self.members)
+                fields = dict(
+                    zip(("count", "numel", "origin", "key"), self.table[index]), segment=index, members=self.members
+                )
                 own = [
                     replaced.get((position, index), tensors[position][found[index]] if found[index] >= 0 else None)
                     for position, found in enumerate(self.entries)
@@ -178,7 +184,9 @@ class Launch:
         merged[-1] = reduced[place.device if place.engine == "cuda" else None][-1]
         return merged
 
-    def _write_back(self, call: _runtime.Call, tensors: dict[int, Sequence[Any]], copies: Sequence[Tensor | None]) -> None:
+    def _write_back(
+        self, call: _runtime.Call, tensors: dict[int, Sequence[Any]], copies: Sequence[Tensor | None]
+    ) -> None:
         rows, row_of = call.rows(), call.row_of()
         # In reverse, so that memory under several names ends with the first one's value.
         for item, copy in reversed(list(zip(self.staged, copies))):

@@ -140,7 +140,9 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
     if device.type == "meta":
         raise ValueError(f"{name!r} is on the meta device and has no values. Load or initialise the model first.")
     if tensor.is_quantized or tensor.is_nested:
-        raise TypeError(f"{name!r} is a {'quantized' if tensor.is_quantized else 'nested'} tensor, which is not supported.")
+        raise TypeError(
+            f"{name!r} is a {'quantized' if tensor.is_quantized else 'nested'} tensor, which is not supported."
+        )
     shape = tuple(tensor.shape)
     if tensor.numel() > MAX_NUMEL:
         raise ValueError(f"{name!r} has {tensor.numel()} elements; the limit for one tensor is 2**34.")
@@ -148,7 +150,9 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
     if not plain or device.type not in _DLPACK_DEVICES:
         strides = tensor.stride() if plain else contiguous_strides(shape)
         return Segment(name, shape, strides, tensor.dtype, device, OPAQUE, buffer, shard=shard)
-    segment = Segment(name, shape, tensor.stride(), tensor.dtype, device, SHARD if shard else DIRECT, buffer, shard=shard)
+    segment = Segment(
+        name, shape, tensor.stride(), tensor.dtype, device, SHARD if shard else DIRECT, buffer, shard=shard
+    )
     try:
         room = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
     except (RuntimeError, NotImplementedError):
@@ -188,7 +192,9 @@ def _dtype_code(dtype: torch.dtype) -> int:
 class Placement:
     """One buffer per (device, dtype), with weights before the model's buffers."""
 
-    def __init__(self, kinds: list[tuple[torch.device, torch.dtype, bool]], sizes: list[int], spots: list[tuple[int, int]]):
+    def __init__(
+        self, kinds: list[tuple[torch.device, torch.dtype, bool]], sizes: list[int], spots: list[tuple[int, int]]
+    ):
         self.kinds = kinds  # (device, dtype, pinned) of each buffer
         self.sizes = sizes
         self.spots = spots  # (buffer, offset) of each segment
@@ -292,7 +298,9 @@ class Layout:
         """The segments that a glob matches by any of their names; none is an error."""
         if glob in self.positions:
             return [self.positions[glob]]
-        found = {i for name, i in self.positions.items() if fnmatchcase(name, glob) or fnmatchcase(plain_name(name), glob)}
+        found = {
+            i for name, i in self.positions.items() if fnmatchcase(name, glob) or fnmatchcase(plain_name(name), glob)
+        }
         if not found:
             raise ValueError(f"{glob!r} matches no parameter. The names start with {', '.join(self.names[:3])}.")
         return sorted(found)
@@ -352,7 +360,9 @@ class Layout:
             found = other.segments[index]
             if single:
                 if found.shape != ():
-                    raise ValueError(f"{segment.name!r} needs a 0-d value in this operand, which has shape {found.shape}.")
+                    raise ValueError(
+                        f"{segment.name!r} needs a 0-d value in this operand, which has shape {found.shape}."
+                    )
             elif found.whole_shape != segment.whole_shape:
                 raise ValueError(
                     f"{segment.name!r} has shape {segment.whole_shape} in one operand and {found.whole_shape} in another."

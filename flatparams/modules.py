@@ -37,7 +37,9 @@ class Contents:
                 whole += [getattr(module, registry) for registry in _REGISTRIES]
                 entries += [(vars(module), _REGISTRIES)] if watch_root or module is not root else []
             else:
-                scripted += [(registry, list(map(id, registry.values()))) for registry in (module._parameters, module._buffers)]
+                scripted += [
+                    (registry, list(map(id, registry.values()))) for registry in (module._parameters, module._buffers)
+                ]
             self.named.update((prefix + name, value) for name, value in module._parameters.items() if value is not None)
             for name, value in module._buffers.items():
                 if value is not None and name in module._non_persistent_buffers_set:
@@ -46,7 +48,9 @@ class Contents:
                     self.named[prefix + name] = value
                     self.buffers.add(prefix + name)
             ancestors = (*ancestors, module)
-            children = [(name, child) for name, child in module._modules.items() if child is not None and child not in ancestors]
+            children = [
+                (name, child) for name, child in module._modules.items() if child is not None and child not in ancestors
+            ]
             pending += [(f"{prefix}{name}.", child, ancestors) for name, child in reversed(children)]
 
         def same_scripted() -> bool:
@@ -97,7 +101,9 @@ class Whole(Listed):
         contents = Contents(module, watch_root=False)
         self.parameters, self.buffers, self.children = (getattr(module, registry) for registry in _REGISTRIES)
         self.named, self.guard = contents.named, contents.guard
-        integers = (name for name, tensor in self.named.items() if not (tensor.is_floating_point() or tensor.is_complex()))
+        integers = (
+            name for name, tensor in self.named.items() if not (tensor.is_floating_point() or tensor.is_complex())
+        )
         self.buffer_names = frozenset((*contents.buffers, *integers))
         super().rebind()
 

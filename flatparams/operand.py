@@ -95,7 +95,9 @@ class Owned(Operand):
 
         def laid_out() -> tuple[Layout, Placement]:
             segments = [
-                Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access, shard=s.shard)
+                Segment(
+                    s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access, shard=s.shard
+                )
                 for s in like.segments
             ]
             offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
@@ -103,7 +105,9 @@ class Owned(Operand):
             return Layout.of(segments), Placement(kinds, [like.numel], [(0, offset) for offset in offsets])
 
         if whole.shape != (like.numel,):
-            raise ValueError(f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got shape {whole.shape}.")
+            raise ValueError(
+                f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got shape {whole.shape}."
+            )
         layout, placement = like.derived(("over", whole.dtype, whole.device, whole.access), laid_out)
         return cls(layout, [vector.detach()], placement, watchers)
 
@@ -143,7 +147,9 @@ class Owned(Operand):
         segment = self.layout.segments[index]
         return self.carve(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
 
-    def _hand_out(self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    def _hand_out(
+        self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Tensor:
         key = (buffer, offset, shape, strides)
         view, address = self._handed_out.get(key, (None, 0))
         # The user may have pointed the last one elsewhere, with share_memory_() or `.data =`.
@@ -164,7 +170,9 @@ class Owned(Operand):
         def measure() -> list[tuple[int, int, int]]:
             ends: dict[int, tuple[int, int]] = {}
             packed = Placement.of(self.layout.segments)
-            for segment, (buffer, offset), (_, expected) in zip(self.layout.segments, self.placement.spots, packed.spots):
+            for segment, (buffer, offset), (_, expected) in zip(
+                self.layout.segments, self.placement.spots, packed.spots
+            ):
                 start, end = ends.get(buffer, (offset - expected, offset))
                 if offset - expected != start:
                     raise ValueError(
@@ -287,7 +295,9 @@ class Gradients(Operand):
         parameters = self.source.check()
         gradients = [parameter.grad for parameter in self.source.objects]
         segments = [
-            dense(like) if gradient is None else describe(like.name, gradient)._replace(aliases=like.aliases, align=like.align)
+            dense(like)
+            if gradient is None
+            else describe(like.name, gradient)._replace(aliases=like.aliases, align=like.align)
             for like, gradient in zip(parameters.segments, gradients)
         ]
         self.layout = Layout.of(mark_overlaps(segments, gradients), parameters)

@@ -50,17 +50,26 @@ class Packing:
         if isinstance(operand, Named):
             contents, own = Contents(operand.module), set(map(id, operand.objects))
             outside = [tensor for tensor in (*contents.named.values(), *contents.others) if id(tensor) not in own]
-            recurrent = {id(p) for module in operand.module.modules() if isinstance(module, nn.RNNBase) for p in module.parameters()}
+            recurrent = {
+                id(p)
+                for module in operand.module.modules()
+                if isinstance(module, nn.RNNBase)
+                for p in module.parameters()
+            }
         outside = [t for t in outside if type(t) in (Tensor, nn.Parameter) and not t.is_meta and not t.is_quantized]
         everything = [*segments, *(describe(f" {index}", tensor) for index, tensor in enumerate(outside))]
         marked = mark_overlaps(everything, [*operand.objects, *outside])
-        kinds = Counter(first for first, _ in {(segment.shares[0], segment.dtype) for segment in marked if segment.shares})
+        kinds = Counter(
+            first for first, _ in {(segment.shares[0], segment.dtype) for segment in marked if segment.shares}
+        )
         anchored = {segment.shares[0] for segment in marked[len(segments) :] if segment.shares}
         for segment, parameter in zip(marked, operand.objects):
             cluster = segment.shares[0] if segment.shares else None
             if segment.shard:
                 reason = "is a shard of a DTensor"
-            elif parameter.layout is not torch.strided or (segment.access == OPAQUE and segment.device.type in ("cpu", "cuda")):
+            elif parameter.layout is not torch.strided or (
+                segment.access == OPAQUE and segment.device.type in ("cpu", "cuda")
+            ):
                 reason = "is sparse or a lazy view"
             elif owner_of(parameter) not in (None, self):
                 reason = "belongs to another FlatParams or Ensemble (call its release() first)"
@@ -90,7 +99,9 @@ class Packing:
         if home is None:
             return list(layout.names)
         at_home = dict(zip((segment[:5] for segment in home.layout.segments), home.table.pointers))
-        return [s.name for s, pointer in zip(layout.segments, self.operand.table.pointers) if at_home.get(s[:5]) != pointer]
+        return [
+            s.name for s, pointer in zip(layout.segments, self.operand.table.pointers) if at_home.get(s[:5]) != pointer
+        ]
 
     def is_whole(self) -> bool:
         """Whether the buffers hold every parameter and nothing else."""
@@ -142,7 +153,11 @@ class Packing:
             if segment.name not in strays:
                 first, offset = segment.shares or (segment.name, 0)
                 if first not in blocks:
-                    cluster = [s.shares[1] + s.span for s in layout.segments if s.shares and s.shares[0] == first] if segment.shares else []
+                    cluster = (
+                        [s.shares[1] + s.span for s in layout.segments if s.shares and s.shares[0] == first]
+                        if segment.shares
+                        else []
+                    )
                     with torch.inference_mode(False):
                         blocks[first] = parameter.detach().new_zeros(max(cluster, default=segment.span))
                 self._move(parameter, blocks[first].as_strided(segment.shape, segment.strides, offset).detach())
@@ -154,7 +169,9 @@ class Packing:
             if self.released:
                 raise RuntimeError("This FlatParams was released. Call fp.flatten again to get one tensor.")
             for name, reason in self.pack().items():
-                raise RuntimeError(f"{name!r} {reason}, so no one tensor holds the weights. Use to_vector() and load_vector().")
+                raise RuntimeError(
+                    f"{name!r} {reason}, so no one tensor holds the weights. Use to_vector() and load_vector()."
+                )
         assert self.home is not None
         return self.home
 
@@ -174,7 +191,9 @@ class Window(Link):
             now = self.operand.table.pointers
             if now != self.pointers:
                 name = next((name for name, a, b in zip(layout.names, now, self.pointers) if a != b), layout.names[-1])
-                raise RuntimeError(f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again.")
+                raise RuntimeError(
+                    f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again."
+                )
             self._verified_at = self.operand.table.stamp
 
     def watchers(self) -> list[Tensor]:
@@ -205,7 +224,9 @@ class PackedGradients:
                 raise RuntimeError(f"{segment.name!r} is a shard of a DTensor, so no one tensor holds the gradients.")
             dtypes = dict(zip(layout.names, map(_DTYPE, layout.segments)))
             # New memory each time, since the caller may have kept the last step's.
-            memory = Owned.allocate(layout.derived("packed", lambda: parameters.fresh(lambda segment: dtypes[segment.name])))
+            memory = Owned.allocate(
+                layout.derived("packed", lambda: parameters.fresh(lambda segment: dtypes[segment.name]))
+            )
             arithmetic.COPY.run((memory, gradients), [{}])
             for index, parameter in enumerate(gradients.source.objects):
                 if parameter.grad is not None:

@@ -44,7 +44,9 @@ class _OneParameter(Link):
 
     def verify(self) -> None:
         if local(self.tensor).data_ptr() != self.address:
-            raise RuntimeError(f"{self.name!r} has moved since this view of it was taken. Take flat[{self.name!r}] again.")
+            raise RuntimeError(
+                f"{self.name!r} has moved since this view of it was taken. Take flat[{self.name!r}] again."
+            )
 
     def watchers(self) -> list[Tensor]:
         return [self.tensor, *self.operand.watchers]
@@ -201,7 +203,14 @@ class FlatParams(Vector):
     def _state(self, holder: Any) -> dict[str, Any]:
         weights = self._weights
         keys = list(weights.wanted if isinstance(weights, Named) else weights.named)
-        return {"format": stored.FORMAT, "holder": holder, "keys": keys, "covers": self._covers, "align": weights.align, "tick": weights.clock.ticks}
+        return {
+            "format": stored.FORMAT,
+            "holder": holder,
+            "keys": keys,
+            "covers": self._covers,
+            "align": weights.align,
+            "tick": weights.clock.ticks,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         if not isinstance(self._weights, Named):
@@ -218,7 +227,9 @@ class FlatParams(Vector):
         if isinstance(holder, dict):
             weights = _listed(holder, state["align"])
         else:
-            weights = Named(_fleshed(holder) if isinstance(holder, tuple) else holder, state["keys"], align=state["align"])
+            weights = Named(
+                _fleshed(holder) if isinstance(holder, tuple) else holder, state["keys"], align=state["align"]
+            )
         weights.clock = Clock(state["tick"])
         FlatParams.__init__(self, weights, state["covers"])
 
@@ -262,7 +273,9 @@ def named_parameters(source: Iterable[Any]) -> dict[str, Tensor]:
     return named
 
 
-def unpacked(model: nn.Module | Iterable[Any], frozen: bool = False, buffers: bool = False, align: int = 0) -> FlatParams:
+def unpacked(
+    model: nn.Module | Iterable[Any], frozen: bool = False, buffers: bool = False, align: int = 0
+) -> FlatParams:
     """A FlatParams that reads the parameters where they lie, until its `tensor` is asked for."""
     if type(align) is not int or align < 0 or align & (align - 1):
         raise ValueError(f"align={align!r} is not a number of bytes that is a power of two.")
@@ -279,14 +292,20 @@ def unpacked(model: nn.Module | Iterable[Any], frozen: bool = False, buffers: bo
         raise ValueError(hint if named else "There are no parameters to flatten, frozen=True or not.")
     for name, parameter in chosen.items():
         if describe(name, parameter).dtype.is_complex:
-            raise TypeError(f"{name!r} is complex. Store it as real, with torch.view_as_real, and view it as complex in forward.")
+            raise TypeError(
+                f"{name!r} is complex. Store it as real, with torch.view_as_real, and view it as complex in forward."
+            )
         if not parameter.is_leaf:
             raise ValueError(f"{name!r} is computed from other tensors, so it is not a parameter.")
-    return FlatParams(Named(model, chosen, align=align) if isinstance(model, nn.Module) else _listed(chosen, align), buffers)
+    return FlatParams(
+        Named(model, chosen, align=align) if isinstance(model, nn.Module) else _listed(chosen, align), buffers
+    )
 
 
 @untraced
-def flatten(model: nn.Module | Iterable[Any], *, frozen: bool = False, buffers: bool = False, align: int = 0) -> FlatParams:
+def flatten(
+    model: nn.Module | Iterable[Any], *, frozen: bool = False, buffers: bool = False, align: int = 0
+) -> FlatParams:
     """Makes the parameters that require grad views of one buffer, and returns the Vector over them.
 
     model: a module, or an iterable of parameters or of (name, parameter).
@@ -306,8 +325,17 @@ def flatten(model: nn.Module | Iterable[Any], *, frozen: bool = False, buffers: 
     for owner in filter(None, dict.fromkeys(map(owner_of, weights.objects))):
         old = owner.operand
         same_source = getattr(old, "module", None) is getattr(weights, "module", None) and old.align == align
-        same_keys = old.wanted == weights.wanted if isinstance(old, Named) and isinstance(weights, Named) else old.named.keys() == weights.named.keys()
-        if same_source and same_keys and old.check() is layout and list(map(id, old.objects)) == list(map(id, weights.objects)):
+        same_keys = (
+            old.wanted == weights.wanted
+            if isinstance(old, Named) and isinstance(weights, Named)
+            else old.named.keys() == weights.named.keys()
+        )
+        if (
+            same_source
+            and same_keys
+            and old.check() is layout
+            and list(map(id, old.objects)) == list(map(id, weights.objects))
+        ):
             known = owner.vector()
             flat = known if known is not None and known._covers == buffers else FlatParams(old, buffers, owner)
             break

@@ -78,7 +78,14 @@ class Plan:
         self.entries = self._pair(routine, layouts)
         others = (s for layout in dict.fromkeys(layouts) if layout is not self.lead for s in layout.segments)
         self.surplus = next((s.name for s in others if self.lead.find(s.name, *s.aliases) is None), None)
-        rows = list(zip(*([layout.segments[e] if e >= 0 else None for e in found] for layout, found in zip(layouts, self.entries))))
+        rows = list(
+            zip(
+                *(
+                    [layout.segments[e] if e >= 0 else None for e in found]
+                    for layout, found in zip(layouts, self.entries)
+                )
+            )
+        )
         sets = grouping.indices if grouping else [0] * len(lead)
         signatures = [self._signature(routine, row) for row in rows]
         trees = self._trace(routine, signatures, sets, numbers, int(counted), context)
@@ -91,7 +98,9 @@ class Plan:
         self.zero_outputs = any(layout.parameters for layout in layouts)
         fixed = len(layouts) if self.stack is None else self.stack
         if fixed > MAX_OPERANDS:
-            raise ValueError(f"rule {self.name!r} has {fixed} Vectors, returned ones included; the limit is {MAX_OPERANDS}.")
+            raise ValueError(
+                f"rule {self.name!r} has {fixed} Vectors, returned ones included; the limit is {MAX_OPERANDS}."
+            )
 
         self.staged: list[Staged] = []
         classes: dict[_Class, int] = {}
@@ -106,12 +115,15 @@ class Plan:
             place.host_memory |= self._stage(routine, index, row, layouts, slots, place)
             site = Site(segment.whole_shape if traits.shaped else (), device, self.members)
             number = classes.setdefault(_Class(trees[index], sets[index], site, place), len(classes))
-            origin, numel = (segment.shard.origin, int(np.prod(segment.shard.shape))) if segment.shard else (0, segment.count)
+            origin, numel = (
+                (segment.shard.origin, int(np.prod(segment.shard.shape))) if segment.shard else (0, segment.count)
+            )
             table.append((segment.count, numel, origin, self.lead.keys[index], number, place.engine == "cpu"))
         self.classes = list(classes)
         self.evaluators = tuple((each.branches.evaluate, each.numbers, each.site) for each in self.classes)
         roles = [
-            _WRITTEN * (position in traits.written) + _OPTIONAL * bool(layout.parameters or position in routine.optional)
+            _WRITTEN * (position in traits.written)
+            + _OPTIONAL * bool(layout.parameters or position in routine.optional)
             for position, layout in enumerate(layouts)
         ]
         moved = self.lead.numel * sum(layout.segments[0].dtype.itemsize for layout in layouts if layout.segments)
@@ -129,9 +141,20 @@ class Plan:
         )
         self.compiled: dict[int, Compiled] = {}
         self._kernels: dict[tuple[Variant, Place], _runtime.Kernel] = {}
-        self.launch = Launch(self.lead, table, list(places.values()), self.entries, self.staged, self.compiled, traits.ready, self.members)
+        self.launch = Launch(
+            self.lead,
+            table,
+            list(places.values()),
+            self.entries,
+            self.staged,
+            self.compiled,
+            traits.ready,
+            self.members,
+        )
         # The runtime does all of a call on the CPU that needs no copy and no other process.
-        self.native = not self.staged and not self.launch.sharded and all(place.engine == "cpu" for place in places.values())
+        self.native = (
+            not self.staged and not self.launch.sharded and all(place.engine == "cpu" for place in places.values())
+        )
         self.direct = self.native and not traits.results
 
     def _pair(self, routine: Planned, layouts: Sequence[Layout]) -> list[Sequence[int]]:
@@ -146,34 +169,50 @@ class Plan:
         return _slots(tuple(dtypes), routine.singles)
 
     def _trace(
-        self, routine: Planned, signatures: list[tuple[Slot, ...]], sets: Sequence[int], numbers: list[Any], step: int, context: list[Any]
+        self,
+        routine: Planned,
+        signatures: list[tuple[Slot, ...]],
+        sets: Sequence[int],
+        numbers: list[Any],
+        step: int,
+        context: list[Any],
     ) -> list[Branches]:
         """Traces one branch of each kind of segment, to learn what the rule reads, writes and returns."""
         self._computing: set[Branches] = set()
         self._inert: set[Branches] = set()
         trees: dict[Any, Branches] = {}
         keys = [(segment.inert, slots, number) for segment, slots, number in zip(self.lead.segments, signatures, sets)]
-        for (inert, slots, number), segment in sorted(dict(zip(keys, self.lead.segments)).items(), key=lambda item: item[0][0]):
+        for (inert, slots, number), segment in sorted(
+            dict(zip(keys, self.lead.segments)).items(), key=lambda item: item[0][0]
+        ):
             outputs = sum(result.elementwise for result in self._traits().results) if inert else None
             tree = trees[inert, slots, number] = routine.branches(slots, outputs)
             (self._inert if inert else self._computing).add(tree)
             try:
-                tree.evaluate(numbers[number], step, 0, Site(segment.whole_shape, segment.device, self.members), context)
+                tree.evaluate(
+                    numbers[number], step, 0, Site(segment.whole_shape, segment.device, self.members), context
+                )
             except NotImplementedError as error:
                 raise TypeError(f"{segment.name!r} {error}.") from None
         return [trees[key] for key in keys]
 
     def _traits(self) -> Traits:
-        computing, inert = ([v for tree in trees for v in list(tree.variants.values())] for trees in (self._computing, self._inert))
+        computing, inert = (
+            [v for tree in trees for v in list(tree.variants.values())] for trees in (self._computing, self._inert)
+        )
         return Traits.of(self.name, computing, inert)
 
     def _output(self, index: int, trees: list[Branches]) -> Layout:
         position = sum(result.elementwise for result in self.traits.results[:index])
         dtypes = {}
         for tree in set(trees):
-            kinds = {[r for r in v.results if r.elementwise][position].dtype for v in tree.variants.values() if v.results}
+            kinds = {
+                [r for r in v.results if r.elementwise][position].dtype for v in tree.variants.values() if v.results
+            }
             if len(kinds) > 1:
-                raise TypeError(f"rule {self.name!r} returns different dtypes in different branches. Cast with .to(dtype).")
+                raise TypeError(
+                    f"rule {self.name!r} returns different dtypes in different branches. Cast with .to(dtype)."
+                )
             dtypes[tree] = kinds.pop()
         by_name = {segment.name: dtypes[tree] for segment, tree in zip(self.lead.segments, trees)}
         return self.lead.fresh(lambda segment: by_name[segment.name])
@@ -191,7 +230,13 @@ class Plan:
         return next(gpus, home.device) if home.pinned else home.device
 
     def _stage(
-        self, routine: Planned, index: int, row: Sequence[Segment | None], layouts: Sequence[Layout], slots: tuple[Slot, ...], place: Place
+        self,
+        routine: Planned,
+        index: int,
+        row: Sequence[Segment | None],
+        layouts: Sequence[Layout],
+        slots: tuple[Slot, ...],
+        place: Place,
     ) -> bool:
         """Notes which operands of a segment need a copy. Returns whether a GPU reaches into host memory for it."""
         home, host_memory = self._home(row), False
@@ -207,15 +252,23 @@ class Plan:
             host_memory |= segment.pinned and place.device.type == "cuda"
             sharers = () if written or routine.copies or not layout.parameters else _sharers(layout.parameters, entry)
             if segment.access == OPAQUE and written and segment.device.type in ("cpu", "cuda"):
-                raise ValueError(f"{segment.name!r} is sparse or a lazy view in an operand that this call writes to. Make it dense.")
-            regular = reachable and segment.access != OPAQUE and dtype == segment.dtype and (single or segment.walks(strides))
+                raise ValueError(
+                    f"{segment.name!r} is sparse or a lazy view in an operand that this call writes to. Make it dense."
+                )
+            regular = (
+                reachable and segment.access != OPAQUE and dtype == segment.dtype and (single or segment.walks(strides))
+            )
             if place.engine == "eager" and segment.device.type not in ("cpu", "cuda"):
                 regular = True
             if regular and not sharers and not (written and segment.shares):
                 continue
             form = segment._replace(strides=() if single else strides, dtype=dtype, device=place.device)
             direct = routine.copies and segment.device != place.device and dtype == home.dtype and not written
-            into = (0, index) if direct and self.traits.written == {0} and home.walks(strides) and not home.shares else None
+            into = (
+                (0, index)
+                if direct and self.traits.written == {0} and home.walks(strides) and not home.shares
+                else None
+            )
             self.staged.append(Staged(position, index, entry, form, sharers, into))
         return host_memory
 
@@ -236,18 +289,26 @@ class Plan:
             passes = _schedule(variant.program, self.traits.ready, variant.may_alias)
             code = [cpu.compile_pass(work, cpu.current_target()) for work in passes] if place.engine == "cpu" else []
             written = {store.slot.position for store in variant.program.stores}
-            used = written | {node.attr.position for work in passes for node in work.nodes if node.op in ("read", "single")}
+            used = written | {
+                node.attr.position for work in passes for node in work.nodes if node.op in ("read", "single")
+            }
             identity = next(_kernel_ids)
             self.compiled[identity] = Compiled(passes, place, frozenset(written), code)
             self._kernels[variant, place] = _runtime.Kernel(
                 identity,
                 [
-                    (*(code[i][:2] if code else (0, 0)), [(r.slot, schedule.REDUCTIONS.index(r.kind)) for r in work.reductions])
+                    (
+                        *(code[i][:2] if code else (0, 0)),
+                        [(r.slot, schedule.REDUCTIONS.index(r.kind)) for r in work.reductions],
+                    )
                     for i, work in enumerate(passes)
                 ],
                 sum(1 << position for position in used if position < MAX_OPERANDS),
                 sum(1 << position for position in written),
-                max([len(self.traits.ready) + len(variant.program.results)] + [r.slot + 1 for w in passes for r in w.reductions]),
+                max(
+                    [len(self.traits.ready) + len(variant.program.results)]
+                    + [r.slot + 1 for w in passes for r in w.reductions]
+                ),
                 bool(variant.program.results),
             )
         return self._kernels[variant, place]
@@ -269,7 +330,9 @@ class Plan:
     def _results(self, reduced: bytearray | Tensor | None, outputs: Sequence[Operand]) -> Any:
         size, slot, pending = len(self.lead.segments), len(self.traits.ready), iter(outputs)
         if reduced is None or (isinstance(reduced, Tensor) and reduced.shape[1] <= slot):
-            reduced = torch.zeros(size + 1, slot + len(self.traits.results), dtype=torch.float64, device=self.classes[0].place.device)
+            reduced = torch.zeros(
+                size + 1, slot + len(self.traits.results), dtype=torch.float64, device=self.classes[0].place.device
+            )
         elif isinstance(reduced, bytearray):
             reduced = torch.frombuffer(reduced, dtype=torch.float64).view(size + 1, -1)
         results: list[Any] = []
@@ -292,5 +355,7 @@ def _sharers(parameters: Layout, entry: int) -> tuple[tuple[int, Segment], ...]:
     own = parameters.segments[entry]
     if not own.shares:
         return ()
-    others = ((i, s) for i, s in enumerate(parameters.segments) if i != entry and s.shares and s.shares[0] == own.shares[0])
+    others = (
+        (i, s) for i, s in enumerate(parameters.segments) if i != entry and s.shares and s.shares[0] == own.shares[0]
+    )
     return ((entry, own), *others)

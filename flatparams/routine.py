@@ -51,7 +51,14 @@ class Routine:
         """
         self.function: FunctionType = function
         self.name: str = function.__name__
-        self.names, self.skip, self.rounding, self.carry, self.copies, self.stack = names, skip, rounding, carry, copies, stack
+        self.names, self.skip, self.rounding, self.carry, self.copies, self.stack = (
+            names,
+            skip,
+            rounding,
+            carry,
+            copies,
+            stack,
+        )
         self.singles, self.optional = frozenset(singles), frozenset(optional)
         self.plans: dict[Hashable, Plan] = {}
         self._branches: dict[Hashable, Branches] = {}
@@ -129,7 +136,13 @@ class Routine:
         return self._recover(operands, numbers, grouping, steps, members, context, exact)
 
     def _plan(
-        self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None, counted: bool, members: int, context: list[Any]
+        self,
+        operands: tuple[Operand, ...],
+        numbers: list[Any],
+        grouping: Grouping | None,
+        counted: bool,
+        members: int,
+        context: list[Any],
     ) -> Plan:
         layouts = [operand.check() for operand in operands]
         key = (grouping, members, *layouts)
@@ -142,7 +155,14 @@ class Routine:
         return plan
 
     def _recover(
-        self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None, steps: Operand | None, members: int, context: list[Any], exact: bool
+        self,
+        operands: tuple[Operand, ...],
+        numbers: list[Any],
+        grouping: Grouping | None,
+        steps: Operand | None,
+        members: int,
+        context: list[Any],
+        exact: bool,
     ) -> Any:
         """Brings the operands and the plan up to date until the call goes through. No failed attempt writes anything."""
         overlapped = False
@@ -175,7 +195,10 @@ class Routine:
             (pointers[entry], pointers[entry] + segment.span * segment.dtype.itemsize, position, index, segment.name)
             for position, (operand, pointers) in enumerate((each, each.table.pointers) for each in operands)
             for index, entry in enumerate(plan.entries[position])
-            if entry >= 0 and pointers[entry] and (segment := operand.layout.segments[entry]).count and segment.access != OPAQUE
+            if entry >= 0
+            and pointers[entry]
+            and (segment := operand.layout.segments[entry]).count
+            and segment.access != OPAQUE
         )
         for at, first in enumerate(spans):
             for second in itertools.takewhile(lambda span: span[0] < first[1], spans[at + 1 :]):  # noqa: B023
@@ -187,7 +210,9 @@ class Routine:
                     )
         return f"Two arguments of {self.name!r} share memory that it writes to. Pass a clone() as one of them."
 
-    def explain(self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None = None, members: int = 0) -> str:
+    def explain(
+        self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None = None, members: int = 0
+    ) -> str:
         """What a call would run. It changes nothing."""
         context = [operands, 0, 0, None]
         for _ in range(_MAX_ATTEMPTS):
@@ -204,12 +229,21 @@ class Routine:
             lines += [f"{place.engine} engine on {place.device}: {count}, {moved} bytes per element"] if passes else []
             for number, work in enumerate(passes, 1):
                 reads, writes = (
-                    ", ".join(f"#{slot.position + 1} {str(slot.dtype)[6:]}" for slot in sorted(slots, key=lambda slot: slot.position))
+                    ", ".join(
+                        f"#{slot.position + 1} {str(slot.dtype)[6:]}"
+                        for slot in sorted(slots, key=lambda slot: slot.position)
+                    )
                     for slots in (work.reads, [store.slot for store in work.stores])
                 )
-                lines.append(f"  pass {number}: reads {reads or 'nothing'}; writes {writes or 'nothing'}; {len(work.reductions)} reductions")
+                lines.append(
+                    f"  pass {number}: reads {reads or 'nothing'}; writes {writes or 'nothing'}; {len(work.reductions)} reductions"
+                )
                 if place.engine != "eager":
-                    listings += [cpu.source(work, cpu.current_target())] if place.engine == "cpu" else cuda.sources(work, len(plan.traits.ready))
+                    listings += (
+                        [cpu.source(work, cpu.current_target())]
+                        if place.engine == "cpu"
+                        else cuda.sources(work, len(plan.traits.ready))
+                    )
         if plan.staged:
             lines.append(f"{len(plan.staged)} tensors are copied first, such as {plan.staged[0].form.name!r}")
         return "\n\n".join(["\n".join(lines), *listings])

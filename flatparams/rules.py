@@ -31,7 +31,9 @@ PerParameter = Annotated[Tensor, "PerParameter"]
 _RESERVED = frozenset({"seed", "rounding"})
 
 
-def per_parameter(layout: Layout, keywords: Mapping[str, Any], indices: Sequence[int] | None = None) -> tuple[list[int], list[tuple[str, ...]]]:
+def per_parameter(
+    layout: Layout, keywords: Mapping[str, Any], indices: Sequence[int] | None = None
+) -> tuple[list[int], list[tuple[str, ...]]]:
     """For keywords that hold {glob: value}: which combination of globs each segment takes, and the combinations."""
     indices = range(len(layout.segments)) if indices is None else indices
     columns = []
@@ -41,7 +43,9 @@ def per_parameter(layout: Layout, keywords: Mapping[str, Any], indices: Sequence
             chosen.update(dict.fromkeys(range(len(layout.segments)) if glob == "*" else layout.matching(glob), glob))
         for index in indices:
             if index not in chosen and not layout.segments[index].inert:
-                raise ValueError(f"No glob in {keyword}= covers {layout.names[index]!r}. End the dict with '*' for the rest.")
+                raise ValueError(
+                    f"No glob in {keyword}= covers {layout.names[index]!r}. End the dict with '*' for the rest."
+                )
         columns.append([chosen.get(index, next(iter(globs))) for index in indices])
     combinations: dict[tuple[str, ...], int] = {}
     return [combinations.setdefault(row, len(combinations)) for row in zip(*columns)], list(combinations)
@@ -81,10 +85,14 @@ class Rule:
     def __reduce__(self) -> str:
         return self.__wrapped__.__qualname__
 
-    def _bind(self, vectors: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Operand, ...], list[Any], Grouping | None]:
+    def _bind(
+        self, vectors: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Operand, ...], list[Any], Grouping | None]:
         if not vectors or not isinstance(vectors[0], Addressed):
             given = type(vectors[0]).__name__ if vectors else "nothing"
-            raise TypeError(f"The first argument of rule {self.__name__!r} is a Vector, such as fp.flatten(model); got {given}.")
+            raise TypeError(
+                f"The first argument of rule {self.__name__!r} is a Vector, such as fp.flatten(model); got {given}."
+            )
         if len(vectors) < self.vectors:
             raise TypeError(f"rule {self.__name__!r} takes {self.vectors} Vectors; got {len(vectors)}.")
         if not self._accepted.issuperset(keywords):
@@ -103,7 +111,11 @@ class Rule:
             return Grouping(indices), combinations
 
         grouping, combinations = layout.derived(("globs", *((name, *value) for name, value in globs.items())), group)
-        return operands, [keywords | {name: globs[name][glob] for name, glob in zip(globs, row)} for row in combinations], grouping
+        return (
+            operands,
+            [keywords | {name: globs[name][glob] for name, glob in zip(globs, row)} for row in combinations],
+            grouping,
+        )
 
     def __call__(self, *vectors: Any, **keywords: Any) -> Any:
         if vectors and type(vectors[0]) is Value:
@@ -117,7 +129,10 @@ class Rule:
             returned = self._loop(operands, numbers, grouping)
         if returned is None:
             return None
-        wrapped = [vectors[0]._like(item) if isinstance(item, Owned) else item for item in (returned if type(returned) is tuple else [returned])]
+        wrapped = [
+            vectors[0]._like(item) if isinstance(item, Owned) else item
+            for item in (returned if type(returned) is tuple else [returned])
+        ]
         return tuple(wrapped) if type(returned) is tuple else wrapped[0]
 
     def explain(self, *vectors: Any, **keywords: Any) -> str:
@@ -129,23 +144,35 @@ class Rule:
                 raise
             return f"{self.__name__} runs as a plain loop: {error}"
 
-    def run_once(self, name: str, tensors: Sequence[Any], given: Mapping[str, Any], clock: Any, step: int | None = None) -> Any:
+    def run_once(
+        self, name: str, tensors: Sequence[Any], given: Mapping[str, Any], clock: Any, step: int | None = None
+    ) -> Any:
         """The rule's meaning on one parameter, in plain PyTorch."""
         wide = [tensor.detach().float() if tensor.dtype in NARROW else tensor.detach() for tensor in tensors]
-        versions = [tensor._version if tensor.dtype != old.dtype and not tensor.is_inference() else None for tensor, old in zip(wide, tensors)]
+        versions = [
+            tensor._version if tensor.dtype != old.dtype and not tensor.is_inference() else None
+            for tensor, old in zip(wide, tensors)
+        ]
         keywords = {key: value for key, value in given.items() if key in self.keywords}
         keywords |= {"step": step} if step is not None and "step" in self.keywords else {}
         seed, device = given.get("seed"), wide[0].device
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None),
+        ):
             if seed is not None:
-                generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+                generator = (
+                    torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+                )
                 generator.manual_seed(zlib.crc32(f"{seed} {step} {name}".encode()))
             returned = self.__wrapped__(*wide, **keywords)
         for narrow, value, version in zip(tensors, wide, versions):
             if value.dtype != narrow.dtype and (version is None or value._version != version):
                 target = Listed({name: narrow})
                 target.clock = clock
-                arithmetic.STORE.run((target, Listed({name: value})), [{"rounding": given.get("rounding", "stochastic")}])
+                arithmetic.STORE.run(
+                    (target, Listed({name: value})), [{"rounding": given.get("rounding", "stochastic")}]
+                )
         return returned
 
     def _loop(self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None) -> Any:
@@ -170,7 +197,9 @@ class Rule:
         if sample is None:
             return None
         if isinstance(sample, (tuple, list)):
-            return tuple(_collect(lead, {index: items[at] for index, items in returned.items()}) for at in range(len(sample)))
+            return tuple(
+                _collect(lead, {index: items[at] for index, items in returned.items()}) for at in range(len(sample))
+            )
         return _collect(lead, returned)
 
 
@@ -180,7 +209,9 @@ def _collect(lead: Layout, values: dict[int, Any]) -> Tensor | Owned:
     sample = next(iter(tensors.values()))
     if all(tensor.ndim == 0 for tensor in tensors.values()):
         return torch.stack([tensors.get(index, torch.zeros_like(sample)).to(sample.device) for index in lead.weights])
-    result = Owned.allocate(lead.fresh(lambda segment: tensors.get(lead.positions[segment.name], sample).dtype), zero=True)
+    result = Owned.allocate(
+        lead.fresh(lambda segment: tensors.get(lead.positions[segment.name], sample).dtype), zero=True
+    )
     for index, target in enumerate(result.tensors()):
         if index in tensors:
             target.copy_(tensors[index])

@@ -32,7 +32,9 @@ def _summed_gradient(gradients: Sequence[Any], sharers: tuple[tuple[int, Segment
     offsets = [segment.shares[1] for _, segment in sharers if segment.shares]
     size = max(offset + segment.span for offset, (_, segment) in zip(offsets, sharers))
     memory = torch.zeros(size, dtype=form.dtype, device=form.device)
-    views = [memory.as_strided(segment.shape, segment.strides, offset) for offset, (_, segment) in zip(offsets, sharers)]
+    views = [
+        memory.as_strided(segment.shape, segment.strides, offset) for offset, (_, segment) in zip(offsets, sharers)
+    ]
     for view, (entry, _) in zip(views, sharers):
         if gradients[entry] is not None:
             view += _dense(gradients[entry]).to(form.device)
@@ -50,5 +52,7 @@ def stage(items: Sequence[Staged], tensors: dict[int, Sequence[Any]]) -> list[Te
             copy = tensors[item.into[0]][item.into[1]].detach()
         else:
             copy = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
-        copies.append(copy.copy_(_summed_gradient(tensors[item.operand], item.sharers, form) if item.sharers else _dense(source)))
+        copies.append(
+            copy.copy_(_summed_gradient(tensors[item.operand], item.sharers, form) if item.sharers else _dense(source))
+        )
     return copies

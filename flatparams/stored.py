@@ -20,7 +20,9 @@ def dump(memory: Owned) -> dict[str, Any]:
     segments = memory.layout.segments
     for segment in segments:
         if segment.shard:
-            raise ValueError(f"{segment.name!r} is one rank's shard. Save state_dict() with torch.distributed.checkpoint.")
+            raise ValueError(
+                f"{segment.name!r} is one rank's shard. Save state_dict() with torch.distributed.checkpoint."
+            )
     return {
         "format": FORMAT,
         "tensors": {segment.name: memory.carve_segment(index) for index, segment in enumerate(segments)},

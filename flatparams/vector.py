@@ -61,7 +61,9 @@ class Vector(coercion.Addressed):
         return self
 
     def _like(self, memory: Owned) -> Vector:
-        whole = self._covers and (len(memory.layout.weights) < len(memory.layout.segments) or self._whole is self._weights)
+        whole = self._covers and (
+            len(memory.layout.weights) < len(memory.layout.segments) or self._whole is self._weights
+        )
         return object.__new__(Snapshot if whole else Vector)._adopt(memory)
 
     @property
@@ -147,7 +149,10 @@ class Vector(coercion.Addressed):
             source = source.expand(target.shape)
         except RuntimeError:
             raise ValueError(f"{key!r} has shape {tuple(target.shape)}; got {tuple(source.shape)}.") from None
-        same = source.device == target.device and (source.data_ptr(), source.stride()) == (target.data_ptr(), target.stride())
+        same = source.device == target.device and (source.data_ptr(), source.stride()) == (
+            target.data_ptr(),
+            target.stride(),
+        )
         if not (same and source.dtype == target.dtype):
             target.copy_(source.clone())
 
@@ -180,7 +185,9 @@ class Vector(coercion.Addressed):
     def select(self: Self, *globs: str, where: Callable[[str, Tensor], bool] | None = None) -> Self:
         """The weights that match any glob and satisfy `where`, in the same memory."""
         layout = self._weights.check()
-        chosen = sorted({index for glob in globs for index in layout.matching(glob)}) if globs else range(len(layout.names))
+        chosen = (
+            sorted({index for glob in globs for index in layout.matching(glob)}) if globs else range(len(layout.names))
+        )
         indices = tuple(i for i in chosen if where is None or where(layout.names[i], self._view(self._weights, i)))
         if not indices:
             raise ValueError("No parameter satisfies `where`.")
@@ -195,7 +202,9 @@ class Vector(coercion.Addressed):
     def to_vector(self) -> Tensor:
         """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
         layout = self._weights.check()
-        dtype = layout.derived("dtype", lambda: functools.reduce(torch.promote_types, {s.dtype for s in layout.segments}))
+        dtype = layout.derived(
+            "dtype", lambda: functools.reduce(torch.promote_types, {s.dtype for s in layout.segments})
+        )
         whole = Segment("vector", (layout.numel,), (1,), dtype, layout.segments[0].device)
         (vector,) = Owned.allocate(Layout.of([whole])).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), _NO_NUMBERS)
@@ -239,7 +248,12 @@ class Vector(coercion.Addressed):
     # Arithmetic
 
     def _apply(
-        self, function: Callable[..., Any], arguments: dict[str, Any], numbers: dict[str, Any], covers: bool = True, rounding: str = "stochastic"
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        numbers: dict[str, Any],
+        covers: bool = True,
+        rounding: str = "stochastic",
     ) -> Any:
         """Runs one of arithmetic.py's rules. Each of `arguments` is a number or an operand."""
         names, others = ["x"], []

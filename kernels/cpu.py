@@ -74,7 +74,9 @@ def source(work: Pass, cpu: Target, name: str = "kernel") -> str:
 
 
 def _machine(cpu: Target) -> Any:
-    return _llvm().Target.from_default_triple().create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+    return (
+        _llvm().Target.from_default_triple().create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+    )
 
 
 def _module(work: Pass, cpu: Target) -> Any:
@@ -101,5 +103,7 @@ def compile_pass(work: Pass, cpu: Target) -> Compiled:
         code = _llvm().create_mcjit_compiler(_module(work, cpu), _machine(cpu))
         code.finalize_object()
         address = code.get_function_address("kernel")
-    operations = sum(4 if value.axes & ELEMENT else 1 for value in _lowered(work, cpu).nodes if value.axes & (ELEMENT | QUAD))
+    operations = sum(
+        4 if value.axes & ELEMENT else 1 for value in _lowered(work, cpu).nodes if value.axes & (ELEMENT | QUAD)
+    )
     return Compiled(address, 1 + work.bytes_per_element + operations // 8 if work.elementwise else 0, code)

@@ -140,7 +140,9 @@ class CpuSource(Emitter):
         width = self._width(value)
         return [(_typed(arg.type, width), self._wide(arg, width)) for arg in value.args]
 
-    def _branch(self, condition: str, taken: Callable[[], list[Typed]], other: Callable[[], list[Typed]]) -> list[Typed]:
+    def _branch(
+        self, condition: str, taken: Callable[[], list[Typed]], other: Callable[[], list[Typed]]
+    ) -> list[Typed]:
         """Both arms return values of the same types, and so does this, for use after they join."""
         labels = [self.fresh("arm"), self.fresh("arm")]
         join = self.fresh("join")
@@ -186,7 +188,9 @@ class CpuSource(Emitter):
         stores = [store for store in self.work.stores if not store.slot.single]
         reductions = [reduction for reduction in self.work.reductions if reduction.elementwise]
         slots = self.work.reads | {store.slot for store in stores}
-        self.pointers = {slot.position: self._pointer(slot.position) for slot in sorted(slots, key=lambda s: s.position)}
+        self.pointers = {
+            slot.position: self._pointer(slot.position) for slot in sorted(slots, key=lambda s: s.position)
+        }
         self.origin = self._load("%record", I64, frame.FIELDS["origin"])
         shift, self.streamed = self._alignment(stores)
         first, end = self._do(f"sub i64 %start, {shift}"), self._do("add i64 %start, %count")
@@ -239,7 +243,9 @@ class CpuSource(Emitter):
         after, before = self._do(f"icmp sge {lanes}, {low}"), self._do(f"icmp slt {lanes}, {high}")
         return self._do(f"and <{self.width} x i1> {after}, {before}")
 
-    def _tile(self, stores: list[Store], reductions: list[Reduction], sums: list[Typed], mask: str | None) -> list[Typed]:
+    def _tile(
+        self, stores: list[Store], reductions: list[Reduction], sums: list[Typed], mask: str | None
+    ) -> list[Typed]:
         self.mask = mask
         values = [self._wide(store.raw, self.width) for store in stores]
         updated = []
@@ -248,7 +254,9 @@ class CpuSource(Emitter):
             if reduction.kind == "sum":
                 new = self._do(f"fadd {type} {old}, {term}")
             else:
-                new = self._call(type, f"maximum.{_suffix(reduction.value.type, self.width)}", (type, old), (type, term))
+                new = self._call(
+                    type, f"maximum.{_suffix(reduction.value.type, self.width)}", (type, old), (type, term)
+                )
             if mask:
                 new = self._do(f"select <{self.width} x i1> {mask}, {type} {new}, {type} {old}")
             updated.append((type, new))
@@ -371,7 +379,9 @@ class CpuSource(Emitter):
 
     def _counter(self, shift: int, width: int) -> str:
         logical = self._do(f"lshr i64 {self._do(f'add i64 {self.origin}, {self.position}')}, {shift}")
-        return self._do(f"add {_lanes(range(width))}, {self._splat(self._do(f'trunc i64 {logical} to i32'), I32, width)}")
+        return self._do(
+            f"add {_lanes(range(width))}, {self._splat(self._do(f'trunc i64 {logical} to i32'), I32, width)}"
+        )
 
     def _index(self, value: Node) -> str:
         return self._counter(0, self.width)

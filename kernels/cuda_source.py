@@ -195,6 +195,9 @@ class PassSource(_Source):
             # Unlike the operators, these do not broadcast in every Triton version.
             lead = next(self.names[arg] for arg in value.args if arg.axes & (ELEMENT | QUAD))
             names = [name if name == lead else f"tl.broadcast_to({name}, {lead}.shape)" for name in names]
+        if not shape and value.type == BOOL and value.args[0].type in FLOATS:
+            # The interpreter gives a comparison of scalars their dtype, and broadcasts it as that.
+            template = f"({template}).to(tl.int8) != 0"
         return self._do(template.format(*names, type=_TYPES[value.type]))
 
     def _scalar(self, value: Node) -> str:

@@ -71,7 +71,10 @@ class Segment:
         arguments = [self.values[arg] for arg in value.args]
         if not value.axes & (ELEMENT | QUAD):
             return arguments
-        return [a.to(self.device, self._dtype(value) if a.dtype == torch.float64 == DTYPES.get(value.type) else a.dtype) for a in arguments]
+        return [
+            a.to(self.device, self._dtype(value) if a.dtype == torch.float64 == DTYPES.get(value.type) else a.dtype)
+            for a in arguments
+        ]
 
     def _arithmetic(self, value: Node) -> Tensor:
         meaning = ops.OPS[value.op].meaning

@@ -3,9 +3,9 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import INTERPRETED, Target
 
 import flatparams as fp
-from support import INTERPRETED, Target
 
 settings.register_profile(
     "quick",
@@ -18,7 +18,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and not INTERPRETED else ["cpu"]
-TARGETS = {"triton": Target("triton", "cpu")} if INTERPRETED else {"cpu": Target("auto", "cpu"), "eager": Target("eager", "cpu")}
+TARGETS = (
+    {"triton": Target("triton", "cpu")}
+    if INTERPRETED
+    else {"cpu": Target("auto", "cpu"), "eager": Target("eager", "cpu")}
+)
 if "cuda" in DEVICES:
     TARGETS["cuda"] = Target("auto", "cuda")
 

@@ -25,7 +25,11 @@ def assert_near(actual, expected, scale=1.0, steps=1):
     """Within the table's tolerance for each of `steps`, relative to the value or to `scale`, the size of the inputs."""
     tolerance = TOLERANCE.get(actual.dtype, 0) * steps
     torch.testing.assert_close(
-        actual.detach().double().cpu(), expected.detach().double().cpu(), rtol=tolerance, atol=tolerance * scale, equal_nan=True
+        actual.detach().double().cpu(),
+        expected.detach().double().cpu(),
+        rtol=tolerance,
+        atol=tolerance * scale,
+        equal_nan=True,
     )
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import FLOATS, INTERPRETED, TOLERANCE, assert_near, assert_same, bag
 
 import flatparams as fp
-from flatparams.tracing.functions import ranked_sum
 from flatparams.routine import Routine
-from support import FLOATS, INTERPRETED, TOLERANCE, assert_near, assert_same, bag
+from flatparams.tracing.functions import ranked_sum
 
 # Empty, 0-d, around a vector, and one past a task of each engine.
 SHAPES = [(0,), (), (1,), (15,), (4, 4), (3, 11), (2, 3, 2, 2), (65,), (2049,), *([] if INTERPRETED else [(16385,)])]
@@ -78,13 +78,17 @@ def test_functions_on_special_and_ordinary_values(on, dtype, names):
     ordinary = torch.randn(1500, 2, dtype=torch.float64) * torch.logspace(-3, 1, 1500, dtype=torch.float64)[:, None]
     inputs = list(torch.cat([special, ordinary]).to(dtype).T.contiguous())[: 1 if names is UNARY else 2]
     functions = [getattr(torch, name) for name in names.split()]
-    results = fp.rule(lambda *x: [function(*x) for function in functions])(*(fp.Vector({"x": x.to(on)}) for x in inputs))
+    results = fp.rule(lambda *x: [function(*x) for function in functions])(
+        *(fp.Vector({"x": x.to(on)}) for x in inputs)
+    )
     for function, result in zip(functions, results):
         expected = function(*(x if function is torch.nan_to_num else x.double() for x in inputs)).to(result["x"].dtype)
         # In float64, pow multiplies the logarithm's rounding by up to 700.
         tolerance = TOLERANCE[dtype] * (50 if function is torch.pow and dtype == torch.float64 else 0.25)
         options = {"rtol": tolerance, "atol": torch.finfo(dtype).tiny} if expected.is_floating_point() else {}
-        torch.testing.assert_close(result["x"].cpu(), expected, equal_nan=True, msg=lambda m, f=function: f"{f}: {m}", **options)
+        torch.testing.assert_close(
+            result["x"].cpu(), expected, equal_nan=True, msg=lambda m, f=function: f"{f}: {m}", **options
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -99,7 +103,17 @@ def test_every_16_bit_value_converts_as_in_torch(on, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_reductions_and_totals(on, dtype):
     def body(x, y):
-        return x.sum(), x.mean(), x.norm(), x.max(), x.min(), x.norm(1), (x * y).sum(), (x > y).sum(), x.std(correction=0)
+        return (
+            x.sum(),
+            x.mean(),
+            x.norm(),
+            x.max(),
+            x.min(),
+            x.norm(1),
+            (x * y).sum(),
+            (x > y).sum(),
+            x.std(correction=0),
+        )
 
     x, y = vectors(SHAPES[1:], dtype, on, 2)
     wide = torch.promote_types(dtype, torch.float32)
@@ -152,14 +166,18 @@ def test_uniform_noise_is_philox(on):
     x = fp.Vector({"w": torch.zeros(2051, device=on)})
     key, seed = x._weights.layout.keys[0], 0xDEADBEEF_12345678
     words = [word for i in range(513) for word in philox([i, key >> 32, key % 2**32, 0], [seed % 2**32, seed >> 32])]
-    assert fp.rule(lambda x: torch.rand_like(x))(x, seed=seed)["w"].tolist() == [(word >> 8) / 2**24 for word in words[:2051]]
+    assert fp.rule(lambda x: torch.rand_like(x))(x, seed=seed)["w"].tolist() == [
+        (word >> 8) / 2**24 for word in words[:2051]
+    ]
 
 
 def test_noise_depends_on_seed_name_and_logical_position_alone(on):
     reference = bag((4, 3, 2, 2), (2100,), (2100,))
     with fp.engine("eager"):
         expected = fp.flatten(reference).zero_().perturb_(1.0, seed=7)
-    flat = fp.flatten(bag((4, 3, 2, 2), (2100,), (2100,), device=on).to(memory_format=torch.channels_last), align=64).zero_()
+    flat = fp.flatten(
+        bag((4, 3, 2, 2), (2100,), (2100,), device=on).to(memory_format=torch.channels_last), align=64
+    ).zero_()
     before = torch.get_rng_state()
     flat.select("2").perturb_(1.0, seed=7)
     flat.select("0", "1").perturb_([0.25, 0.75], seed=[7, 7])

@@ -18,7 +18,9 @@ from ..tracing.trace import Spread
 from ..vector import Vector, like, snapshot_of
 
 
-def weighted_mean(out: Tensor, sources: Tensor, *, weights: Tensor, divisor: float, convex: bool, normalized: bool) -> None:
+def weighted_mean(
+    out: Tensor, sources: Tensor, *, weights: Tensor, divisor: float, convex: bool, normalized: bool
+) -> None:
     """out <- sum(weights * sources) / divisor, in float64."""
     mean = (weights * sources.double()).sum(0) / divisor
     # With positive weights and bits to spare, identical values already give that value.
@@ -55,7 +57,9 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
     total = math.fsum(weights)
     # Weights such as (0.1, 0.2, -0.3) cancel only up to rounding.
     if normalize and abs(total) <= 1e-12 * math.fsum(map(abs, weights)):
-        raise ValueError("The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given.")
+        raise ValueError(
+            "The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given."
+        )
     return total if normalize else 1.0
 
 
@@ -94,7 +98,9 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     tensor([[2.]])
     """
     if type(sources) is not list:
-        if isinstance(sources, (Vector, Mapping, Tensor)) or (isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)):
+        if isinstance(sources, (Vector, Mapping, Tensor)) or (
+            isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)
+        ):
             raise TypeError(f"average takes a list of sources, not one {type(sources).__name__}.")
         if isinstance(sources, Iterator):
             return _streamed(sources, weights, out, normalize)

@@ -56,7 +56,13 @@ class EMA(Tracked):
     """
 
     def __init__(
-        self, model: Any, decay: float | Callable[[int], float] = 0.999, *, device: Any = None, every: int = 1, warmup: bool = False
+        self,
+        model: Any,
+        decay: float | Callable[[int], float] = 0.999,
+        *,
+        device: Any = None,
+        every: int = 1,
+        warmup: bool = False,
     ) -> None:
         if type(every) is not int or every < 1:
             raise ValueError(f"every={every!r} is not a positive integer.")
@@ -81,7 +87,9 @@ class EMA(Tracked):
     def update(self, source: Any = None) -> None:
         """Moves the average toward the model's weights, or toward those of `source`."""
         if self._optimizer is not None and self._optimizer() is not None:
-            raise RuntimeError("This EMA is updated by its optimizer's step(). Calling update() too would count each step twice.")
+            raise RuntimeError(
+                "This EMA is updated by its optimizer's step(). Calling update() too would count each step twice."
+            )
         weight = self._next_weight()
         self._apply(weight, source)
         self._advance()
@@ -118,9 +126,15 @@ class EMA(Tracked):
             model.check()
             names = dict(zip(map(id, parameters.objects), parameters.layout.names))
             entries = self._memory.layout.pair(model.layout)
-            fused = {index: names[id(model.objects[entry])] for index, entry in enumerate(entries) if id(model.objects[entry]) in names}
+            fused = {
+                index: names[id(model.objects[entry])]
+                for index, entry in enumerate(entries)
+                if id(model.objects[entry]) in names
+            }
             rest = tuple(index for index in range(len(entries)) if index not in fused)
-            others = (self._memory.subset(rest), model.subset(tuple(entries[index] for index in rest))) if rest else None
+            others = (
+                (self._memory.subset(rest), model.subset(tuple(entries[index] for index in rest))) if rest else None
+            )
             split = Split(self._memory.subset(tuple(fused), tuple(fused.values())), others)
             self._cached["split"] = (self._memory, model.table, parameters.table), split
         return self._cached["split"][1]

@@ -52,10 +52,17 @@ class Tracked:
         chosen = tuple(
             index
             for index, (segment, tensor) in enumerate(zip(segments, model.objects))
-            if everything or segment.buffer or tensor.requires_grad or tensor.is_inference() or index in kept or segment.name in names
+            if everything
+            or segment.buffer
+            or tensor.requires_grad
+            or tensor.is_inference()
+            or index in kept
+            or segment.name in names
         )
         if len(chosen) != len(kept):
-            memory = Owned.allocate(Layout.of(segments[index] for index in chosen).fresh(widened, self._device, pinned=True))
+            memory = Owned.allocate(
+                Layout.of(segments[index] for index in chosen).fresh(widened, self._device, pinned=True)
+            )
             _copy(memory, model)
             _copy(memory.subset(tuple(old.layout.pair(memory.layout))), old)
             self._memory, self._cached = memory, {}
@@ -66,7 +73,9 @@ class Tracked:
 
     def _refresh(self) -> None:
         frozen = self._frozen
-        unchanged = not frozen or (not any(map(_requires_grad, frozen)) and list(map(_version, frozen)) == self._versions)
+        unchanged = not frozen or (
+            not any(map(_requires_grad, frozen)) and list(map(_version, frozen)) == self._versions
+        )
         if not (unchanged and (self._seen is None or self._seen.holds())):
             changed = zip(self._frozen_names, frozen, self._versions)
             self._track({name for name, tensor, version in changed if tensor._version != version})
@@ -77,7 +86,9 @@ class Tracked:
 
     def _require_own_weights(self) -> None:
         if self._raw:
-            raise RuntimeError("The model holds the average inside applied(), so it cannot be updated or trained there.")
+            raise RuntimeError(
+                "The model holds the average inside applied(), so it cannot be updated or trained there."
+            )
 
     def _tracked_part(self) -> Operand:
         """The model's tensors that have an average."""
@@ -117,7 +128,11 @@ class Tracked:
         target = self._model if other is None else coercion.source(other)
         layout, memory = target.check(), self._memory
         layout.pair(self._model.check())
-        averaged = tuple(i for i, segment in enumerate(layout.segments) if memory.layout.find(segment.name, *segment.aliases) is not None)
+        averaged = tuple(
+            i
+            for i, segment in enumerate(layout.segments)
+            if memory.layout.find(segment.name, *segment.aliases) is not None
+        )
         frozen = tuple(sorted(set(range(len(layout.segments))).difference(averaged)))
         if frozen and other is not None:
             _copy(target.subset(frozen), self._model)
@@ -150,7 +165,9 @@ class Tracked:
 
     def __getstate__(self) -> dict[str, Any]:
         if self._raw:
-            raise RuntimeError("A copy made inside applied() would lose the model's own weights. Save state_dict() instead.")
+            raise RuntimeError(
+                "A copy made inside applied() would lose the model's own weights. Save state_dict() instead."
+            )
         transient = {"_cached": {}, "_seen": None, "_frozen": [], "_memory": self.weights}
         return vars(self) | transient
 

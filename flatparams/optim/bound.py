@@ -34,7 +34,9 @@ class State(Operand):
         for blank, tensor in zip(self.blank, self.objects):
             segments.append(blank if tensor is None else describe(blank.name, tensor))
             if segments[-1].whole_shape != blank.whole_shape:
-                raise ValueError(f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, not {blank.whole_shape}.")
+                raise ValueError(
+                    f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, not {blank.whole_shape}."
+                )
         self.layout = Layout.of(mark_overlaps(segments, self.objects))
         self.table = table_of(self.layout, self.objects, versioned=self.versioned)
 
@@ -46,7 +48,9 @@ class _DenseGradients(Gradients):
     def rebind(self) -> None:
         for name, parameter in zip(self.source.check().names, self.source.objects):
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
-                raise RuntimeError(f"{name!r} has a sparse gradient, which only SGD and Adagrad take. Nothing was changed.")
+                raise RuntimeError(
+                    f"{name!r} has a sparse gradient, which only SGD and Adagrad take. Nothing was changed."
+                )
         super().rebind()
 
 
@@ -82,9 +86,13 @@ class Bound:
                 blanks.append(Segment(segment.name, (), (), torch.float32, device))
             elif key in self.singles:
                 access = OPAQUE if segment.access == OPAQUE else 0
-                blanks.append(Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access))
+                blanks.append(
+                    Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access)
+                )
             else:
-                blanks.append(dense(segment)._replace(dtype=state_dtype(segment.dtype, self.groups[index], False), aliases=()))
+                blanks.append(
+                    dense(segment)._replace(dtype=state_dtype(segment.dtype, self.groups[index], False), aliases=())
+                )
         return blanks
 
     def read_state(self) -> None:
@@ -95,13 +103,23 @@ class Bound:
             if count is not None and not (type(count) is Tensor and describe(blank.name, count) == blank):
                 with torch.inference_mode(False):
                     entry["step"] = torch.tensor(float(count), dtype=blank.dtype, device=blank.device)
-        *state, counts = (State(key, [entry.get(key) for entry in entries], blank, key == "step") for key, blank in self._blanks.items())
+        *state, counts = (
+            State(key, [entry.get(key) for entry in entries], blank, key == "step")
+            for key, blank in self._blanks.items()
+        )
         self.by_key = {operand.key: operand for operand in (*state, counts)}
         self.steps = None if self.device_counts else counts
         self._uncounted: State | None = None
-        self.operands: tuple[Operand, ...] = (self.parameters, self.gradients, *state, *([counts] if self.device_counts else []))
+        self.operands: tuple[Operand, ...] = (
+            self.parameters,
+            self.gradients,
+            *state,
+            *([counts] if self.device_counts else []),
+        )
         whole = [self.groups, *(group["params"] for group in self.groups), self.state, *self.state.values()]
-        watched = [(group, [key for key in ("params", "capturable", "state_dtype") if key in group]) for group in self.groups]
+        watched = [
+            (group, [key for key in ("params", "capturable", "state_dtype") if key in group]) for group in self.groups
+        ]
         self.guard = _runtime.Guard(whole, watched, None)
 
     def allocate(self, wanted: Mapping[str, Sequence[int]], initial: Any) -> None:

@@ -52,4 +52,6 @@ class LAMB(Builtin):
     ) -> None:  # fmt: skip
         options.update(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay)
         options.update(grad_averaging=grad_averaging, max_grad_norm=max_grad_norm, trust_clip=trust_clip)
-        super().__init__(params, lamb, always_adapt=always_adapt, caution=caution, decoupled_decay=decoupled_decay, **options)
+        super().__init__(
+            params, lamb, always_adapt=always_adapt, caution=caution, decoupled_decay=decoupled_decay, **options
+        )

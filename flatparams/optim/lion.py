@@ -19,7 +19,15 @@ def cautious(update: Tensor, g: Tensor) -> Tensor:
 
 @rule
 def lion(
-    p: Tensor, g: Tensor, exp_avg: Tensor, *, lr: float, betas: Betas, weight_decay: float, caution: bool, maximize: bool
+    p: Tensor,
+    g: Tensor,
+    exp_avg: Tensor,
+    *,
+    lr: float,
+    betas: Betas,
+    weight_decay: float,
+    caution: bool,
+    maximize: bool,
 ) -> None:
     """p <- p - lr * sign(b1 * m + (1 - b1) * g); m <- b2 * m + (1 - b2) * g."""
     g = decayed(p, g, lr, weight_decay, True, maximize)

@@ -21,14 +21,23 @@ _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 _CPU_BATCH_ELEMENTS = 1 << 20
 
 
-def muon_momentum(p: Tensor, g: Tensor, momentum_buffer: Tensor, update: Tensor, *, momentum: float, nesterov: bool) -> None:
+def muon_momentum(
+    p: Tensor, g: Tensor, momentum_buffer: Tensor, update: Tensor, *, momentum: float, nesterov: bool
+) -> None:
     momentum_buffer.lerp_(g, 1 - momentum)
     update.copy_((g.lerp(momentum_buffer, momentum) if nesterov else momentum_buffer).bfloat16())
 
 
 @rule
 def muon_apply(
-    p: Tensor, g: Tensor, momentum_buffer: Tensor, update: Tensor, *, lr: float, weight_decay: float, adjust_lr_fn: str | None
+    p: Tensor,
+    g: Tensor,
+    momentum_buffer: Tensor,
+    update: Tensor,
+    *,
+    lr: float,
+    weight_decay: float,
+    adjust_lr_fn: str | None,
 ) -> None:
     rows, columns = p.shape
     if adjust_lr_fn == "match_rms_adamw":
@@ -63,7 +72,9 @@ class Muon(Builtin):
         ns_coefficients: Any = (3.4445, -4.775, 2.0315), eps: float = 1e-7, ns_steps: int = 5,
         adjust_lr_fn: str | None = None, **options: Any,
     ) -> None:  # fmt: skip
-        options.update(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, adjust_lr_fn=adjust_lr_fn)
+        options.update(
+            lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, adjust_lr_fn=adjust_lr_fn
+        )
         super().__init__(params, muon_apply, ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, **options)
 
     def _prepare(self) -> None:
@@ -91,11 +102,16 @@ class Muon(Builtin):
         layout = bound.parameters.check()
         if self._arranged is None or self._arranged[:2] != (layout, bound.grouping):
             items = sorted(
-                ((group, str(s.device), s.shape), Segment(s.name, s.shape, contiguous_strides(s.shape), torch.bfloat16, s.device))
+                (
+                    (group, str(s.device), s.shape),
+                    Segment(s.name, s.shape, contiguous_strides(s.shape), torch.bfloat16, s.device),
+                )
                 for group, s in zip(bound.grouping.indices, layout.segments)
             )
             memory, batches = Owned.allocate(Layout.of(segment for _, segment in items).fresh(), zero=True), []
-            for (group, _, shape), run in itertools.groupby(zip(items, memory.placement.spots), lambda pair: pair[0][0]):
+            for (group, _, shape), run in itertools.groupby(
+                zip(items, memory.placement.spots), lambda pair: pair[0][0]
+            ):
                 spots, size = [spot for _, spot in run], math.prod(shape)
                 (buffer, first), stride = spots[0], spots[1][1] - spots[0][1] if len(spots) > 1 else size
                 batch = memory.buffers[buffer].as_strided((len(spots), *shape), (stride, shape[1], 1), first)

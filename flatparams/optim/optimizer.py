@@ -63,13 +63,17 @@ class RuleOptimizer(torch.optim.Optimizer):
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
     _bound: Bound | None = None
 
-    def __init__(self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any) -> None:
+    def __init__(
+        self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any
+    ) -> None:
         self._given_rule = rule
         self._emas = tuple(ema) if isinstance(ema, (list, tuple)) else () if ema is None else (ema,)
         self._prepare()
         rule = self.rule
         if rule.vectors < 2 or "step" in self._keys:
-            raise TypeError(f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords.")
+            raise TypeError(
+                f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords."
+            )
         defaults = {name: value for name, value in rule.keywords.items() if name != "step"} | options.COMMON
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
@@ -124,7 +128,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         globs = {name: value for name, value in group.items() if type(value) is dict and name in self.defaults}
         parts = [group]
         if globs:
-            layout = Layout.of(Segment(name, (), (), torch.float32, torch.device("cpu")) for name in self._names_of(everything))
+            layout = Layout.of(
+                Segment(name, (), (), torch.float32, torch.device("cpu")) for name in self._names_of(everything)
+            )
             position = {parameter: index for index, parameter in enumerate(everything)}
             chosen, combinations = per_parameter(layout, globs, [position[parameter] for parameter in group["params"]])
             lists = [key for key in ("params", "param_names") if key in group]
@@ -173,7 +179,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         if self._module is not None and not (self._model_guard and self._model_guard.holds()):
             self._follow_model()
         bound = self._bound
-        if bound is None or bound.state is not self.state or bound.groups is not self.param_groups or not bound.guard.holds():
+        if (
+            bound is None
+            or bound.state is not self.state
+            or bound.groups is not self.param_groups
+            or not bound.guard.holds()
+        ):
             bound = self._bound = Bound(self, self._keys, self._singles, self.takes_sparse)
         return bound
 
@@ -221,7 +232,13 @@ class RuleOptimizer(torch.optim.Optimizer):
             self._loop(bound, weights)
 
     def _run(
-        self, bound: Bound, rule: Rule, weights: list[Any], extra: tuple[Operand, ...] = (), clips: bool = True, counts: bool = True
+        self,
+        bound: Bound,
+        rule: Rule,
+        weights: list[Any],
+        extra: tuple[Operand, ...] = (),
+        clips: bool = True,
+        counts: bool = True,
     ) -> None:
         """Runs a rule on the parameters, the gradients, the state and `extra`, with an EMA for each of `weights`.
 
@@ -235,7 +252,9 @@ class RuleOptimizer(torch.optim.Optimizer):
                 size = 2 + len(bound.keys)
                 operands = (*operands[:size], *extra, *operands[size:], *[split.fused for split in splits])
             try:
-                routine.run(operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), extra=weights)
+                routine.run(
+                    operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), extra=weights
+                )
                 break
             except _runtime.Missing as missing:
                 wanted = collections.defaultdict(list)
@@ -262,7 +281,11 @@ class RuleOptimizer(torch.optim.Optimizer):
                 group, state = bound.groups[bound.grouping.indices[index]], self.state[bound.parameters.objects[index]]
                 gradient = gradients[index]
                 if group.get("max_grad_norm") is not None:
-                    norm = arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients,), [{"p": 2}]) if norm is None else norm
+                    norm = (
+                        arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients,), [{"p": 2}])
+                        if norm is None
+                        else norm
+                    )
                     gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
                 step = int(state["step"]) + 1
                 row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
@@ -298,13 +321,20 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _checked_groups(self, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
-            raise ValueError(f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}.")
-        groups = [{key: own[key] for key in self.defaults if key in own} | dict(group) for own, group in zip(self.param_groups, saved)]
+            raise ValueError(
+                f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}."
+            )
+        groups = [
+            {key: own[key] for key in self.defaults if key in own} | dict(group)
+            for own, group in zip(self.param_groups, saved)
+        ]
         for group, own in zip(groups, self.param_groups):
             self._check(group | {"params": own["params"]})
         return groups
 
-    def _copied_state(self, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, dict[str, Any]]:
+    def _copied_state(
+        self, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]
+    ) -> dict[Tensor, dict[str, Any]]:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         entries = [(saved.get(index), group) for group in groups for index in group["params"]]
         copied = {}
@@ -313,18 +343,24 @@ class RuleOptimizer(torch.optim.Optimizer):
                 continue
             foreign = [key for key in entry if key not in ("step", *self._keys) and isinstance(entry[key], Tensor)]
             if foreign and type(self).step is RuleOptimizer.step:
-                raise ValueError(f"The state dict is for another optimizer: it holds {foreign[0]!r}, and this one keeps {self._keys}.")
+                raise ValueError(
+                    f"The state dict is for another optimizer: it holds {foreign[0]!r}, and this one keeps {self._keys}."
+                )
             copied[parameter] = state = {key: value for key, value in entry.items() if value is not None}
             if "step" in state:
                 state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
             for key in state.keys() & self._keys:
                 single, value = key in self._singles, torch.as_tensor(state[key])
-                if value.shape != (() if single else parameter.shape) or (not single and is_dtensor(value) != is_dtensor(parameter)):
+                if value.shape != (() if single else parameter.shape) or (
+                    not single and is_dtensor(value) != is_dtensor(parameter)
+                ):
                     raise ValueError(
                         f"The state dict is for another model: {key!r} of {name!r} has shape {tuple(value.shape)}, "
                         f"and the parameter has {tuple(parameter.shape)}, or only one of them is sharded."
                     )
-                like = parameter.new_empty(()) if single and not is_dtensor(parameter) else value if single else parameter
+                like = (
+                    parameter.new_empty(()) if single and not is_dtensor(parameter) else value if single else parameter
+                )
                 with torch.inference_mode(False), torch.no_grad():
                     state[key] = torch.empty_like(like, dtype=state_dtype(parameter.dtype, group, single)).copy_(value)
         return copied

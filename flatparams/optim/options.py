@@ -31,8 +31,15 @@ def check_common(group: Mapping[str, Any]) -> None:
     lr, dtype, limit = group.get("lr", 0), group.get("state_dtype"), group.get("max_grad_norm")
     _require(not isinstance(lr, torch.Tensor) or lr.numel() == 1, "lr", lr, "a number or a tensor of one element")
     _require(lr is None or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
-    _require(group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'")
-    _require(dtype is None or (dtype in STORAGE and dtype.is_floating_point), "state_dtype", dtype, "a floating dtype of 16 bits or more")
+    _require(
+        group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'"
+    )
+    _require(
+        dtype is None or (dtype in STORAGE and dtype.is_floating_point),
+        "state_dtype",
+        dtype,
+        "a floating dtype of 16 bits or more",
+    )
     _require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
     _require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")
 

@@ -81,7 +81,9 @@ class Captures:
         self.volatile |= not _constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
         for kind, name, attributes, line in _reads(code, frozenset(cells)):
             if kind == "store":
-                problem = f"assigns to {name!r}, which lives outside it, but a fused rule runs once, not once per parameter"
+                problem = (
+                    f"assigns to {name!r}, which lives outside it, but a fused rule runs once, not once per parameter"
+                )
                 raise rule_error(function, code.co_filename, line, problem, f"Return the value instead. {FALLBACK}")
             if kind == "import":
                 self.volatile |= name.partition(".")[0] not in _PURE_PACKAGES
@@ -112,7 +114,9 @@ class Captures:
             return root
         recorder.guard("{} is {}", found, value)
         helper = getattr(value, "__wrapped__", None) if getattr(type(value), "is_rule", False) else value
-        if isinstance(helper, types.FunctionType) and not helper.__module__.startswith(("torch.", "flatparams.tracing")):
+        if isinstance(helper, types.FunctionType) and not helper.__module__.startswith(
+            ("torch.", "flatparams.tracing")
+        ):
             copy = self.shimmed(helper)
             return copy if value is root else root
         self.volatile |= not _library(value)

@@ -222,7 +222,11 @@ def cast(input: Any, *targets: Any, dtype: torch.dtype | None = None, copy: bool
         raise Unfusable(f"converts to {dtype}", FALLBACK)
     promote(value)
     exact = STORAGE[dtype][0] == STORAGE[dtype][1]
-    return typed(value.node.to(STORAGE[dtype][1]) if exact else ir.decode(ir.encode(value.node, dtype), dtype), dtype, value.elementwise)
+    return typed(
+        value.node.to(STORAGE[dtype][1]) if exact else ir.decode(ir.encode(value.node, dtype), dtype),
+        dtype,
+        value.elementwise,
+    )
 
 
 def _cast_to(dtype: torch.dtype) -> Callable[[Any], Value]:
@@ -292,7 +296,9 @@ fuses("ndim", "dim", "ndimension")(lambda input: current.trace.measure(len) if i
 fuses("numel", "nelement")(lambda input: current.trace.measure(math.prod) if input.elementwise else 1)
 fuses("device")(lambda input: current.trace.device())
 fuses("flatten", "ravel")(lambda input: input)
-fuses("view_as", "reshape_as", "expand_as")(lambda input, other: input if input.elementwise else _full_like(other, input))
+fuses("view_as", "reshape_as", "expand_as")(
+    lambda input, other: input if input.elementwise else _full_like(other, input)
+)
 
 
 @fuses("view", "reshape")
@@ -313,7 +319,9 @@ def _reduce(kind: str, input: Any, dim: Any, dtype: torch.dtype | None = None) -
         if kind == "sum" and _is(dim, 0) and value.node.axes & MEMBER:
             (term,) = promote(value, floating=True)
             return Value(ir.node("fold", term.node.type, term.node), term.dtype, term.elementwise)
-        raise Unfusable("reduces along a dimension", f"A fused reduction covers a whole parameter: drop dim=. {FALLBACK}")
+        raise Unfusable(
+            "reduces along a dimension", f"A fused reduction covers a whole parameter: drop dim=. {FALLBACK}"
+        )
     dtype = value.dtype if value.dtype.is_floating_point or kind == "max" else torch.int64
     if not value.elementwise:
         return typed(value.node, dtype, False)
@@ -351,7 +359,9 @@ def _min(input: Any, other: Any = None, keepdim: bool = False, *, dim: Any = Non
 
 
 @fuses("norm", "vector_norm")
-def _norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, ord: Any = None) -> Value:
+def _norm(
+    input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, ord: Any = None
+) -> Value:
     order = p if ord is None else ord
     (value,) = promote(cast(input, dtype=dtype), floating=True)
     if order is None or order == "fro" or order == 2:
@@ -369,7 +379,9 @@ def _norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dty
 
 
 @fuses("var")
-def _var(input: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Value:
+def _var(
+    input: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+) -> Value:
     lost = int(unbiased) if correction is None else correction
     return _div(_sum(_pow(_sub(input, _mean(input, dim)), 2)), _clamp(_sub(_count(input), lost), min=0))
 
@@ -406,4 +418,6 @@ def ranked_sum(stack: Any, low: int, high: int) -> Any:
 
 def seeded_normal(seed_low: Any, seed_high: Any) -> Any:
     """What a rule's first `randn_like` gives under the seed with these two 32-bit halves."""
-    return Value(current.trace.noise("normal", (as_value(seed_low).node, as_value(seed_high).node)), torch.float32, True)
+    return Value(
+        current.trace.noise("normal", (as_value(seed_low).node, as_value(seed_high).node)), torch.float32, True
+    )

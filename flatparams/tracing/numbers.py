@@ -122,8 +122,16 @@ def _operator(template: str) -> Callable[..., Any]:
 
 
 for _name, _symbol in {
-    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//"},
-    **{"mod": "%", "pow": "**", "and": "&", "or": "|", "xor": "^"},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
 }.items():
     setattr(Number, f"__{_name}__", _operator(f"{{0}} {_symbol} {{1}}"))
     setattr(Number, f"__r{_name}__", _operator(f"{{1}} {_symbol} {{0}}"))
@@ -149,6 +157,10 @@ def recorded(function: Callable[..., Any], on_tensors: str | None = None) -> Cal
 
 
 MATH = types.SimpleNamespace(
-    **{name: recorded(value, name) if callable(value) else value for name, value in vars(math).items() if name[0] != "_"}
+    **{
+        name: recorded(value, name) if callable(value) else value
+        for name, value in vars(math).items()
+        if name[0] != "_"
+    }
 )
 BUILTINS = {"min": recorded(min, "minimum"), "max": recorded(max, "maximum"), "round": recorded(round, "round")}

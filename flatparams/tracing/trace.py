@@ -53,7 +53,9 @@ class Spread:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._copies:
-            self._copies[device] = self.values.to(device, non_blocking=True) if device.type == "cuda" else self.values.cpu()
+            self._copies[device] = (
+                self.values.to(device, non_blocking=True) if device.type == "cuda" else self.values.cpu()
+            )
         return self._copies[device]
 
 
@@ -98,7 +100,9 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
-        flat = [item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, (tuple, list)) else [arg])]
+        flat = [
+            item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, (tuple, list)) else [arg])
+        ]
         literal = name in ("tensor", "as_tensor", "scalar_tensor") and args and isinstance(args[0], (int, float))
         if literal or any(isinstance(item, (Value, Number)) for item in flat):
             return call(name, *args, **kwargs)
@@ -186,7 +190,9 @@ class Trace:
             return Value(ir.node("peek", F64, table, offset), torch.float32, False)
         if isinstance(value, Tensor) and value.numel() == 1:
             peek = self.on_device and value.is_cuda and value.dtype in (torch.float32, torch.float64)
-            recorder.guard("{0}.numel() == 1 and {0}.is_cuda == {1} and {0}.dtype == {2}", found, value.is_cuda, value.dtype)
+            recorder.guard(
+                "{0}.numel() == 1 and {0}.is_cuda == {1} and {0}.dtype == {2}", found, value.is_cuda, value.dtype
+            )
             if peek:
                 self.peeked = True
                 address = recorder.scalar(recorder.let("{}.to(site.device)", found))
@@ -198,7 +204,13 @@ class Trace:
             )
         return self.proxy(name, recorder.let("{}.item()", found))
 
-    def call(self, function: FunctionType, values: Sequence[Any], names: Sequence[str] | None = None, kept: Sequence[Any] = ()) -> Any:
+    def call(
+        self,
+        function: FunctionType,
+        values: Sequence[Any],
+        names: Sequence[str] | None = None,
+        kept: Sequence[Any] = (),
+    ) -> Any:
         """Runs `function` with `values` for its first arguments, or for `names`, and keywords for the others.
 
         `kept` are the values that the function is expected to update, such as an optimizer's state.
@@ -230,7 +242,9 @@ class Trace:
                 frame = frame.f_back
             self._frames[code] = frame
         for arg in (*args, *kwargs.values()) if self._written else ():
-            self._read_after_write |= any(arg is each and each.node is old for each, old in zip(self.operands, self._initial))
+            self._read_after_write |= any(
+                arg is each and each.node is old for each, old in zip(self.operands, self._initial)
+            )
 
     def note_write(self, target: Value, source: Value) -> None:
         self.note_call((source,), {})
@@ -304,7 +318,9 @@ class Trace:
         for value in map(as_value, items):
             self.note_call((value,), {})
             below = ir.walk([value.node], lambda node: node.op == "total")
-            varies = any(node.op in ("reduce", "single", "field") for node in below) or not any(n.op == "total" for n in below)
+            varies = any(node.op in ("reduce", "single", "field") for node in below) or not any(
+                n.op == "total" for n in below
+            )
             results.append(Result(value.elementwise, varies, value.dtype))
             if value.elementwise:
                 stores.append(Store(Slot(position, value.dtype), ir.encode(value.node, value.dtype)))
@@ -314,7 +330,9 @@ class Trace:
         program = Program(tuple(stores), tuple(scalars), tuple(self._totals.values()))
         self._refuse_lost_updates(program)
         may_alias = updates <= 1 and not self._read_after_write
-        return Variant(program, None if skipped else tuple(results), isinstance(returned, (tuple, list)), may_alias, self._shaped)
+        return Variant(
+            program, None if skipped else tuple(results), isinstance(returned, (tuple, list)), may_alias, self._shaped
+        )
 
     def _refuse_lost_updates(self, program: Program) -> None:
         used = set(ir.walk(program.roots))
@@ -324,7 +342,9 @@ class Trace:
                 final = finals.get(name)
                 if final is operand or not isinstance(final, Value):
                     continue
-                unchanged = any(operand is each and operand.node is old for each, old in zip(self.operands, self._initial))
+                unchanged = any(
+                    operand is each and operand.node is old for each, old in zip(self.operands, self._initial)
+                )
                 expected = any(operand is each for each in kept)
                 if (expected and unchanged) or (final.node not in used and (expected or not kept)):
                     remedy = f"Write in place: {name} -= ..., or {name}.copy_(...)."
@@ -355,5 +375,3 @@ def _line_of_assignment(function: FunctionType, name: str) -> int:
     ]
     lines = [line for start, end, line in code.co_lines() if line and offsets and start <= offsets[-1] < end]
     return lines[0] if lines else code.co_firstlineno
-
-

@@ -69,9 +69,13 @@ class Value:
         """What an in-place operation does with its result."""
         source = as_value(source)
         if source.elementwise and not self.elementwise:
-            raise Unfusable("writes a whole tensor into a per-parameter value", "Reduce it first, with sum() or norm().")
+            raise Unfusable(
+                "writes a whole tensor into a per-parameter value", "Reduce it first, with sum() or norm()."
+            )
         if not self.dtype.is_floating_point and source.dtype.is_floating_point and source.node.op != "decode":
-            raise Unfusable(f"writes floating-point values into a {self.dtype} tensor", "Convert that tensor to float first.")
+            raise Unfusable(
+                f"writes floating-point values into a {self.dtype} tensor", "Convert that tensor to float first."
+            )
         current.trace.note_write(self, source)
         self.node = source.node if OTHER in (source.node.type, self.node.type) else source.node.to(self.node.type)
         return self
@@ -83,7 +87,8 @@ class Value:
     def __bool__(self) -> bool:
         differs = "from element to element" if self.elementwise else "from parameter to parameter, inside the kernel"
         raise Unfusable(
-            f"branches on a tensor, which differs {differs}", f"Choose with torch.where(condition, a, b) instead. {FALLBACK}"
+            f"branches on a tensor, which differs {differs}",
+            f"Choose with torch.where(condition, a, b) instead. {FALLBACK}",
         )
 
     def __float__(self) -> float:
@@ -144,8 +149,17 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 for _method, _name in {
-    **{"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow", "matmul": "matmul"},
-    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "floordiv": "floor_divide", "mod": "remainder"},
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "truediv": "div",
+    "pow": "pow",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
 }.items():
     setattr(Value, f"__{_method}__", _operator(_name))
     setattr(Value, f"__r{_method}__", _operator(_name, reflected=True))
@@ -162,13 +176,17 @@ def as_value(source: Any) -> Value:
         return source
     if isinstance(source, Tensor):
         if source.numel() != 1:
-            raise Unfusable("uses a tensor from outside the rule", "Pass it in as a Vector, with one tensor per parameter.")
+            raise Unfusable(
+                "uses a tensor from outside the rule", "Pass it in as a Vector, with one tensor per parameter."
+            )
         current.trace.captures.volatile = True
     if isinstance(source, (Tensor, np.generic)):
         source = source.item()
     concrete = source.value if isinstance(source, Number) else source
     if not isinstance(concrete, (int, float)):
-        raise Unfusable(f"computes with {concrete!r}, which is not a real number or a tensor", "Check the call's arguments.")
+        raise Unfusable(
+            f"computes with {concrete!r}, which is not a real number or a tensor", "Check the call's arguments."
+        )
     if source is concrete and (source in _COMPILED_IN or source != source):
         node = ir.const(source, F64)
     else:
@@ -190,11 +208,15 @@ def promote(*sources: Any, floating: bool = False) -> list[Value]:
     values = [as_value(source) for source in sources]
     for value in values:
         if value.node.type == OTHER:
-            raise NotImplementedError(f"has dtype {value.dtype}; arithmetic takes float16, bfloat16, float32 and float64")
+            raise NotImplementedError(
+                f"has dtype {value.dtype}; arithmetic takes float16, bfloat16, float32 and float64"
+            )
     elementwise = any(value.elementwise for value in values)
     dtype = functools.reduce(torch.promote_types, (value.dtype for value in values if value.elementwise == elementwise))
     if not dtype.is_floating_point:
-        dtype = functools.reduce(torch.promote_types, (value.dtype for value in values), torch.float32 if floating else dtype)
+        dtype = functools.reduce(
+            torch.promote_types, (value.dtype for value in values), torch.float32 if floating else dtype
+        )
         if dtype.is_floating_point:
             dtype = torch.promote_types(dtype, current.trace.widest)
     return [typed(value.node, torch.float32 if dtype in NARROW else dtype, elementwise) for value in values]

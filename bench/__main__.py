@@ -1,0 +1,71 @@
+"""Prints our time, the fastest peer's, their ratio and our share of the memory bandwidth."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import gc
+import json
+import os
+import platform
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .harness import jobs, measure
+from .models import MODELS, Setting
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms") if seconds < 1 else (seconds, "s")
+    return f"{value:.3g} {unit}" if value < 999.5 else f"{value:.0f} {unit}"
+
+
+def line(row: dict[str, Any]) -> str:
+    target = "" if row["target"] is None else f"{row['target']:g}" + (" missed" if row["ratio"] < row["target"] else "")
+    cells = [row["job"], row["model"], duration(row["ours"]), row["peer"], duration(row["peers"][row["peer"]])]
+    cells += ["{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["quartiles"]), target]
+    return "| " + " | ".join([*cells, f"{row['bandwidth']:.0%}" if row["bandwidth"] else ""]) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=["*"], help="globs over the jobs' names")
+    parser.add_argument("--list", action="store_true", help="print the jobs' names")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="by default, each job's own")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--unflattened", action="store_true", help="leave our side's parameters where they are")
+    parser.add_argument(
+        "--compile", action="store_true", help="add torch.compile as a peer; it takes minutes to warm up"
+    )
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    options = parser.parse_args()
+    chosen = [job for name, job in jobs().items() if any(fnmatch.fnmatchcase(name, glob) for glob in options.jobs)]
+    if options.list or not chosen:
+        parser.exit(not options.list, "\n".join(jobs()) + "\n")
+    torch.set_num_threads(options.threads)
+    os.environ["BENCH_COMPILE"] = "1" if options.compile else ""
+    hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {options.threads} threads"
+    hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else hardware
+    about = f"{hardware}, {options.dtype}, torch {torch.__version__}, Python {platform.python_version()}"
+    print(f"{about}\n\n| Job | Model | Ours | Fastest peer | Its time | Ratio (quartiles) | Target | Bandwidth |")
+    print("|---" * 8 + "|")
+    rows = []
+    for job in chosen:
+        for name in options.models or job.models:
+            setting = Setting(name, options.device, getattr(torch, options.dtype), not options.unflattened)
+            rows.append(measure(job, setting, options.seconds))
+            print(line(rows[-1]), flush=True)
+            if options.json:
+                options.json.write_text(json.dumps({"about": about, "rows": rows}, indent=1) + "\n")
+            gc.collect()
+    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Times our call and its peers in turn, after checking that they agree."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import flatparams as fp
+from flatparams.params import unpacked
+
+from .models import STANDARD, Setting
+
+Call = Callable[[], Any]
+_SAMPLE_SECONDS = 0.01
+# Below this a job's data stays in cache, and a share of the memory bandwidth means nothing.
+_BEYOND_CACHE = 150 << 20
+
+
+@dataclass
+class Contest:
+    ours: Call
+    peers: Mapping[str, Call]
+    check: Call  # raises unless the results agree; it runs after each side has been called once
+    reads: int = 0  # the bytes that our call must move
+    writes: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    build: Callable[[Setting], Contest]
+    models: tuple[str, ...] = STANDARD
+    targets: Mapping[str, float] = field(default_factory=dict)  # by model, in float32 on a CPU
+
+
+_jobs: dict[str, Job] = {}
+
+
+def job(name: str, targets: Iterable[float] | float = (), models: tuple[str, ...] = STANDARD) -> Callable[[Any], Any]:
+    """Registers a function from a Setting to a Contest. `targets` are ratios, one for each of `models` or one for all."""
+
+    def register(build: Callable[[Setting], Contest]) -> Any:
+        ratios = [targets] * len(models) if isinstance(targets, (int, float)) else targets
+        _jobs[name] = Job(name, build, models, dict(zip(models, ratios)))
+        return build
+
+    return register
+
+
+def jobs() -> dict[str, Job]:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if module.name.startswith("bench_"):
+            importlib.import_module(f"bench.{module.name}")
+    return _jobs
+
+
+def flat_of(model: torch.nn.Module, setting: Setting) -> fp.FlatParams:
+    """The model's FlatParams; with --unflattened, one whose parameters stay where they are."""
+    return fp.flatten(model) if setting.flatten else unpacked(model)
+
+
+def agree(ours: Iterable[Tensor], theirs: Iterable[Tensor], tolerance: float = 1e-5) -> None:
+    """The two lists of tensors differ by at most `tolerance` of their norm, or by 16-bit rounding."""
+    pairs = [(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True)]
+    error = sum(float((a.float() - b.float().to(a.device)).square().sum()) for a, b in pairs) ** 0.5
+    size = sum(float(b.float().square().sum()) for _, b in pairs) ** 0.5
+    narrow = any(a.dtype.itemsize == 2 or b.dtype.itemsize == 2 for a, b in pairs)
+    if not error <= max(tolerance, 2**-6 * narrow) * size:
+        raise AssertionError(f"The results differ by {error:.3g} in a norm of {size:.3g}.")
+
+
+def _seconds(call: Call, repeats: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def interleave(calls: Mapping[str, Call], device: str, seconds: float) -> dict[str, list[float]]:
+    """Samples of each call's time, taken in turn. Each sample is a run of calls, after one that warms the cache."""
+    single = {name: min(_seconds(call, 1, device) for _ in range(2)) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 5 or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            if single[name] < _SAMPLE_SECONDS:
+                call()
+            samples[name].append(_seconds(call, max(1, int(_SAMPLE_SECONDS / single[name])), device))
+        rounds += 1
+    return samples
+
+
+@functools.cache
+def _streams(device: str) -> dict[str, Call]:
+    a, b = (torch.rand(1 << (28 if device.startswith("cuda") else 26), device=device) for _ in range(2))
+    size = a.nbytes
+    if device.startswith("cuda"):
+        return {f"{size} {size}": lambda: a.copy_(b)}
+    return {f"{2 * size} 0": lambda: torch.dot(a, b), f"{2 * size} {size}": lambda: a.add_(b, alpha=1e-9)}
+
+
+def _streaming_seconds(reads: int, writes: int, times: Mapping[str, float]) -> float:
+    """What plain streaming would take: on a GPU at the rate of a copy, on a CPU at the rates of `dot` and `add_`."""
+    (first, first_time), *rest = ((tuple(map(int, name.split())), seconds) for name, seconds in times.items())
+    per_read = per_write = first_time / sum(first)
+    for (read, written), seconds in rest:
+        per_write = max(0.0, seconds - read * per_read) / written
+    return reads * per_read + writes * per_write
+
+
+def measure(job: Job, setting: Setting, seconds: float) -> dict[str, Any]:
+    contest = job.build(setting)
+    calls = {"ours": contest.ours, **contest.peers}
+    first = {name: _seconds(call, 1, setting.device) for name, call in calls.items()}
+    contest.check()
+    streams = _streams(setting.device) if contest.reads + contest.writes > _BEYOND_CACHE else {}
+    samples = interleave(calls | streams, setting.device, seconds)
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    peer = min(contest.peers, key=medians.__getitem__)
+    low, _, high = statistics.quantiles([b / a for a, b in zip(samples["ours"], samples[peer])], n=4)
+    floor = streams and _streaming_seconds(contest.reads, contest.writes, {name: medians[name] for name in streams})
+    standard = setting.device == "cpu" and setting.dtype == torch.float32
+    return {
+        "job": job.name,
+        "model": setting.name,
+        "ours": medians["ours"],
+        "peer": peer,
+        "peers": {name: medians[name] for name in contest.peers},
+        "ratio": medians[peer] / medians["ours"],
+        "quartiles": [low, high],
+        "target": job.targets.get(setting.name) if standard else None,
+        "bandwidth": floor / medians["ours"] if floor else None,
+        "first_calls": first,
+    }
