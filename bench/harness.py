@@ -47,7 +47,7 @@ _jobs: dict[str, Job] = {}
 
 
 def job(name: str, targets: Iterable[float] | float = (), models: tuple[str, ...] = STANDARD) -> Callable[[Any], Any]:
-    """Registers a function from a Setting to a Contest. `targets` are ratios, one for each of `models` or one for all."""
+    """Registers a function from a Setting to a Contest. `targets` are ratios: one for each model, or one for all."""
 
     def register(build: Callable[[Setting], Contest]) -> Any:
         ratios = [targets] * len(models) if isinstance(targets, (int, float)) else targets

@@ -58,7 +58,7 @@ class Alias(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return self.as_subclass(Tensor)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -96,6 +96,6 @@ class Alias(Tensor):
 def _linked(result: Any, aliases: list[Alias]) -> Any:
     if type(result) is Tensor:
         for alias in aliases:
-            if torch._C._is_alias_of(result, alias):
+            if torch._C._is_alias_of(result, alias):  # type: ignore[attr-defined]
                 return Alias.of(result, alias.link)
     return result

@@ -77,15 +77,14 @@ def _operator(name: str, function: Callable[..., Any], reflected: bool = False) 
     def unary(x: Tensor) -> Tensor:
         return _narrowed(function(x), x)
 
-    chosen = unary if name in ("neg", "abs", "sqrt", "square", "sign", "bitwise_not") else binary
+    chosen = unary if name in _UNARY else binary
     chosen.__name__ = name
     return chosen
 
 
-OPERATORS = {
-    name: _operator(name, getattr(torch, name))
-    for name in "add sub mul div pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor bitwise_not neg abs sqrt square sign".split()  # noqa: SIM905
-}
+_UNARY = ("neg", "abs", "sqrt", "square", "sign", "bitwise_not")
+_BINARY = "add sub mul div pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor"
+OPERATORS = {name: _operator(name, getattr(torch, name)) for name in (*_UNARY, *_BINARY.split())}
 OPERATORS |= {f"r{name}": _operator(name, getattr(torch, name), reflected=True) for name in ("sub", "div", "pow")}
 
 

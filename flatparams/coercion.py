@@ -77,7 +77,7 @@ def _flat(vector: Tensor, like: Layout) -> Operand:
 
 
 def gather(lead: Addressed, others: Sequence[Any], covers: bool = False) -> tuple[Operand, ...]:
-    """The operands of a call. They include the buffers if `lead` covers them and every other argument has some to give."""
+    """The operands of a call, with the buffers if `lead` covers them and every other argument has some to give."""
     if (lead._covers or covers) and lead._whole is not None:
         for other in others:
             if other._whole is None if isinstance(other, Addressed) else not isinstance(other, (nn.Module, Mapping)):

@@ -142,7 +142,7 @@ class Index:
         for memory, offsets, order in blocks:
             part = (values if order is None else values[order]).to(memory.device)
             if alpha is None:
-                memory.index_copy_(0, offsets, part.to(memory.dtype, copy=torch._C._is_alias_of(part, memory)))
+                memory.index_copy_(0, offsets, part.to(memory.dtype, copy=torch._C._is_alias_of(part, memory)))  # type: ignore[attr-defined]
             elif memory.dtype not in NARROW:
                 memory.index_add_(0, offsets, (part * alpha).to(memory.dtype))
             else:

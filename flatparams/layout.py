@@ -365,7 +365,8 @@ class Layout:
                     )
             elif found.whole_shape != segment.whole_shape:
                 raise ValueError(
-                    f"{segment.name!r} has shape {segment.whole_shape} in one operand and {found.whole_shape} in another."
+                    f"{segment.name!r} has shape {segment.whole_shape} in one operand "
+                    f"and {found.whole_shape} in another."
                 )
             elif found.shape != segment.shape or (found.shard and segment.shard and found.shard != segment.shard):
                 raise ValueError(f"{segment.name!r} is sharded differently in two operands.")

@@ -23,7 +23,7 @@ def never() -> _runtime.Guard:
 
 
 class Contents:
-    """A module's parameters and persistent buffers by name, in state dict order, and a guard on all that led to them."""
+    """A module's parameters and persistent buffers by name, in state dict order, and a guard on the way to them."""
 
     def __init__(self, root: nn.Module, watch_root: bool = True) -> None:
         self.named: dict[str, Tensor] = {}

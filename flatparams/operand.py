@@ -14,7 +14,7 @@ from . import _runtime
 from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, local, mark_overlaps
 
 _HUGE_BUFFER = 4 << 20
-_slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+_slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
 
 class Clock:
@@ -257,8 +257,8 @@ class Given(Listed):
         self.named, self.watchers = named, []  # type: ignore[assignment]
         self.objects = tuple(named.values())
         if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
-            for self.layout in self._layouts.get(tuple(named), ()):
-                self.table = table_of(self.layout, self.objects)
+            for layout in self._layouts.get(tuple(named), ()):
+                self.layout, self.table = layout, table_of(layout, self.objects)
                 if self.table.refresh():
                     return
         self.rebind()

@@ -143,7 +143,7 @@ class FlatParams(Vector):
             self.grad.copy_(value)
 
     def to_vector(self, differentiable: bool = False) -> Tensor:
-        """A copy of the weights as one 1-D tensor. With `differentiable`, gradients flow through it to the parameters."""
+        """A copy of the weights as one 1-D tensor. With `differentiable`, gradients flow back to the parameters."""
         if not differentiable:
             return super().to_vector()
         self._weights.check()

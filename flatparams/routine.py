@@ -43,7 +43,7 @@ class Routine:
         names: the function's arguments that the operands fill, if not the first ones. The others come from the numbers.
         skip: leave out a parameter whose gradient is None. Otherwise that reads as zero.
         rounding: for 16-bit stores, unless the numbers give one.
-        carry: the operand that integer buffers are copied from, to the first one or to the results. In a stack, its last.
+        carry: the operand that integer buffers are copied from, to the first one or the results; of a stack, its last.
         copies: the function only moves values, so it runs on integer buffers too, and any operands may coincide.
         stack: from this position on, the operands are the members of one argument, which has them along dimension 0.
         singles: the positions of operands with one value per parameter.
@@ -122,7 +122,8 @@ class Routine:
         """The first operand's segments are the ones that run. `numbers` holds a mapping for each group of them.
 
         `steps` holds an optimizer's counts, `members` is the length of the Spreads among the numbers if there is no
-        stack, and `extra` reaches the trace through the context. With `exact`, no operand may have names that the first lacks.
+        stack, and `extra` reaches the trace through the context.
+        With `exact`, no operand may have names that the first lacks.
         """
         context = [operands, None, None, extra]
         plan = self.plans.get((grouping, members, *map(_layout_of, operands)))
@@ -164,7 +165,7 @@ class Routine:
         context: list[Any],
         exact: bool,
     ) -> Any:
-        """Brings the operands and the plan up to date until the call goes through. No failed attempt writes anything."""
+        """Brings the operands and the plan up to date until the call goes through. A failed attempt writes nothing."""
         overlapped = False
         for _ in range(_MAX_ATTEMPTS):
             plan = self._plan(operands, numbers, grouping, steps is not None, members, context)
@@ -205,8 +206,8 @@ class Routine:
                 twins = first[:2] == second[:2] and first[3] == second[3]
                 if plan.traits.written & {first[2], second[2]} and not (twins and plan.traits.may_alias):
                     return (
-                        f"{first[4]!r} in argument {first[2] + 1} and {second[4]!r} in argument {second[2] + 1} share memory, "
-                        f"and {self.name!r} writes to it. Pass a clone() as one of them."
+                        f"{first[4]!r} in argument {first[2] + 1} and {second[4]!r} in argument {second[2] + 1} "
+                        f"share memory, and {self.name!r} writes to it. Pass a clone() as one of them."
                     )
         return f"Two arguments of {self.name!r} share memory that it writes to. Pass a clone() as one of them."
 
@@ -236,7 +237,8 @@ class Routine:
                     for slots in (work.reads, [store.slot for store in work.stores])
                 )
                 lines.append(
-                    f"  pass {number}: reads {reads or 'nothing'}; writes {writes or 'nothing'}; {len(work.reductions)} reductions"
+                    f"  pass {number}: reads {reads or 'nothing'}; writes {writes or 'nothing'}; "
+                    f"{len(work.reductions)} reductions"
                 )
                 if place.engine != "eager":
                     listings += (

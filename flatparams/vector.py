@@ -430,8 +430,8 @@ def _require_same_dtypes(own: Layout, theirs: Layout) -> bool:
     for segment, entry in zip(own.segments, own.pair(theirs)):
         if segment.dtype != theirs.segments[entry].dtype:
             raise TypeError(
-                f"{segment.name!r} is {segment.dtype} here and {theirs.segments[entry].dtype} in the other, so swapping "
-                "would round one of them. Use `with flat.preserved(): flat.copy_(other)`."
+                f"{segment.name!r} is {segment.dtype} here and {theirs.segments[entry].dtype} in the other, "
+                "so swapping would round one of them. Use `with flat.preserved(): flat.copy_(other)`."
             )
     return True
 

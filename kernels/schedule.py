@@ -63,7 +63,7 @@ class Pass:
 
 
 def depths(program: Program, ready: Mapping[int, int]) -> dict[Node, int]:
-    """The first pass in which each value is known. Total `t` waits for `ready[t]`, when every branch has added to it."""
+    """The first pass in which each value is known. Total `t` waits for `ready[t]`, when all branches are in."""
     depth: dict[Node, int] = {}
     for value in walk(program.roots):
         known = max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce")

@@ -18,12 +18,14 @@ SHAPES = [(0,), (), (1,), (15,), (4, 4), (3, 11), (2, 3, 2, 2), (65,), (2049,), 
 
 # Smooth and bounded on inputs of size one, so that errors do not grow along a chain.
 TERMS = [
-    "({0} + {1}) / 2", "({0} - {1}) * 0.5", "{0}.tanh() * {1}.sigmoid()", "{0} / ({1}.abs() + 1)", "torch.maximum({0}, {1})",
-    "torch.minimum({0}, {1})", "{0}.lerp({1}, k)", "torch.addcmul({0}, {1}.tanh(), {0}.sigmoid(), value=k) / 2",
-    "({0} * {0} + 1).sqrt() / 2", "({0}.abs() + 1).rsqrt()", "(-{0}.abs()).exp()", "{0}.abs().log1p()", "{0}.clamp(-k, 1)",
+    "({0} + {1}) / 2", "({0} - {1}) * 0.5", "{0}.tanh() * {1}.sigmoid()", "{0} / ({1}.abs() + 1)",
+    "torch.maximum({0}, {1})", "torch.minimum({0}, {1})", "{0}.lerp({1}, k)",
+    "torch.addcmul({0}, {1}.tanh(), {0}.sigmoid(), value=k) / 2", "({0} * {0} + 1).sqrt() / 2",
+    "({0}.abs() + 1).rsqrt()", "(-{0}.abs()).exp()", "{0}.abs().log1p()", "{0}.clamp(-k, 1)",
     "torch.where(a > b, {0}, {1})", "{0} * math.sqrt(k)", "-{0} * min(k, 0.3)", "({0}.abs() + 1) ** -k",
-    "torch.atan2({0}, {1}.abs() + 1)", "{0} * (1 if a.ndim > 1 else 0.5)", "{0} - ({1} + 0 * a).sum() / (a.numel() + 1)",
-    "{0} / (({1} + 0 * a).norm() + 1)", "{0} + 0 * b * (k > 0.5)", "a.sign() * {0}", "torch.full_like(a, k) * {0}",
+    "torch.atan2({0}, {1}.abs() + 1)", "{0} * (1 if a.ndim > 1 else 0.5)",
+    "{0} - ({1} + 0 * a).sum() / (a.numel() + 1)", "{0} / (({1} + 0 * a).norm() + 1)", "{0} + 0 * b * (k > 0.5)",
+    "a.sign() * {0}", "torch.full_like(a, k) * {0}",
 ]  # fmt: skip
 terms = st.recursive(
     st.sampled_from("abc"),

@@ -18,7 +18,7 @@ from .tracked import Tracked
 def ema_update(average: Tensor, current: Tensor, *, weight: float) -> None:
     """average <- (1 - weight) * average + weight * current. Infinities stay, where lerp would make them NaN."""
     blended = torch.where(average.isfinite(), average.lerp(current, weight), average + current)
-    average.copy_(torch.where(weight == 1, current, blended))
+    average.copy_(torch.where(weight == 1, current, blended))  # type: ignore[call-overload]
 
 
 UPDATE = Routine(ema_update, carry=1, rounding="nearest")

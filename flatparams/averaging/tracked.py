@@ -168,7 +168,7 @@ class Tracked:
             raise RuntimeError(
                 "A copy made inside applied() would lose the model's own weights. Save state_dict() instead."
             )
-        transient = {"_cached": {}, "_seen": None, "_frozen": [], "_memory": self.weights}
+        transient: dict[str, Any] = {"_cached": {}, "_seen": None, "_frozen": [], "_memory": self.weights}
         return vars(self) | transient
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -87,7 +87,7 @@ def radam(
     rho = limit - 2 * step * betas[1] ** step / correction
     r, r_limit = max(rho, 5), max(limit, 5)
     rectifier = math.sqrt((r - 4) * (r - 2) * r_limit / ((r_limit - 4) * (r_limit - 2) * r))
-    scale = torch.where(rho > 5, rectifier * math.sqrt(correction) / (exp_avg_sq.sqrt() + eps), 1.0)
+    scale = torch.where(rho > 5, rectifier * math.sqrt(correction) / (exp_avg_sq.sqrt() + eps), 1.0)  # type: ignore[call-overload]
     p.addcmul_(exp_avg, scale, value=-lr / (1 - betas[0] ** step))
 
 

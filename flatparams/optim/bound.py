@@ -35,7 +35,8 @@ class State(Operand):
             segments.append(blank if tensor is None else describe(blank.name, tensor))
             if segments[-1].whole_shape != blank.whole_shape:
                 raise ValueError(
-                    f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, not {blank.whole_shape}."
+                    f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, "
+                    f"not {blank.whole_shape}."
                 )
         self.layout = Layout.of(mark_overlaps(segments, self.objects))
         self.table = table_of(self.layout, self.objects, versioned=self.versioned)
@@ -55,6 +56,8 @@ class _DenseGradients(Gradients):
 
 
 class Bound:
+    _uncounted: State | None
+
     def __init__(self, optimizer: Any, keys: Sequence[str], singles: Iterable[str], sparse: bool) -> None:
         self.state, self.groups = optimizer.state, optimizer.param_groups
         self.device_counts = any(group.get("capturable") for group in self.groups)
@@ -109,7 +112,7 @@ class Bound:
         )
         self.by_key = {operand.key: operand for operand in (*state, counts)}
         self.steps = None if self.device_counts else counts
-        self._uncounted: State | None = None
+        self._uncounted = None
         self.operands: tuple[Operand, ...] = (
             self.parameters,
             self.gradients,
@@ -123,7 +126,7 @@ class Bound:
         self.guard = _runtime.Guard(whole, watched, None)
 
     def allocate(self, wanted: Mapping[str, Sequence[int]], initial: Any) -> None:
-        """Creates the state `key` of the parameters `wanted[key]`, in one buffer. `initial(key, group)` is its value."""
+        """Creates the state `key` of the parameters `wanted[key]`, in one buffer, as `initial(key, group)`."""
         made = []
         for key, indices in wanted.items():
             blanks = self._blanks[key]

@@ -80,9 +80,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._names: dict[Tensor, str] = {}
         self._module: nn.Module | None = None
         if isinstance(params, (nn.Module, FlatParams)):
-            module = isinstance(params, nn.Module)
-            self._module = params if module else getattr(params._weights, "module", None)
-            named = params.named_parameters() if module else zip(params.names, params._weights.objects)
+            named: Iterable[tuple[str, Tensor]]
+            if isinstance(params, nn.Module):
+                self._module, named = params, params.named_parameters()
+            else:
+                self._module = getattr(params._weights, "module", None)
+                named = zip(params.names, params._weights.objects)
             self._names = {parameter: name for name, parameter in named}
             params = list(self._names)
         self._constructed = False
@@ -161,7 +164,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.param_groups.extend(parts)
 
     def _follow_model(self) -> None:
-        """Takes up the parameters that a model's names point to now, each with the state of the one that it replaced."""
+        """Takes up the parameters that a model's names point to now, each with the state of its predecessor."""
         if self._module is None:
             return
         contents = Contents(self._module)
@@ -322,7 +325,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(
-                f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}."
+                f"The state dict is for another model: its groups hold {sizes[0]} parameters, "
+                f"and these hold {sizes[1]}."
             )
         groups = [
             {key: own[key] for key in self.defaults if key in own} | dict(group)
@@ -344,7 +348,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             foreign = [key for key in entry if key not in ("step", *self._keys) and isinstance(entry[key], Tensor)]
             if foreign and type(self).step is RuleOptimizer.step:
                 raise ValueError(
-                    f"The state dict is for another optimizer: it holds {foreign[0]!r}, and this one keeps {self._keys}."
+                    f"The state dict is for another optimizer: it holds {foreign[0]!r}, "
+                    f"and this one keeps {self._keys}."
                 )
             copied[parameter] = state = {key: value for key, value in entry.items() if value is not None}
             if "step" in state:

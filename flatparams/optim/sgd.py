@@ -13,7 +13,7 @@ from .optimizer import Builtin
 
 
 def descent_direction(p: Tensor, g: Tensor, weight_decay: float, maximize: bool) -> Tensor:
-    """The gradient of the loss to minimise, with an L2 penalty. It has no branch on the decay, so groups share a kernel."""
+    """The gradient of the loss to minimise, with an L2 penalty. No branch on the decay: groups share a kernel."""
     return torch.add(-g if maximize else g, p, alpha=weight_decay)
 
 

@@ -20,7 +20,7 @@ def clipped(g: Any, max_norm: Any) -> Any:
 
 
 class Step(Routine):
-    """Its operands are the parameters, the gradients, the rule's state, the counts if they lie on the device, and EMAs."""
+    """Its operands are parameters, gradients, the rule's state, the counts if they lie on the device, and EMAs."""
 
     def __init__(self, rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool) -> None:
         self.rule, self.device_counts, self.clips, self.counts = rule, device_counts, clips, counts
@@ -32,11 +32,12 @@ class Step(Routine):
         return trace.absent[1] and all(trace.absent[position] for position in self.emas)
 
     def body(self, trace: Trace) -> None:
-        p, g, *state = trace.operands[: self.rule.vectors]
+        operands: list[Any] = trace.operands
+        p, g, *state = operands[: self.rule.vectors]
         if not trace.absent[1]:
-            trace.step = trace.operands[self.rule.vectors] + 1 if self.device_counts else trace.recorder.let("step")
+            trace.step = operands[self.rule.vectors] + 1 if self.device_counts else trace.recorder.let("step")
             if self.device_counts and self.counts:
-                trace.operands[self.rule.vectors].copy_(trace.step)
+                operands[self.rule.vectors].copy_(trace.step)
             limit = trace.keyword("max_grad_norm", None) if self.clips else None
             g = g if limit is None else clipped(g, limit)
             trace.call(self.function, [p, g, *state], kept=[p, *state])
@@ -44,7 +45,7 @@ class Step(Routine):
             weight = trace.proxy("decay", trace.recorder.let("context[{}][{}]", EXTRA, index))
             if weight is not None and not trace.absent[position]:
                 trace.settle(0)
-                ema_update(trace.operands[position], p, weight=weight)
+                ema_update(operands[position], p, weight=weight)
 
 
 @functools.lru_cache(maxsize=256)

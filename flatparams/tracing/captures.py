@@ -23,7 +23,7 @@ _CONSTANTS = (int, float, str, bytes, type(None), enum.Enum, np.generic, torch.d
 @functools.lru_cache(maxsize=1024)
 def _reads(code: types.CodeType, free: frozenset[str]) -> list[tuple[str, str, tuple[str, ...], int]]:
     """(kind, name, attributes, line) of each use of a global, of a variable in `free`, or of an import."""
-    found = []
+    found: list[tuple[str, str, tuple[str, ...], int]] = []
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     lines = dict(dis.findlinestarts(code))
     line = code.co_firstlineno

@@ -142,7 +142,7 @@ for _name, _template in {"neg": "-{}", "pos": "+{}", "abs": "abs({})"}.items():
 
 
 def recorded(function: Callable[..., Any], on_tensors: str | None = None) -> Callable[..., Any]:
-    """`function`, taking Numbers without fixing their values. On a per-parameter tensor it calls that method instead."""
+    """`function`, taking Numbers without fixing their values. On a per-parameter tensor it calls that method."""
 
     def shim(*args: Any, **kwargs: Any) -> Any:
         number = next((arg for arg in args if isinstance(arg, Number)), None)

@@ -122,7 +122,7 @@ class Trace:
         stack: bool,
         on_device: bool,
     ) -> None:
-        """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords that lie on a GPU."""
+        """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords on a GPU."""
         self.recorder = Recorder(*arguments)
         self.recorder.locals["as_value"] = as_value
         self.captures = Captures(self.recorder)
