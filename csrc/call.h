@@ -86,14 +86,15 @@ class Call {
   void finish();
   void release();
 
-  nb::bytes frame() const;
+  const std::vector<int64_t>& frame() const { return frame_; }
   nb::list rows() const;
-  nb::list kernels() const;
+  nb::tuple kernels() const;  // the ids of those that run, in order
   const std::vector<int32_t>& row_of() const { return row_of_; }
 
   size_t passes = 0, slots = 0;
   bool returns = false;
   std::vector<double> reduced;  // [segment][slot], then a row of totals
+  nb::dict queues;              // for Python, since they too must not serve two threads at once
 
  private:
   struct Row {

@@ -1,11 +1,12 @@
 // The runtime as Python sees it; flatparams/_runtime.pyi has the signatures.
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
-#include "call.h"
+#include "queue.h"
 
 using namespace flatparams;
 using namespace nb::literals;
@@ -108,13 +109,19 @@ NB_MODULE(_runtime, m) {
       .def("redirect", &Call::redirect)
       .def("launch", &Call::launch)
       .def("finish", &Call::finish)
-      .def("frame", &Call::frame)
+      .def_prop_ro("words", [](Call& call) { return call.frame().size(); })
+      .def_ro("queues", &Call::queues)
       .def("rows", &Call::rows)
       .def("row_of", &Call::row_of)
       .def("kernels", &Call::kernels)
       .def("reduced_address", [](Call& call) { return reinterpret_cast<uintptr_t>(call.reduced.data()); })
       .def_ro("passes", &Call::passes)
       .def_ro("slots", &Call::slots);
+  m.def("load_function", load_function);
+  m.def("capturing", capturing);
+  nb::class_<Queue>(m, "Queue")
+      .def(nb::init<int, uintptr_t, uintptr_t, size_t, uintptr_t, const std::vector<Queue::LaunchRow>&>())
+      .def("run", &Queue::run);
   nb::class_<Binding>(m, "Binding")
       .def(nb::init<const std::vector<Binding::SegmentRow>&, nb::list, std::vector<std::vector<int32_t>>,
                     std::vector<int>, const std::vector<std::pair<int, int>>&, int64_t, int, int, bool, bool>())

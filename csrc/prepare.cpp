@@ -275,23 +275,21 @@ void Call::release() {
   counts_.clear();
 }
 
-nb::bytes Call::frame() const { return nb::bytes(frame_.data(), frame_.size() * sizeof(int64_t)); }
-
 nb::list Call::rows() const {
   nb::list result;
   for (const Row& row : rows_) result.append(nb::make_tuple(row.kernel->id, row.values));
   return result;
 }
 
-nb::list Call::kernels() const {
-  std::vector<std::pair<int, int64_t>> used;
+nb::tuple Call::kernels() const {
+  std::vector<int64_t> used;
   for (const Row& row : rows_)
-    if (!row.kernel->passes.empty()) used.emplace_back(row.cls, row.kernel->id);
+    if (!row.kernel->passes.empty()) used.push_back(row.kernel->id);
   std::sort(used.begin(), used.end());
   used.erase(std::unique(used.begin(), used.end()), used.end());
   nb::list result;
-  for (auto [cls, id] : used) result.append(nb::make_tuple(cls, id));
-  return result;
+  for (int64_t id : used) result.append(id);
+  return nb::tuple(result);
 }
 
 }  // namespace flatparams

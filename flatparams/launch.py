@@ -16,8 +16,7 @@ from .kernels.schedule import Pass
 from .layout import Layout
 from .operand import Operand
 
-# What a captured CUDA graph reads at every replay, and so must outlive the plan.
-_captured: list[Any] = []
+_MAX_QUEUES = 16
 
 
 @dataclass(eq=False)
@@ -37,32 +36,6 @@ class Compiled(NamedTuple):
     code: list[Any]  # keeps the CPU engine's machine code alive
 
 
-class _Gpu:
-    """One device's share of a plan."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.grids: dict[Place, cuda.Grid] = {}
-        self.launchers: dict[tuple[int, int], cuda.Launcher] = {}
-        self.nothing = torch.empty(1, 0, dtype=torch.float64, device=device)
-        # The last two, since snapshot and restore take turns on one plan.
-        self.frames: list[tuple[bytes, int, Tensor]] = []
-
-    def upload(self, words: bytes) -> tuple[Tensor, int]:
-        """The frame on this device, and the current stream."""
-        real = self.device.type == "cuda"
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if real else 0
-        if real and torch.cuda.is_current_stream_capturing():
-            _captured.append((self, *cuda.upload(words, self.device)))
-            return _captured[-1][1], stream
-        for known, its_stream, uploaded in self.frames:
-            if its_stream == stream and known == words:
-                return uploaded, stream
-        uploaded, _ = cuda.upload(words, self.device)
-        self.frames = [(words, stream, uploaded), *self.frames[:1]]
-        return uploaded, stream
-
-
 class Launch:
     def __init__(
         self,
@@ -79,38 +52,40 @@ class Launch:
         self.ready, self.members = ready, members
         self.sharded = any(segment.shard for segment in lead.segments)
         self.engines = {place.engine for place in places}
-        self.gpus = {place.device: _Gpu(place.device) for place in places if place.engine == "cuda"}
+        self.gpus = list(dict.fromkeys(place.device for place in places if place.engine == "cuda"))
+        self.grids: dict[Place, cuda.Grid] = {}
         self.waits = {place.device for place in places if place.host_memory}
-        self.words = frame.FIRST_POINTER + len(entries)
+        self.shape = cuda.Shape(len(table), frame.FIRST_POINTER + len(entries), len(ready))
         needed = {item.operand for item in staged} | {item.into[0] for item in staged if item.into}
         self.needed = range(len(entries)) if "eager" in self.engines else sorted(needed)
+        self.one_gpu = self.engines == {"cuda"} and len(self.gpus) == 1 and not (staged or self.sharded or self.waits)
 
     def run(self, call: _runtime.Call, operands: Sequence[Operand]) -> Tensor | None:
-        """Returns the slots of every segment and the totals, if there are any."""
+        """Returns the slots of every segment and the totals, if there are any. The call's next use overwrites them."""
+        if self.one_gpu:
+            queue = self._queue(call, self.gpus[0])
+            queue.run(call, 0, call.passes)
+            call.finish()
+            return queue.reduced
         tensors = {position: operands[position].tensors() for position in self.needed}
         copies = staging.stage(self.staged, tensors) if self.staged else []
         for item, copy in zip(self.staged, copies):
             if copy is not None:
                 call.redirect(item.operand, item.segment, copy.data_ptr() or 16)
-        shape, kernels = (len(self.table) + 1, call.slots), sorted({identity for _, identity in call.kernels()})
+        shape, kernels = (len(self.table) + 1, call.slots), call.kernels()
         # The CPU and eager engines share the runtime's slots; each GPU has its own.
         reduced: dict[Any, Tensor] = {}
         if call.slots and self.engines - {"cuda"}:
             memory = (ctypes.c_double * (shape[0] * shape[1])).from_address(call.reduced_address())
             reduced[None] = torch.frombuffer(memory, dtype=torch.float64).view(shape)
-        words = call.frame() if self.gpus else b""
-        uploads = {}
-        for device, gpu in self.gpus.items():
-            uploads[device] = gpu.upload(words)
-            if call.slots:
-                reduced[device] = torch.zeros(shape, dtype=torch.float64, device=device)
+        queues = {device: self._queue(call, device) for device in self.gpus}
+        if call.slots:
+            reduced.update((device, queue.reduced) for device, queue in queues.items())
         segments = self._eager_segments(call, tensors, copies, reduced.get(None)) if "eager" in self.engines else []
 
         for index in range(call.passes):
-            for identity in kernels:
-                passes, place, _, _ = self.compiled[identity]
-                if place.engine == "cuda" and index < len(passes) and passes[index].roots:
-                    self._launch(identity, index, *uploads[place.device], reduced.get(place.device))
+            for queue in queues.values():
+                queue.run(call, index, index + 1)
             if "cpu" in self.engines:
                 call.launch(index)
             for segment, passes in segments:
@@ -126,20 +101,28 @@ class Launch:
         call.finish()
         return self._merged(reduced, kernels) if reduced else None
 
-    def _launch(self, identity: int, index: int, words: Tensor, stream: int, reduced: Tensor | None) -> None:
-        passes, place, _, _ = self.compiled[identity]
-        gpu = self.gpus[place.device]
-        launcher = gpu.launchers.get((identity, index))
-        if launcher is None:
-            if place not in gpu.grids:
-                gpu.grids[place] = cuda.Grid(place.segments, [self.table[s][0] for s in place.segments], place.device)
-            launcher = gpu.launchers[identity, index] = cuda.Launcher(passes[index], len(self.ready), gpu.grids[place])
-        arguments = words, gpu.nothing if reduced is None else reduced, identity, self.words, stream
-        if place.device.type != "cuda" or place.device.index == torch._C._cuda_getDevice():
-            launcher(*arguments)
-        else:
-            with torch.cuda.device(place.device):
-                launcher(*arguments)
+    def _queue(self, call: _runtime.Call, device: torch.device) -> cuda.Queue:
+        stream = cuda.current_stream(device)
+        # A graph must not share its memory with calls outside it.
+        known = {} if stream and _runtime.capturing(stream) else call.queues
+        key = (device, stream, call.kernels())
+        queue = known.get(key)
+        if queue is None or queue.capacity < call.words:
+            if len(known) >= _MAX_QUEUES:
+                known.clear()
+            kernels = ((identity, *self.compiled[identity][:2]) for identity in key[-1])
+            works = [
+                cuda.Work(identity, passes, self._grid(place))
+                for identity, passes, place in kernels
+                if place.engine == "cuda" and place.device == device
+            ]
+            queue = known[key] = cuda.Queue(device, call, works, self.shape)
+        return queue
+
+    def _grid(self, place: Place) -> cuda.Grid:
+        if place not in self.grids:
+            self.grids[place] = cuda.Grid(place.segments, [self.table[s][0] for s in place.segments], place.device)
+        return self.grids[place]
 
     def _eager_segments(
         self,

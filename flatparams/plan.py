@@ -315,17 +315,18 @@ class Plan:
 
     def run(self, operands: tuple[Operand, ...], numbers: list[Any], steps: Operand | None, context: list[Any]) -> Any:
         """Returns what the rule returns, with an Owned for each elementwise value."""
+        outputs: list[Owned] = []
         if self.outputs:
             outputs = [Owned.allocate(layout, self.zero_outputs) for layout in self.outputs]
             operands = (*operands, *outputs)
-        reduced: Any
         if self.native:
-            reduced = self.binding.run(self.evaluators, self.resolve, operands, numbers, steps, context)
-        else:
-            call = self.binding.prepare(self.evaluators, self.resolve, operands, numbers, steps, context)
-            reduced = self.launch.run(call, operands)
-            self.binding.recycle(call)
-        return self._results(reduced, operands[len(operands) - len(self.outputs) :]) if self.traits.results else None
+            slots = self.binding.run(self.evaluators, self.resolve, operands, numbers, steps, context)
+            return self._results(slots, outputs) if self.traits.results else None
+        call = self.binding.prepare(self.evaluators, self.resolve, operands, numbers, steps, context)
+        reduced = self.launch.run(call, operands)
+        results = self._results(reduced, outputs) if self.traits.results else None
+        self.binding.recycle(call)
+        return results
 
     def _results(self, reduced: bytearray | Tensor | None, outputs: Sequence[Operand]) -> Any:
         size, slot, pending = len(self.lead.segments), len(self.traits.ready), iter(outputs)

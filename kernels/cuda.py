@@ -1,4 +1,4 @@
-"""The CUDA engine: compiles passes with Triton and launches them on a frame."""
+"""The CUDA engine: compiles passes with Triton, for the runtime in csrc/ to launch."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ import importlib.util
 import linecache
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from .. import _runtime
 from . import ops, rounding
-from .cuda_source import CHUNK, WARPS, CombineSource, PassSource
+from .cuda_source import ARGUMENTS, CHUNK, WARPS, CombineSource, PassSource
 from .schedule import Pass
 
+_WARP = 32
+_INTERPRETER = -1  # kInterpreter in csrc/queue.h
 # Fusing a multiplication into an addition would round differently from the CPU engine and from torch.
-OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
+_OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
+# What a captured CUDA graph reads at every replay, and so must outlive the plan.
+_captured: list[Queue] = []
 
 
 @functools.cache
@@ -31,10 +35,11 @@ def interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def sources(work: Pass, totals: int) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def sources(work: Pass, totals: int) -> tuple[str, ...]:
     """The pass, and after it the kernel that combines its partial results if it has any."""
-    texts = [PassSource(work.lowered(ops.COMPILED | rounding.NATIVE_HALF)).render()]
-    return texts + [CombineSource(work).render(totals)] if work.reductions else texts
+    text = PassSource(work.lowered(ops.COMPILED | rounding.NATIVE_HALF)).render()
+    return (text, CombineSource(work).render(totals)) if work.reductions else (text,)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,6 +50,31 @@ def function(source: str) -> Any:
     scope: dict[str, Any] = {"__name__": name}
     exec(compile(source, f"<{name}>", "exec", dont_inherit=True), scope)
     return scope.get("run_pass") or scope["combine"]
+
+
+def machine_code(source: str, capability: int) -> Any:
+    """Triton's compiled kernel for a compute capability such as 90. It needs no GPU, and Triton caches it on disk."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    signed = triton.compiler.ASTSource(function(source), dict.fromkeys(ARGUMENTS, "i64"))
+    return triton.compile(signed, target=GPUTarget("cuda", capability, _WARP), options=_OPTIONS)
+
+
+def _interpret(source: str, programs: int, arguments: list[int]) -> None:
+    with np.errstate(all="ignore"):
+        function(source)[(programs,)](*arguments)
+
+
+@functools.cache
+def _loaded(source: str, device: torch.device) -> tuple[Any, int]:
+    """What the runtime launches, and the bytes of shared memory that it needs."""
+    if device.type != "cuda":
+        return functools.partial(_interpret, source), 0
+    major, minor = torch.cuda.get_device_capability(device)
+    kernel = machine_code(source, 10 * major + minor)
+    name, shared = kernel.metadata.name, kernel.metadata.shared
+    return _runtime.load_function(device.index, kernel.asm["cubin"], name, shared), shared
 
 
 class Grid:
@@ -61,37 +91,51 @@ class Grid:
         self.tasks = torch.from_numpy(np.concatenate([tasks.ravel(), [self.segments], first])).to(device)
 
 
-def upload(frame: bytes, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The frame on the device, and the pinned memory that it is copied from. The host does not wait."""
-    # Torch's pinned allocator does not reuse a block while a copy from it is in flight.
-    staging = torch.empty(len(frame) // 8, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    staging.numpy()[:] = np.frombuffer(frame, dtype=np.int64)
-    return staging.to(device, non_blocking=True), staging
+class Work(NamedTuple):
+    """One kernel of a call, and the segments that may take it."""
+
+    identity: int
+    passes: tuple[Pass, ...]
+    grid: Grid
 
 
-class Launcher:
-    """One pass on one grid."""
+class Shape(NamedTuple):
+    """The sizes that a plan's frames have in common."""
 
-    def __init__(self, work: Pass, totals: int, grid: Grid) -> None:
-        self.grid, self.reductions = grid, len(work.reductions)
-        self.functions = [function(source) for source in sources(work, totals)]
-        self.programs = [grid.size, grid.segments + 1]
-        self.runners: list[Any] = []
+    segments: int
+    record_words: int
+    totals: int
 
-    def __call__(self, frame: Tensor, reduced: Tensor, identity: int, words: int, stream: int) -> None:
-        grid = self.grid
-        partials = reduced.new_empty(self.reductions * grid.size) if self.reductions else reduced
-        rows, slots = reduced.shape
-        arguments = (frame, grid.tasks, partials, reduced, identity, words, slots, rows - 1, grid.size)
-        if interpreted():
-            with np.errstate(all="ignore"):
-                for kernel, programs in zip(self.functions, self.programs):
-                    kernel[(programs,)](*arguments)
-            return
-        if not self.runners:
-            self.runners = [
-                kernel.warmup(*arguments, grid=(programs,), **OPTIONS)[(programs, 1, 1)]
-                for kernel, programs in zip(self.functions, self.programs)
-            ]
-        for runner in self.runners:
-            runner(*arguments, stream=stream)
+
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+class Queue:
+    """The launches of some kernels on the current stream, with the device memory that they work in."""
+
+    def __init__(self, device: torch.device, call: _runtime.Call, works: Sequence[Work], shape: Shape) -> None:
+        stream = current_stream(device)
+        # With room for more rows of scalars, which appear when parameters' step counts come to differ.
+        self.capacity = 2 * call.words
+        passes = [(each, index, work) for each in works for index, work in enumerate(each.passes) if work.roots]
+        most = max((len(work.reductions) * each.grid.size for each, _, work in passes), default=0)
+        with torch.inference_mode(False):
+            frame = torch.empty(self.capacity, dtype=torch.int64, device=device)
+            partials = torch.empty(most, dtype=torch.float64, device=device)
+            self.reduced = torch.empty(shape.segments + 1, call.slots, dtype=torch.float64, device=device)
+        launches = []
+        for (identity, _, grid), index, work in sorted(passes, key=lambda item: item[1]):
+            addresses = (tensor.data_ptr() for tensor in (frame, grid.tasks, partials, self.reduced))
+            arguments = [*addresses, identity, shape.record_words, call.slots, shape.segments, grid.size]
+            for source, programs in zip(sources(work, shape.totals), (grid.size, grid.segments + 1)):
+                loaded, shared = _loaded(source, device)
+                launches.append((index, loaded, programs, WARPS * _WARP, shared, arguments))
+        self._kept = frame, partials, works
+        index = device.index if device.type == "cuda" else _INTERPRETER
+        self.run = _runtime.Queue(index, stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches).run
+        if _runtime.capturing(stream):
+            _captured.append(self)
+        elif device.type == "cuda":
+            for each in works:
+                each.grid.tasks.record_stream(torch.cuda.current_stream(device))

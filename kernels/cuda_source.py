@@ -16,8 +16,9 @@ from .emitter import Emitter
 from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const, node
 from .schedule import Pass
 
-CHUNK = 2048
-WARPS = 8
+import os
+CHUNK = int(os.environ.get("CHUNK", 2048))
+WARPS = int(os.environ.get("WARPS", 8))
 _MASKED_TILE = 1024
 _SORTED_AT_ONCE = 4096
 _COMBINED_AT_ONCE = 2048
@@ -50,14 +51,9 @@ EXPRESSIONS = {
 _EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
-_PREAMBLE = """\
-import triton
-import triton.language as tl
-
-
-@triton.jit(do_not_specialize=["identity", "words", "slots", "segments", "task_count"])
-def {name}(frame, tasks, partials, reduced, identity: tl.int64, words: tl.int64, slots: tl.int64,
-           segments: tl.int64, task_count: tl.int64):"""
+# Every argument is a 64-bit integer, and these ones are addresses.
+_ARRAYS = {"frame": "int64", "tasks": "int64", "partials": "float64", "reduced": "float64"}
+ARGUMENTS = (*_ARRAYS, "identity", "words", "slots", "segments", "task_count")
 
 
 def _collapse(kind: str, lanes: str) -> str:
@@ -94,7 +90,10 @@ class _Source(Emitter):
         self.depth -= 1
 
     def _text(self, name: str) -> str:
-        return "\n".join([_PREAMBLE.format(name=name), *self.lines, ""])
+        head = ["import triton", "import triton.language as tl", "", "", "@triton.jit"]
+        head.append(f"def {name}({', '.join(f'{argument}: tl.int64' for argument in ARGUMENTS)}):")
+        head += [f"    {a} = {a}.to(tl.int64).to(tl.pointer_type(tl.{type}))" for a, type in _ARRAYS.items()]
+        return "\n".join([*head, *self.lines, ""])
 
     def _find_segment(self) -> None:
         self._say("segment = tl.load(tasks + 4 * task)")

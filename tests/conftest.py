@@ -25,6 +25,7 @@ TARGETS = (
 )
 if "cuda" in DEVICES:
     TARGETS["cuda"] = Target("auto", "cuda")
+FORCED = ["avx2", "baseline"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") and not INTERPRETED else []
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +39,21 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=TARGETS)
-def on(request):
+@pytest.fixture
+def on(request, monkeypatch):
     """Each engine in turn; the value is the device that it runs on."""
-    target = TARGETS[request.param]
+    target = TARGETS.get(request.param, Target("auto", "cpu"))
+    if request.param in FORCED:
+        monkeypatch.setenv("FLATPARAMS_CPU", request.param)
     with fp.engine(target.engine):
         yield target.device
+
+
+def pytest_generate_tests(metafunc):
+    if "on" in metafunc.fixturenames:
+        # The engines' own suite also runs with older instruction sets.
+        forced = FORCED if metafunc.module.__name__ == "test_engines" else []
+        metafunc.parametrize("on", [*TARGETS, *forced], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
