@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _runtime, staging
+from .exchange import Exchange
 from .kernels import cuda, eager, frame
 from .kernels.schedule import Pass
 from .layout import Layout
@@ -50,7 +51,7 @@ class Launch:
     ) -> None:
         self.lead, self.table, self.entries, self.staged, self.compiled = lead, table, entries, staged, compiled
         self.ready, self.members = ready, members
-        self.sharded = any(segment.shard for segment in lead.segments)
+        self.exchange = Exchange(lead, compiled, ready) if lead.distributed else None
         self.engines = {place.engine for place in places}
         self.gpus = list(dict.fromkeys(place.device for place in places if place.engine == "cuda"))
         self.grids: dict[Place, cuda.Grid] = {}
@@ -91,7 +92,9 @@ class Launch:
             for segment, passes in segments:
                 if index < len(passes):
                     segment.run(passes[index], len(self.ready))
-            if reduced and (len(reduced) > 1 or self.sharded):
+            if reduced and self.exchange:
+                self.exchange.complete(call, index, reduced)
+            if len(reduced) > 1:
                 self._exchange(list(reduced.values()), index, kernels)
 
         if copies:
@@ -150,8 +153,6 @@ class Launch:
 
     def _exchange(self, reduced: list[Tensor], index: int, kernels: Sequence[int]) -> None:
         """Gives every device the totals that pass `index` completed."""
-        if self.sharded:
-            raise NotImplementedError("Reductions over sharded parameters are not supported.")
         for slot, ready in enumerate(self.ready):
             if ready == index + 1:
                 whole = sum(part[-1, slot].to(reduced[-1].device) for part in reduced)

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import math
 import re
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -19,6 +18,7 @@ from torch import Tensor
 from . import _runtime
 from .kernels.ir import STORAGE
 from .kernels.noise import KEY_BITS
+from .shards import Shard, is_dtensor, local, shard_of
 
 T = TypeVar("T")
 
@@ -27,16 +27,8 @@ _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
 _GPU_ALIGNMENT = 16
 # Noise counts a parameter's elements in fours, in 32 bits.
 MAX_NUMEL = 1 << 34
+_FSDP1_MARKS = frozenset({"_is_flat_param", "_fsdp_flattened"})
 _WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
-
-
-class Shard(NamedTuple):
-    """Where a rank's part of a DTensor lies in the whole."""
-
-    shape: tuple[int, ...]
-    origin: int
-    mesh: Any
-    placements: tuple[Any, ...]
 
 
 class Segment(NamedTuple):
@@ -62,6 +54,11 @@ class Segment(NamedTuple):
     @property
     def whole_shape(self) -> tuple[int, ...]:
         return self.shard.shape if self.shard else self.shape
+
+    @property
+    def distributed(self) -> bool:
+        """Whether it is one rank's part of a DTensor."""
+        return self.shard is not None and self.shard.mesh is not None
 
     @property
     def span(self) -> int:
@@ -103,26 +100,6 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Any:
-    return tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
-
-
-def _shard(name: str, tensor: Any) -> Shard:
-    from torch.distributed.tensor import Shard as Sharded
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if not all(p.is_replicate() or (type(p) is Sharded and p.dim == 0) for p in tensor.placements):
-        raise ValueError(f"{name!r} is placed as {tensor.placements}; only Shard(0) and Replicate() are supported.")
-    shape = tuple(tensor.shape)
-    _, offsets = compute_local_shape_and_global_offset(shape, tensor.device_mesh, tensor.placements)
-    return Shard(shape, offsets[0] * math.prod(shape[1:]) if shape else 0, tensor.device_mesh, tuple(tensor.placements))
-
-
 def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
     """Raises, naming the tensor, unless it has values that can be read."""
     shard = None
@@ -132,10 +109,12 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one forward pass first.")
         if is_dtensor(tensor):
-            shard, tensor = _shard(name, tensor), local(tensor)
+            shard, tensor = shard_of(name, tensor), local(tensor)
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name!r} is a {type(tensor).__name__}, whose values do not lie in ordinary memory.")
         _runtime.trust(type(tensor))
+    if not _FSDP1_MARKS.isdisjoint(tensor.__dict__):
+        raise TypeError(f"{name!r} is managed by FullyShardedDataParallel, which hides its shape. Use fully_shard.")
     device = tensor.device
     if device.type == "meta":
         raise ValueError(f"{name!r} is on the meta device and has no values. Load or initialise the model first.")
@@ -310,6 +289,27 @@ class Layout:
         return sum(segment.count for segment in self.segments)
 
     @cached_property
+    def whole_numel(self) -> int:
+        """The elements on all ranks together."""
+        return sum(math.prod(segment.whole_shape) for segment in self.segments)
+
+    @cached_property
+    def distributed(self) -> str | None:
+        """The first name that is a DTensor's, if any is."""
+        return next((segment.name for segment in self.segments if segment.distributed), None)
+
+    def require_whole(self, action: str, remedy: str = "Gather the model first, with full_tensor().") -> None:
+        """Refuses what would be wrong on one rank's shards. Every rank raises alike, so none is left waiting."""
+        if self.distributed is not None:
+            raise ValueError(f"{self.distributed!r} is sharded across ranks, and {action} needs it whole. {remedy}")
+
+    def require_consecutive(self) -> None:
+        """Noise is drawn for a run of row-major positions, which only a shard of rows is."""
+        for segment in self.segments:
+            if segment.shard and not segment.shard.consecutive:
+                raise ValueError(f"{segment.name!r} is placed as {segment.shard.placements}; noise needs Shard(0).")
+
+    @cached_property
     def weights(self) -> tuple[int, ...]:
         return tuple(index for index, segment in enumerate(self.segments) if not segment.buffer)
 
@@ -368,6 +368,11 @@ class Layout:
                     f"{segment.name!r} has shape {segment.whole_shape} in one operand "
                     f"and {found.whole_shape} in another."
                 )
-            elif found.shape != segment.shape or (found.shard and segment.shard and found.shard != segment.shard):
-                raise ValueError(f"{segment.name!r} is sharded differently in two operands.")
+            elif found.shape != segment.shape or (
+                found.shard != segment.shard and (found.distributed or segment.distributed)
+            ):
+                raise ValueError(
+                    f"{segment.name!r} is sharded differently in two operands, or in only one. "
+                    "torch.distributed.checkpoint converts between them."
+                )
         return entries

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _runtime
-from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, local, mark_overlaps
+from . import _runtime, wrappers
+from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, mark_overlaps
+from .shards import distribute, local
 
 _HUGE_BUFFER = 4 << 20
+_grad = operator.attrgetter("grad")
 _slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
 
@@ -91,13 +94,12 @@ class Owned(Operand):
     @classmethod
     def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor]) -> Owned:
         """A contiguous 1-D tensor, read as the tensors of `like` one after another in logical order."""
+        like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
         whole = describe("the 1-D tensor", vector)
 
         def laid_out() -> tuple[Layout, Placement]:
             segments = [
-                Segment(
-                    s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access, shard=s.shard
-                )
+                Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access)
                 for s in like.segments
             ]
             offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
@@ -160,9 +162,10 @@ class Owned(Operand):
         return view
 
     def view(self, index: int) -> Tensor:
-        """A segment for users: autograd notices when a kernel writes under it."""
+        """A segment for users, as a DTensor if it is a shard: autograd notices when a kernel writes under it."""
         segment = self.layout.segments[index]
-        return self._hand_out(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
+        view = self._hand_out(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
+        return distribute(view, segment.shard)
 
     def stretches(self) -> list[tuple[int, int, int]]:
         """(buffer, offset, length) of the stretch that the segments fill in each buffer."""
@@ -185,6 +188,7 @@ class Owned(Operand):
         return self.layout.derived(("stretches", self.placement), measure)
 
     def flat_views(self) -> tuple[Tensor, ...]:
+        self.layout.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
         return tuple(self._hand_out(buffer, start, size, (size,), (1,)) for buffer, start, size in self.stretches())
 
 
@@ -227,7 +231,8 @@ class Listed(Operand):
                 segment = segment._replace(aliases=tuple(aliases), align=max(1, self.align // segment.dtype.itemsize))
             segments.append(segment)
         layout = Layout.of(mark_overlaps(segments, objects))
-        table = table_of(layout, objects, self.guard, self.watchers)
+        guard = self.guard or (wrappers.reshard_owners(objects) if layout.distributed else None)
+        table = table_of(layout, objects, guard, self.watchers)
         if not table.refresh():
             raise ValueError(f"The memory of one of {', '.join(layout.names[:3])}, ... cannot be read.")
         self.objects, self.layout, self.table = objects, layout, table
@@ -271,7 +276,8 @@ class Given(Listed):
             name for name, value in self.named.items() if not (value.is_floating_point() or value.is_complex())
         )
         super().rebind()
-        if self.layout.names == keys and not any(segment.shares for segment in self.layout.segments):
+        # The runtime checks neither what overlaps nor how a DTensor is placed.
+        if self.layout.names == keys and not any(segment.shares or segment.shard for segment in self.layout.segments):
             if len(self._layouts) >= self._REMEMBERED:
                 self._layouts.clear()
             self._layouts[keys] = [self.layout, *self._layouts.get(keys, ())][: self._PER_KEYS]
@@ -281,6 +287,21 @@ def dense(segment: Segment) -> Segment:
     """The segment of a new tensor like this one."""
     access = segment.access if segment.access != OPAQUE or segment.device.type not in ("cpu", "cuda") else DIRECT
     return segment._replace(strides=segment.dense_strides, access=access, shares=None)
+
+
+def _placed_alike(parameters: Sequence[Any], layout: Layout, outer: _runtime.Guard | None) -> _runtime.Guard | None:
+    """A gradient whose sum over ranks is pending looks like a replicated one, so the runtime cannot tell."""
+    replicated = [(p, s.shard) for p, s in zip(parameters, layout.segments) if s.shard and s.shard.replicated]
+    if not replicated:
+        return outer
+    objects, expected = [parameter for parameter, _ in replicated], [shard.placements for _, shard in replicated]
+
+    def holds() -> bool:
+        specs = map(getattr, map(_grad, objects), itertools.repeat("_spec"), itertools.repeat(None))
+        placements = map(getattr, specs, itertools.repeat("placements"), expected)
+        return list(placements) == expected and (outer is None or outer.holds())
+
+    return _runtime.Guard([], [], holds)
 
 
 class Gradients(Operand):
@@ -300,8 +321,11 @@ class Gradients(Operand):
             else describe(like.name, gradient)._replace(aliases=like.aliases, align=like.align)
             for like, gradient in zip(parameters.segments, gradients)
         ]
-        self.layout = Layout.of(mark_overlaps(segments, gradients), parameters)
-        self.table = table_of(self.layout, self.source.objects, self.source.guard)
+        layout, guard = Layout.of(mark_overlaps(segments, gradients), parameters), self.source.guard
+        if parameters.distributed:
+            parameters.pair(layout)
+            guard = _placed_alike(self.source.objects, parameters, guard)
+        self.layout, self.table = layout, table_of(layout, self.source.objects, guard)
 
     def check(self) -> Layout:
         if self.source.check() is not self.layout.parameters or not self.table.refresh():

@@ -91,6 +91,8 @@ class Plan:
         trees = self._trace(routine, signatures, sets, numbers, int(counted), context)
         self._variant_count = sum(len(tree.variants) for tree in self._computing)
         self.traits = traits = self._traits()
+        if traits.noisy:
+            self.lead.require_consecutive()
         self.outputs = [self._output(index, trees) for index, result in enumerate(traits.results) if result.elementwise]
         layouts = [*layouts, *self.outputs]
         self.entries += [range(len(lead))] * len(self.outputs)
@@ -153,7 +155,7 @@ class Plan:
         )
         # The runtime does all of a call on the CPU that needs no copy and no other process.
         self.native = (
-            not self.staged and not self.launch.sharded and all(place.engine == "cpu" for place in places.values())
+            not self.staged and not self.launch.exchange and all(place.engine == "cpu" for place in places.values())
         )
         self.direct = self.native and not traits.results
 

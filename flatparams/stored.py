@@ -18,11 +18,7 @@ def require_format(state: dict[str, Any]) -> None:
 
 def dump(memory: Owned) -> dict[str, Any]:
     segments = memory.layout.segments
-    for segment in segments:
-        if segment.shard:
-            raise ValueError(
-                f"{segment.name!r} is one rank's shard. Save state_dict() with torch.distributed.checkpoint."
-            )
+    memory.layout.require_whole("pickling", "Save state_dict() with torch.distributed.checkpoint.")
     return {
         "format": FORMAT,
         "tensors": {segment.name: memory.carve_segment(index) for index, segment in enumerate(segments)},

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .. import _runtime
 from ..kernels.ir import NARROW
-from ..layout import OPAQUE, Layout, Segment, describe, local, mark_overlaps
+from ..layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from ..operand import Gradients, Listed, Operand, Owned, dense, table_of
 from ..plan import Grouping
+from ..shards import distribute, local
 
 _CPU = torch.device("cpu")
 
@@ -136,17 +137,9 @@ class Bound:
                 tensor, parameter = memory.carve_segment(position), self.parameters.objects[index]
                 if value := initial(key, self.groups[self.grouping.indices[index]]):
                     tensor.fill_(value)
-                made.append((parameter, key, like_parameter(tensor, parameter) if blanks[index].shard else tensor))
+                made.append((parameter, key, distribute(tensor, blanks[index].shard)))
         for parameter, key, tensor in made:
             self.state[parameter][key] = tensor
         for parameter, _, _ in made:
             self.state[parameter].setdefault("step", 0)
         self.read_state()
-
-
-def like_parameter(shard: Tensor, parameter: Any) -> Tensor:
-    """A rank's shard as a DTensor placed like `parameter`, which is how distributed checkpoints expect state."""
-    from torch.distributed.tensor import DTensor
-
-    placed = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(shard, *placed, run_check=False, shape=parameter.shape, stride=parameter.stride())

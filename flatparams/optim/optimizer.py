@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from .. import _runtime, arithmetic
+from .. import _runtime, arithmetic, wrappers
 from ..averaging.ema import EMA
 from ..dynamo import untraced
-from ..layout import Layout, Segment, is_dtensor
+from ..layout import Layout, Segment
 from ..modules import Contents
 from ..operand import Clock, Operand
 from ..params import FlatParams
 from ..rules import Rule, per_parameter
+from ..shards import is_dtensor
 from ..tracing.errors import RuleError
 from . import options
 from .bound import Bound, state_dtype
@@ -62,12 +63,19 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
     _bound: Bound | None = None
+    _partial = False  # whether it steps one rank's share for a ZeroRedundancyOptimizer
 
     def __init__(
         self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any
     ) -> None:
         self._given_rule = rule
         self._emas = tuple(ema) if isinstance(ema, (list, tuple)) else () if ema is None else (ema,)
+        self._partial = wrappers.called_by_zero()
+        if self._partial and self._emas:
+            raise ValueError(
+                "Under ZeroRedundancyOptimizer, ema= would see other ranks' parameters before they arrive. "
+                "Call ema.update() after the step."
+            )
         self._prepare()
         rule = self.rule
         if rule.vectors < 2 or "step" in self._keys:
@@ -82,6 +90,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if isinstance(params, (nn.Module, FlatParams)):
             named: Iterable[tuple[str, Tensor]]
             if isinstance(params, nn.Module):
+                wrappers.reshard(params)
                 self._module, named = params, params.named_parameters()
             else:
                 self._module = getattr(params._weights, "module", None)
@@ -178,9 +187,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._names = {new.get(parameter, parameter): name for parameter, name in self._names.items()}
         self._model_guard = contents.guard
 
-    def _bind(self) -> Bound:
+    def _keep_up(self) -> None:
         if self._module is not None and not (self._model_guard and self._model_guard.holds()):
             self._follow_model()
+
+    def _bind(self) -> Bound:
+        self._keep_up()
         bound = self._bound
         if (
             bound is None
@@ -194,8 +206,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     # Stepping
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._module is not None and not (self._model_guard and self._model_guard.holds()):
-            self._follow_model()
+        # Between forward and backward FSDP2 keeps gathered copies under the names, and following would discard them.
+        if not (self._bound and self._bound.layout.distributed):
+            self._keep_up()
         if not set_to_none:
             return _plain(torch.optim.Optimizer.zero_grad)(self, False)
         parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
@@ -248,7 +261,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         A step made of several rules clips in its first and counts in its last.
         """
         splits = [ema._split(bound.parameters) for ema in self._emas] if weights else ()
-        routine = step_routine(rule, len(splits), bound.device_counts, clips, counts)
+        routine = step_routine(rule, len(splits), bound.device_counts, clips, counts, self._partial)
         while True:
             operands = bound.operands
             if extra or splits:
@@ -274,6 +287,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _loop(self, bound: Bound, weights: list[Any]) -> None:
         """The step of a rule that does not fuse."""
+        bound.parameters.check().require_whole("a rule that runs as a plain loop", "Write it so that it fuses.")
         names = bound.gradients.check().names
         tensors, gradients = bound.parameters.tensors(), bound.gradients.tensors()
         active = [index for index, gradient in enumerate(gradients) if gradient is not None]

@@ -22,8 +22,10 @@ def clipped(g: Any, max_norm: Any) -> Any:
 class Step(Routine):
     """Its operands are parameters, gradients, the rule's state, the counts if they lie on the device, and EMAs."""
 
-    def __init__(self, rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool) -> None:
+    def __init__(self, rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool, partial: bool) -> None:
+        """`partial`: other ranks step the other parameters, without this optimizer knowing."""
         self.rule, self.device_counts, self.clips, self.counts = rule, device_counts, clips, counts
+        self.partial = partial
         first_ema = rule.vectors + device_counts
         self.emas = range(first_ema, first_ema + emas)
         super().__init__(rule.__wrapped__, singles=[*rule.singles, *range(rule.vectors, first_ema)], optional=self.emas)
@@ -41,6 +43,11 @@ class Step(Routine):
             limit = trace.keyword("max_grad_norm", None) if self.clips else None
             g = g if limit is None else clipped(g, limit)
             trace.call(self.function, [p, g, *state], kept=[p, *state])
+            if self.partial and self._totals:
+                raise ValueError(
+                    "Under ZeroRedundancyOptimizer, max_grad_norm and fp.total would cover one rank's parameters only. "
+                    "Call torch.nn.utils.clip_grad_norm_ before the step, or shard with fully_shard."
+                )
         for index, position in enumerate(self.emas):
             weight = trace.proxy("decay", trace.recorder.let("context[{}][{}]", EXTRA, index))
             if weight is not None and not trace.absent[position]:
@@ -49,5 +56,5 @@ class Step(Routine):
 
 
 @functools.lru_cache(maxsize=256)
-def step_routine(rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool) -> Step:
-    return Step(rule, emas, device_counts, clips, counts)
+def step_routine(rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool, partial: bool) -> Step:
+    return Step(rule, emas, device_counts, clips, counts, partial)
