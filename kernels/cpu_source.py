@@ -50,8 +50,8 @@ def _suffix(type: str, width: int) -> str:
     return f"v{width}{type}" if width else type
 
 
-def _lanes(indices: range | list[int]) -> str:
-    return f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
+def _lanes(indices: range | list[int], type: str = I32) -> str:
+    return f"<{len(indices)} x {type}> <{', '.join(f'{type} {index}' for index in indices)}>"
 
 
 class CpuSource(Emitter):
@@ -377,17 +377,16 @@ class CpuSource(Emitter):
                 self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
         return self._do(f"load {type}, ptr {address}, align 1")
 
-    def _counter(self, shift: int, width: int) -> str:
+    def _counter(self, shift: int, width: int, type: str) -> str:
         logical = self._do(f"lshr i64 {self._do(f'add i64 {self.origin}, {self.position}')}, {shift}")
-        return self._do(
-            f"add {_lanes(range(width))}, {self._splat(self._do(f'trunc i64 {logical} to i32'), I32, width)}"
-        )
+        first = logical if type == I64 else self._do(f"trunc i64 {logical} to {type}")
+        return self._do(f"add {_lanes(range(width), type)}, {self._splat(first, type, width)}")
 
     def _index(self, value: Node) -> str:
-        return self._counter(0, self.width)
+        return self._counter(0, self.width, value.type)
 
     def _quad(self, value: Node) -> str:
-        return self._counter(2, self.width // 4)
+        return self._counter(2, self.width // 4, I32)
 
     def _weave(self, value: Node) -> str:
         quads = self.width // 4

@@ -227,7 +227,7 @@ class PassSource(_Source):
         return self._do(f"tl.load({self._addresses(operand, value.type)}{mask})")
 
     def _index(self, value: Node) -> str:
-        return self._do(f"(origin + {self.position}).to(tl.int32) + {self.lanes}")
+        return self._do(f"(origin + {self.position}).to(tl.{_TYPES[value.type]}) + {self.lanes}")
 
     def _quad(self, value: Node) -> str:
         return self._do(f"((origin + {self.position}) >> 2).to(tl.int32) + tl.arange(0, {self.width // 4})")

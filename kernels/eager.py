@@ -125,13 +125,13 @@ class Segment:
 
     def _span(self, per: int) -> Tensor:
         origin = self.fields["origin"]
-        return torch.arange(origin // per, -(-(origin + self.fields["count"]) // per), device=self.device).int()
+        return torch.arange(origin // per, -(-(origin + self.fields["count"]) // per), device=self.device)
 
     def _index(self, value: Node) -> Tensor:
-        return self._span(1)
+        return self._span(1).to(DTYPES[value.type])
 
     def _quad(self, value: Node) -> Tensor:
-        return self._span(4)
+        return self._span(4).int()
 
     def _weave(self, value: Node) -> Tensor:
         return torch.stack(self._arguments(value), 1).view(-1)[self.fields["origin"] % 4 :][: self.fields["count"]]
