@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 
 #include "queue.h"
+#include "call.h"
+#include "selection.h"
 
 using namespace flatparams;
 using namespace nb::literals;
@@ -74,6 +76,7 @@ NB_MODULE(_runtime, m) {
   m.attr("FIELDS") = nb::make_tuple("row", "count", "numel", "origin", "key", "segment", "aligned");
   m.def("trust", trust);
   m.def("use_huge_pages", use_huge_pages);
+  m.def("select_ranks", select_ranks, "parts"_a, "ranks"_a, "magnitude"_a, "wide"_a, "load"_a = nb::none());
   m.def("dtype_code", [](nb::handle tensor) {
     TensorView view;
     return host.read(tensor.ptr(), view) ? view.dtype : 0;
