@@ -75,7 +75,7 @@ class Exchange:
         for segment, (kernel, span) in enumerate(zip(kernels, self.spans)):
             memory = kernel.place.device if kernel.place.engine == "cuda" else None
             for slot, kind, _, elementwise in kernel.passes[index].reductions if index < len(kernel.passes) else ():
-                # A total takes an unsharded tensor from the first rank, so that ranks agree even if their copies do not.
+                # A total takes an unsharded tensor from the first rank, so ranks agree even if their copies do not.
                 borrowed = span is None and first is not None and slot < len(self.ready)
                 if borrowed or (span and elementwise):
                     position = segment * reduced[memory].shape[1] + slot

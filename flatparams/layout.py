@@ -67,7 +67,7 @@ class Segment(NamedTuple):
     @property
     def inert(self) -> bool:
         """Whether arithmetic copies it and does not compute on it."""
-        return self.buffer and not (self.dtype.is_floating_point and self.dtype in STORAGE)
+        return self.buffer and not is_computed(self.dtype)
 
     @property
     def dense_strides(self) -> tuple[int, ...]:
@@ -78,6 +78,11 @@ class Segment(NamedTuple):
         if self.strides == strides or not self.count:
             return True
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides))
+
+
+def is_computed(dtype: torch.dtype) -> bool:
+    """Whether averages and arithmetic compute on a buffer of this dtype, and do not just copy it."""
+    return dtype.is_floating_point and dtype in STORAGE
 
 
 @functools.lru_cache(maxsize=4096)
@@ -287,6 +292,17 @@ class Layout:
     @cached_property
     def numel(self) -> int:
         return sum(segment.count for segment in self.segments)
+
+    @cached_property
+    def sharers(self) -> list[tuple[int, int, int]]:
+        """For each segment that overlaps others: its index, the first one's, and the bytes from that one to it."""
+        offsets = {i: s.shares[1] * s.dtype.itemsize for i, s in enumerate(self.segments) if s.shares}
+        firsts = {i: self.positions[s.shares[0]] for i, s in enumerate(self.segments) if s.shares}
+        return [(index, first, offsets[index] - offsets[first]) for index, first in firsts.items()]
+
+    def overlaps_at(self, pointers: Sequence[int]) -> bool:
+        """Whether the segments that share memory do so in the same way at these addresses."""
+        return all(pointers[index] - pointers[first] == distance for index, first, distance in self.sharers)
 
     @cached_property
     def whole_numel(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,9 +72,10 @@ class Owned(Operand):
         self.table = _runtime.Table(layout.forms, self.placement.offsets, addresses, self.watchers)
 
     @classmethod
-    def allocate(cls, layout: Layout, zero: bool = False) -> Owned:
+    def allocate(cls, layout: Layout, zero: bool | None = False) -> Owned:
+        """Gaps between segments are zeroed, unless `zero` is None: then no page is touched."""
         placement = layout.placement
-        zero = zero or sum(placement.sizes) != layout.numel
+        zero = zero is not None and (zero or sum(placement.sizes) != layout.numel)
         buffers = []
         for (device, dtype, pinned), size in zip(placement.kinds, placement.sizes):
             try:
@@ -154,8 +155,10 @@ class Owned(Operand):
     ) -> Tensor:
         key = (buffer, offset, shape, strides)
         view, address = self._handed_out.get(key, (None, 0))
-        # The user may have pointed the last one elsewhere, with share_memory_() or `.data =`.
-        if view is None or (view.data_ptr(), view.shape, view.stride()) != (address, shape, strides):
+        # The user may have pointed the last one elsewhere, with share_memory_() or `.data =`, or put it in a graph.
+        if view is None or view.grad_fn or (view.data_ptr(), view.shape, view.stride()) != (address, shape, strides):
+            if view is not None:
+                self.watchers[:] = [watcher for watcher in self.watchers if watcher is not view]
             view = self.carve(buffer, offset, span, shape, strides)
             self._handed_out[key] = view, view.data_ptr()
             self.watchers.append(view)
@@ -255,32 +258,42 @@ class Given(Listed):
     It borrows the layout of the last one with the same keys, which the runtime checks, so that no Python loop runs.
     """
 
-    _layouts: dict[tuple[str, ...], list[Layout]] = {}
+    _layouts: dict[Hashable, list[Layout]] = {}
     _REMEMBERED, _PER_KEYS = 64, 4
 
     def __init__(self, named: Mapping[str, Any]) -> None:
         self.named, self.watchers = named, []  # type: ignore[assignment]
-        self.objects = tuple(named.values())
+        key, self.objects = _ties(named)
         if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
-            for layout in self._layouts.get(tuple(named), ()):
+            for layout in self._layouts.get(key, ()):
                 self.layout, self.table = layout, table_of(layout, self.objects)
-                if self.table.refresh():
+                if self.table.refresh() and (not layout.sharers or layout.overlaps_at(self.table.pointers)):
                     return
         self.rebind()
 
     def rebind(self) -> None:
-        keys = tuple(self.named)
         # A module's extra state can be any object. Integers in a state dict are counters and indices, not weights.
         self.named = {name: value for name, value in self.named.items() if isinstance(value, Tensor)}
         self.buffer_names = frozenset(
             name for name, value in self.named.items() if not (value.is_floating_point() or value.is_complex())
         )
         super().rebind()
-        # The runtime checks neither what overlaps nor how a DTensor is placed.
-        if self.layout.names == keys and not any(segment.shares or segment.shard for segment in self.layout.segments):
+        # The runtime does not check how a DTensor is placed.
+        if not self.layout.distributed:
             if len(self._layouts) >= self._REMEMBERED:
                 self._layouts.clear()
-            self._layouts[keys] = [self.layout, *self._layouts.get(keys, ())][: self._PER_KEYS]
+            key, _ = _ties(self.named)
+            self._layouts[key] = [*dict.fromkeys([self.layout, *self._layouts.get(key, ())])][: self._PER_KEYS]
+
+
+def _ties(named: Mapping[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
+    """The names with which of them are one object, and each object once."""
+    ids = list(map(id, named.values()))
+    objects = dict(zip(ids, named.values()))
+    if len(objects) == len(ids):
+        return tuple(named), tuple(named.values())
+    numbers = dict(zip(objects, itertools.count()))
+    return (*named, *map(numbers.__getitem__, ids)), tuple(objects.values())
 
 
 def dense(segment: Segment) -> Segment:
