@@ -1,0 +1,171 @@
+"""Runs all of an ensemble's members on one input: under vmap where that gives the same, and otherwise in turn."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from itertools import compress, repeat
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from .. import arithmetic
+from ..functional import Substitution
+from ..layout import DIRECT
+from ..operand import Listed, table_of
+from .likeness import Likeness, same
+from .members import Members, Stacks, present, unstacked
+from .rows import Rows
+
+_functorch: Any = torch._C._functorch
+_requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
+_NO_NUMBERS: list[Any] = [{}]
+# Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
+_VERDICTS = 2
+
+
+class _Unbatchable(Exception):
+    """The forward ran under vmap, and did something that vmap does not do for each member."""
+
+
+def _stacked_leaf(*leaves: Any) -> Any:
+    if isinstance(leaves[0], Tensor):
+        return torch.stack(leaves)
+    return leaves[0] if all(same(leaves[0], leaf) for leaf in leaves) else list(leaves)
+
+
+def in_turn(models: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
+    return tree_map(_stacked_leaf, *(model(*args, **kwargs) for model in models))
+
+
+class _Stack(torch.autograd.Function):
+    """What `torch.stack` gives for each weight, from views that already hold the result."""
+
+    @staticmethod
+    def forward(ctx: Any, stacks: Sequence[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.count = len(weights) // len(stacks)
+        outputs = tuple(map(Tensor.detach, stacks))
+        wanted = map(any, zip(*[iter(ctx.needs_input_grad[1:])] * ctx.count))
+        ctx.mark_non_differentiable(*compress(outputs, map(operator.not_, wanted)))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        used = present(gradients)
+        return None, *unstacked(compress(gradients, used), used, ctx.count)  # type: ignore[arg-type]
+
+
+def _require_unwritten(members: Members, versions: list[int], _: Tensor) -> None:
+    """The stacked views have version counters of their own, so autograd cannot see a write to a member."""
+    now = list(map(_version, members.weights))
+    if now != versions:
+        index, member = divmod(list(map(operator.ne, now, versions)).index(True), members.count)
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"{members.names[index]!r} of member {member} was written after the ensemble's forward."
+        )
+
+
+def _buffers(members: Members) -> Listed | None:
+    """Every member's buffers, persistent or not, unless they cannot be stacked and written back."""
+    named = [dict(model.named_buffers()) for model in members.models]
+    if any(list(each) != list(named[0]) for each in named):
+        return None
+    operand = members.listed(named[0], (each[name] for name in named[0] for each in named))
+    segments = operand.layout.segments
+    for index, segment in enumerate(segments):
+        first = segments[index - index % members.count]
+        regular = segment.access == DIRECT and segment.span == segment.count and not (segment.aliases or segment.shares)
+        if not regular or (segment.shape, segment.dtype, segment.device) != (first.shape, first.dtype, first.device):
+            return None
+    # BatchNorm does not count its own updates as writes, and another graph may hold the statistics.
+    operand.table = table_of(operand.layout, operand.objects, versioned=False)
+    return operand
+
+
+class Batched:
+    """The first member's code, run on views of all the rows. Buffers are copied, so a failed attempt leaves no mark."""
+
+    def __init__(self, members: Members, rows: Rows) -> None:
+        self.members = members
+        self.stacks = list(map(rows.stacked, members.names))
+        self.ids = torch.empty(members.count, 0, device="cpu")
+        self.verdicts: list[Likeness] = []
+        self._read_buffers()
+
+    def _read_buffers(self) -> None:
+        members = self.members
+        self.buffers = _buffers(members)
+        if self.buffers is not None:
+            self.scratch = Stacks(self.buffers.layout.segments, members.count)
+            own = (*members.weights, *self.buffers.objects)[:: members.count]
+            self.substitution = Substitution.of(members.models[0], own)
+
+    def _verdict(self) -> Likeness:
+        for verdict in self.verdicts:
+            if verdict.guard.holds():
+                return verdict
+        self.verdicts = [Likeness(self.members.models), *self.verdicts[: _VERDICTS - 1]]
+        return self.verdicts[0]
+
+    def run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.buffers is not None and not self.buffers.table.refresh():
+            self._read_buffers()
+        verdict = self._verdict()
+        if verdict.alike and self.buffers is not None:
+            try:
+                return self._vectorized(verdict, self.buffers, args, kwargs)
+            except Exception:  # if the fault is the caller's, the members raise it again
+                pass
+        outputs = in_turn(self.members.models, args, kwargs)
+        verdict.alike = False
+        return outputs
+
+    def _vectorized(self, verdict: Likeness, buffers: Listed, args: Any, kwargs: dict[str, Any]) -> Any:
+        members, stacks = self.members, self.stacks
+        if torch.is_grad_enabled() and any(map(_requires_grad, members.weights)):
+            # Function.apply would loop over the arguments in Python, for the sake of torch.func.
+            stacks = super(torch.autograd.Function, _Stack).apply(stacks, *members.weights)
+        if buffers.objects:
+            scratch, blocks = self.scratch.allocate()
+            arithmetic.COPY.run((scratch, buffers), _NO_NUMBERS)
+            stacks = [*stacks, *blocks]
+        leaves: list[Any] = []
+        structure: list[Any] = []
+
+        def forward(_: Tensor) -> tuple[Tensor, ...]:
+            tensors = list(map(_functorch._add_batch_dim, stacks, repeat(0), repeat(_functorch.current_level())))
+            leaves[:], spec = tree_flatten(self.substitution.run(tensors, self._lead, (tensors, args, kwargs), {}))
+            structure.append(spec)
+            if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
+                raise _Unbatchable
+            return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
+
+        # Batched tensors never say that they require grad, so attention would take a path that has no backward.
+        fast = torch.backends.mha.get_fastpath_enabled()
+        try:
+            torch.backends.mha.set_fastpath_enabled(False)
+            outputs = torch.vmap(forward, randomness="different")(self.ids)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+            stored = verdict.undo()
+        if stored:
+            raise _Unbatchable
+        if buffers.objects:
+            arithmetic.COPY.run((buffers, scratch), _NO_NUMBERS)
+        if differentiable := list(filter(_requires_grad, outputs)):
+            check = functools.partial(_require_unwritten, members, list(map(_version, members.weights)))
+            for output in differentiable:
+                output.register_hook(check)
+        results = iter(outputs)
+        return tree_unflatten([next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure[0])
+
+    def _lead(self, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        output = self.members.models[0](*args, **kwargs)
+        if not self.substitution.stands(tensors):
+            raise _Unbatchable
+        return output
