@@ -4,12 +4,15 @@ from .adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .adaptive import Adadelta, Adagrad, RMSprop
 from .lamb import LAMB
 from .lion import Lion
+from .mezo import MeZO
 from .muon import Muon
 from .optimizer import RuleOptimizer
+from .sam import SAM
 from .sgd import SGD
 
 __all__ = [
     "LAMB",
+    "SAM",
     "SGD",
     "Adadelta",
     "Adagrad",
@@ -17,6 +20,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Lion",
+    "MeZO",
     "Muon",
     "NAdam",
     "RAdam",

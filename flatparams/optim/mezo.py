@@ -1,0 +1,167 @@
+"""MeZO (Malladi et al., 2023): SGD from two forward passes and no backward pass."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import stored
+from ..dynamo import untraced
+from ..layout import Layout
+from ..params import FlatParams
+from ..routine import Routine
+from . import options
+from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
+from .optimizer import RuleOptimizer
+from .step import clipped
+
+# Odd, and far from every small multiple of itself, so that runs with nearby seeds share no step's noise.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def ahead(p: Tensor, kept: Tensor, *, eps: float) -> None:
+    kept.copy_(p)
+    p += eps * torch.randn_like(p)
+
+
+def behind(p: Tensor, kept: Tensor, *, eps: float) -> None:
+    p.copy_(kept - eps * torch.randn_like(p))
+
+
+def descend(
+    p: Tensor,
+    kept: Tensor,
+    *,
+    lr: float,
+    eps: float,
+    weight_decay: float,
+    max_grad_norm: float | None = None,
+    difference: float = 0.0,
+) -> None:
+    """p <- kept - lr * (difference / (2 eps) * z + weight_decay * kept)."""
+    g = difference / (2 * eps) * torch.randn_like(p)
+    g = g if max_grad_norm is None else clipped(g, max_grad_norm)
+    p.copy_(kept - lr * (g + weight_decay * kept))
+
+
+_AHEAD, _BEHIND, _DESCEND = map(Routine, (ahead, behind, descend))
+
+
+def _generators(layout: Layout) -> list[tuple[Callable[..., Tensor], Callable[..., None], tuple[Any, ...]]]:
+    """How to read and to set each generator that dropout may use."""
+    devices = {segment.device for segment in layout.segments if segment.device.type != "cpu"}
+    modules = [(torch, ()), *((torch.get_device_module(device), (device,)) for device in devices)]
+    return [(module.get_rng_state, module.set_rng_state, arguments) for module, arguments in modules]
+
+
+@untraced
+class MeZO(RuleOptimizer):
+    """Estimates the gradient as (L(p + eps z) - L(p - eps z)) / (2 eps) * z, for Gaussian noise z that is never stored.
+
+    Unlike the published loop it keeps one copy of the weights, and so undoes its perturbations exactly in any dtype.
+    It moves the parameters that require grad, or all that a FlatParams holds.
+
+    seed: with the step's count, it fixes the noise. By default it is drawn from torch's generator, once.
+    device: where to keep the copy, such as "cpu".
+
+    >>> weight = torch.ones(3, requires_grad=True)
+    >>> optimizer = fp.optim.MeZO([weight], lr=0.1, seed=0)
+    >>> for _ in range(100):
+    ...     loss = optimizer.step(lambda: weight.square().sum())
+    >>> bool(loss < 1e-4)
+    True
+    """
+
+    _moving: Moving | None = None
+    _evaluations: Evaluations | None = None
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-6,
+        eps: Any = 1e-3,
+        weight_decay: Any = 0.0,
+        *,
+        seed: int | None = None,
+        device: Any = None,
+        **common: Any,
+    ) -> None:
+        self._device, self._frozen_too = device and torch.device(device), isinstance(params, FlatParams)
+        seed = int(torch.randint((1 << 63) - 1, (), device="cpu")) if seed is None else operator.index(seed)
+        progress = {"seed": seed, "steps": 0, "format": stored.FORMAT}
+        super().__init__(params, descend, lr=lr, eps=eps, weight_decay=weight_decay, **progress, **common)
+
+    def _other_options(self) -> set[str]:
+        return {"steps", "format"}
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        stored.require_format(dict(group))
+        super()._check(group)
+        options.check_builtin(group)
+        if not 0 < group["eps"] < math.inf:
+            raise ValueError(f"Invalid eps: {group['eps']!r}. It must be finite and positive.")
+
+    def _step(self, closure: Any = None) -> Any:
+        require_closure(closure, "MeZO", "returns the loss")
+        bound = self._bind()
+        if not (self._moving and self._moving.holds(bound.parameters)):
+            self._moving = Moving(bound.parameters, bound.grouping.indices, self._frozen_too, self._device)
+        moving, first = self._moving, self.param_groups[0]
+        evaluations = self._evaluations = self._evaluations or Evaluations(self._module)
+        weights = [ema._next_weight() for ema in self._emas]
+        seed = first["seed"] + first["steps"] * _SEED_STRIDE
+        numbers = [{**group, "seed": seed} for group in self.param_groups]
+        operands = moving.parameters, moving.kept.prepare()
+        moving.parameters.clock.ticks = 3 * first["steps"]
+        layout = moving.parameters.layout
+        generators = layout.derived("generators", lambda: _generators(layout))
+        states = [(set_state, get_state(*device), device) for get_state, set_state, device in generators]
+
+        def replayed() -> Any:
+            # Set before the first run too: cuDNN seeds its RNN dropout anew only after that.
+            for set_state, state, device in states:
+                set_state(state, *device)
+            with torch.no_grad():
+                return closure()
+
+        try:
+            _AHEAD.run(operands, numbers, moving.grouping)
+            loss = evaluations.first(replayed, moving.parameters)
+            losses = [loss_value(loss)]
+            _BEHIND.run(operands, numbers, moving.grouping)
+            losses.append(loss_value(evaluations.second(replayed)))
+            if evaluations.replicas or layout.distributed:
+                losses = _over_ranks(losses, first["seed"], evaluations.replicas)
+            for value in losses:
+                require_finite(value)
+            for group in numbers:
+                group["difference"] = losses[0] - losses[1]
+            _DESCEND.run(operands, numbers, moving.grouping)
+        except BaseException:
+            moving.kept.restore()
+            raise
+        for group in self.param_groups:
+            group["steps"], group["difference"] = group["steps"] + 1, losses[0] - losses[1]
+        for ema, weight in zip(self._emas, weights):
+            ema._apply(weight)
+            ema._advance()
+        mean = losses[0] / 2 + losses[1] / 2
+        return torch.full_like(loss, mean) if isinstance(loss, Tensor) and loss.is_floating_point() else mean
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_device": self._device, "_frozen_too": self._frozen_too}
+
+
+def _over_ranks(losses: list[float], seed: int, group: Any) -> list[float]:
+    """With no backward pass to synchronize them, ranks would each follow their own batch and drift apart."""
+    rows: list[Any] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(rows, (seed, *losses), group)
+    seeds, *columns = zip(*rows)
+    if len(set(seeds)) > 1:
+        raise ValueError("The ranks' MeZO seeds differ, so they would drift apart. Give each the same seed=.")
+    return [sum(column) / len(rows) for column in columns]
