@@ -1,0 +1,137 @@
+"""Selection, pruning and merges."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+import flatparams as fp
+
+from .harness import Contest, agree, flat_of, job
+from .models import STANDARD, Setting, trainable
+
+_WEIGHTS = (1.0, 0.5, 0.75)
+_DENSITY = 0.2
+
+
+@job("kthvalue")
+def kthvalue(setting: Setting) -> Contest:
+    flat = flat_of(setting.model(), setting)
+    vector, k = flat.to_vector(), flat.numel() // 3
+    peers = {"torch.kthvalue": lambda: vector.kthvalue(k).values}
+    if setting.device != "cpu":
+        peers["torch.sort"] = lambda: vector.sort().values[k - 1]
+    return Contest(
+        lambda: flat.kthvalue(k), peers, lambda: agree([flat.kthvalue(k)], [vector.kthvalue(k).values], 0), vector.nbytes
+    )
+
+
+@job("prune_", targets=[10], models=STANDARD[::-1])
+def prune_(setting: Setting) -> Contest:
+    """Ours also restores the weights each time, since pruning what is already pruned is another job."""
+    flat, model = flat_of(setting.model(), setting), setting.model()
+    dense = flat.clone()
+    places = [
+        (module, name)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    originals, pruned = trainable(model), []
+
+    def theirs() -> None:
+        prune.global_unstructured(places, prune.L1Unstructured, amount=0.8)
+        pruned[:] = [getattr(module, name) for module, name in places]
+        for (module, name), parameter in zip(places, originals):
+            del module._parameters[f"{name}_orig"], module._buffers[f"{name}_mask"]
+            module._forward_pre_hooks.clear()
+            setattr(module, name, parameter)
+
+    def check() -> None:
+        # The two may choose differently among equal magnitudes.
+        sides = flat.to_vector(), nn.utils.parameters_to_vector(pruned)
+        agree(*([side.abs().sort().values] for side in sides), 0)
+
+    return Contest(lambda: fp.prune_(flat.copy_(dense), 0.8), {"global_unstructured": theirs}, check)
+
+
+def _family(setting: Setting, count: int) -> list[nn.Module]:
+    """A base, and fine-tunes of it."""
+    models = [setting.model() for _ in range(count + 1)]
+    for seed, model in enumerate(models[1:]):
+        flat_of(model, setting).perturb_(0.01, seed=seed)
+    return models
+
+
+def _merge(setting: Setting, method: str, peer: str) -> Contest:
+    from peft.utils import merge_utils
+
+    (base, *sources), out = _family(setting, len(_WEIGHTS)), setting.model()
+    rows, merged = list(zip(*(trainable(model) for model in (base, *sources)))), []
+    weights = torch.tensor(_WEIGHTS, device=setting.device, dtype=setting.dtype)
+    options = {} if method == "task_arithmetic" else {"density": _DENSITY}
+    combine = functools.partial(getattr(merge_utils, peer), weights=weights, **options)
+
+    @torch.no_grad()
+    def theirs() -> None:
+        merged[:] = [start + combine([tune - start for tune in tunes]) for start, *tunes in rows]
+
+    def check() -> None:
+        ours, peers = ([a.float() - b.float() for a, b in zip(side, trainable(base))] for side in (trainable(out), merged))
+        if method == "task_arithmetic":
+            agree(trainable(out), merged)
+        elif method == "ties" and setting.dtype == torch.float32:
+            # A few changes tie at a tensor's threshold, and either side may keep any of those.
+            agree(ours, peers, 0.01)
+        else:
+            # Under other random masks, or with the many ties of 16 bits, only the size of the change can agree.
+            agree(*([torch.stack(torch._foreach_norm(side)).norm()] for side in (ours, peers)), 0.05)
+
+    size = sum(tensor.nbytes for tensor in trainable(out))
+    return Contest(
+        lambda: fp.merge(sources, method, base=base, weights=_WEIGHTS, out=out, **options),
+        {f"peft {peer}": theirs},
+        check,
+        size * (1 + len(sources)) * (2 if method == "ties" else 1),
+        size,
+    )
+
+
+job("merge of 3: TIES", targets=10)(functools.partial(_merge, method="ties", peer="ties"))
+job("merge of 3: task arithmetic")(functools.partial(_merge, method="task_arithmetic", peer="task_arithmetic"))
+job("merge of 3: DARE")(functools.partial(_merge, method="dare", peer="dare_linear"))
+job("merge of 3: DARE-TIES")(functools.partial(_merge, method="dare_ties", peer="dare_ties"))
+
+
+def _slerp(a: Tensor, b: Tensor, t: float, out: Tensor) -> None:
+    x, y = a.flatten(), b.flatten()
+    cosine = x.dot(y) / (x.dot(x) * y.dot(y)).sqrt()
+    if not cosine.abs() <= 0.9995:
+        torch.lerp(a, b, t, out=out)
+    else:
+        angle = cosine.acos()
+        torch.mul(a, ((1 - t) * angle).sin() / angle.sin(), out=out).add_(b, alpha=(t * angle).sin() / angle.sin())
+
+
+@job("merge of 2: SLERP")
+def slerp(setting: Setting) -> Contest:
+    sources, out = _family(setting, 1), setting.model()
+    merged = [torch.empty_like(tensor) for tensor in trainable(out)]
+    rows = list(zip(*map(trainable, sources), merged))
+
+    @torch.no_grad()
+    def theirs() -> None:
+        for a, b, result in rows:
+            _slerp(a, b, 0.3, result)
+
+    size = sum(tensor.nbytes for tensor in merged)
+    return Contest(
+        lambda: fp.merge(sources, "slerp", t=0.3, out=out),
+        {"a loop": theirs},
+        lambda: agree(trainable(out), merged, 1e-4),
+        4 * size,
+        size,
+    )
