@@ -59,7 +59,7 @@ class Launch:
         self.shape = cuda.Shape(len(table), frame.FIRST_POINTER + len(entries), len(ready))
         needed = {item.operand for item in staged} | {item.into[0] for item in staged if item.into}
         self.needed = range(len(entries)) if "eager" in self.engines else sorted(needed)
-        self.one_gpu = self.engines == {"cuda"} and len(self.gpus) == 1 and not (staged or self.sharded or self.waits)
+        self.one_gpu = self.engines == {"cuda"} and len(self.gpus) == 1 and not (staged or self.exchange or self.waits)
 
     def run(self, call: _runtime.Call, operands: Sequence[Operand]) -> Tensor | None:
         """Returns the slots of every segment and the totals, if there are any. The call's next use overwrites them."""
