@@ -28,16 +28,18 @@ struct Host {
   std::vector<PyTypeObject*> plain_types;
   nb::handle increment_version, clear_autocast_cache, get_num_threads;
   nb::handle stale, missing, overlap;
-  nb::handle grad, table, local_tensor, is_neg, data_ptr;
+  nb::handle grad, table, local_tensor, data_ptr;
   bool forked = false;
 
+  bool trusts(PyObject* tensor) const {
+    for (PyTypeObject* type : plain_types)
+      if (Py_TYPE(tensor) == type) return true;
+    return false;
+  }
+
   bool read(PyObject* tensor, TensorView& view) const {
-    for (PyTypeObject* type : plain_types) {
-      if (Py_TYPE(tensor) != type) continue;
-      if (read_tensor(tensor, &view) == 0) return true;
-      PyErr_Clear();
-      break;
-    }
+    if (trusts(tensor) && read_tensor(tensor, &view) == 0) return true;
+    PyErr_Clear();
     return false;
   }
 

@@ -24,13 +24,19 @@ const Pass* Call::pass_of(size_t segment, size_t pass) const {
 
 void Call::run_tasks(size_t pass, size_t begin, size_t end) {
   const double* totals = reduced.data() + binding_.size_ * slots;
-  for (size_t t = begin; t < end; ++t) {
+  for (size_t i = begin; i < end; ++i) {
+    // Each pass starts with what the last one left in the cache.
+    size_t t = pass % 2 ? begin + end - 1 - i : i;
     const Binding::Task& task = binding_.tasks_[t];
     const Pass* code = pass_of(task.segment, pass);
     if (!code || (!code->cost && task.start)) continue;
     code->function(frame_.data(), record(task.segment), task.start, task.count, partials_.data() + t * slots,
                    reduced.data() + task.segment * slots, totals);
   }
+#ifdef __x86_64__
+  // Non-temporal stores are not ordered with the ones that tell other threads that this one is done.
+  __builtin_ia32_sfence();
+#endif
 }
 
 void Call::combine(size_t pass) {

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include "queue.h"
+#include "shortcut.h"
 #include "call.h"
 #include "selection.h"
 
@@ -46,11 +47,12 @@ void find_torch(nb::module_ module) {
   host.grad = PyUnicode_InternFromString("grad");
   host.table = PyUnicode_InternFromString("table");
   host.local_tensor = PyUnicode_InternFromString("_local_tensor");
-  host.is_neg = PyUnicode_InternFromString("is_neg");
   host.data_ptr = PyUnicode_InternFromString("data_ptr");
   module.attr("Stale") = host.stale = PyErr_NewException("flatparams._runtime.Stale", nullptr, nullptr);
   module.attr("Missing") = host.missing = PyErr_NewException("flatparams._runtime.Missing", nullptr, nullptr);
   module.attr("Overlap") = host.overlap = PyErr_NewException("flatparams._runtime.Overlap", nullptr, nullptr);
+  shortcut.calibrate(torch);
+  module.attr("HAS_SHORTCUT") = shortcut.usable();
   pthread_atfork(nullptr, nullptr, [] { host.forked = true; });
 }
 

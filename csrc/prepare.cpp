@@ -129,7 +129,7 @@ void Call::check_overlap(size_t op) {
   for (size_t s = 0; s < b.size_; ++s) {
     uintptr_t begin = pointer(op, s);
     if (!begin) continue;
-    const Forms::Form& form = b.forms_[op]->forms[b.entries_[op][s]];
+    const Form& form = b.forms_[op]->forms[b.entries_[op][s]];
     if (!form.bytes || form.access == kOpaque) continue;
     bool staged = b.staged_[op * b.size_ + s], twin = false;
     for (int other : b.written_) {

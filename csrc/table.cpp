@@ -1,5 +1,7 @@
 #include "table.h"
 
+#include "shortcut.h"
+
 namespace flatparams {
 namespace {
 
@@ -15,10 +17,14 @@ Forms::Forms(nb::list rows) {
     nb::tuple shape = nb::cast<nb::tuple>(row[5]), strides = nb::cast<nb::tuple>(row[6]);
     if (shape.size() != strides.size()) throw nb::value_error("one stride per dimension");
     Form form{nb::cast<uint32_t>(row[1]), nb::cast<int32_t>(row[3]), nb::cast<int32_t>(row[4]),
-              int32_t(shape.size()), uint32_t(dims.size()), Access(nb::cast<int>(row[0])), 1, 0};
+              int32_t(shape.size()), uint32_t(dims.size()), Access(nb::cast<int>(row[0])),
+              nb::cast<uint8_t>(row[2]), 0, 1, 0, 0};
     for (nb::handle size : shape) form.numel *= dims.emplace_back(nb::cast<int64_t>(size));
     for (nb::handle stride : strides) dims.push_back(nb::cast<int64_t>(stride));
-    form.bytes = form.numel * nb::cast<int64_t>(row[2]);
+    form.bytes = form.numel * form.itemsize;
+    form.reach = form.itemsize;
+    for (int d = 0; d < form.ndim; ++d)
+      form.reach += (dims[form.dims + d] - 1) * dims[form.dims + form.ndim + d] * form.itemsize;
     forms.push_back(form);
   }
 }
@@ -47,7 +53,7 @@ Table::Table(nb::object forms_, nb::tuple tensors_, bool gradients_, nb::object 
 
 std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
   if (tensor == Py_None) return 0;
-  const Forms::Form& form = forms->forms[index];
+  const Form& form = forms->forms[index];
   nb::object local;
   if (form.access == kOpaque) {
     if (!nb::cast<bool>(matches_(index, nb::handle(tensor)))) return {};
@@ -57,6 +63,12 @@ std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
     local = nb::getattr(tensor, host.local_tensor, nb::none());
     tensor = local.ptr();
   }
+  if (!host.trusts(tensor)) return {};
+  uintptr_t address = form.numel ? shortcut.locate(tensor, form, forms->dims.data() + form.dims) : 0;
+  return address ? address : examine(form, tensor);
+}
+
+std::optional<uintptr_t> Table::examine(const Form& form, PyObject* tensor) const {
   TensorView view;
   if (!host.read(tensor, view) || view.dtype != form.dtype || view.ndim != form.ndim ||
       view.device_type != form.device_type || view.device_index != form.device_index)
@@ -65,12 +77,16 @@ std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
   for (int d = 0; d < form.ndim; ++d)
     if (view.shape[d] != shape[d] || (view.strides[d] != strides[d] && shape[d] > 1 && form.numel)) return {};
   if (form.numel == 0) return kNoMemory;
-  uintptr_t data = reinterpret_cast<uintptr_t>(view.data);
-  if (data < kLowestAddress) return {};
-  // DLPack ignores the negative bit. Torch sets it on strided views, and only one of a single element is dense.
-  if (form.numel == 1 && gradients && checked(PyObject_CallMethodNoArgs(tensor, host.is_neg.ptr())).ptr() == Py_True)
-    return {};
-  return data + view.byte_offset;
+  uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
+  if (address < kLowestAddress) return {};
+  address += view.byte_offset;
+  // DLPack ignores the negative and conjugate bits, and how much memory the storage has.
+  nb::handle object(tensor);
+  if (nb::cast<bool>(object.attr("is_neg")()) || nb::cast<bool>(object.attr("is_conj")())) return {};
+  int64_t offset = nb::cast<int64_t>(object.attr("storage_offset")()) * form.itemsize;
+  if (offset + form.reach > nb::cast<int64_t>(object.attr("untyped_storage")().attr("nbytes")())) return {};
+  shortcut.vouch(tensor, form, address);
+  return address;
 }
 
 bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {

@@ -3,31 +3,10 @@
 
 #include <optional>
 
+#include "forms.h"
 #include "guard.h"
 
 namespace flatparams {
-
-enum Access : uint8_t {
-  kDirect,   // an ordinary tensor
-  kShard,    // a DTensor, whose local tensor is ordinary
-  kOpaque,   // sparse, or on a device without pointers: checked by Python, never dereferenced
-};
-
-// A layout, as far as it can be checked against a tensor.
-struct Forms {
-  struct Form {
-    uint32_t dtype;
-    int32_t device_type, device_index, ndim;
-    uint32_t dims;  // where shape and strides start in Forms::dims
-    Access access;
-    int64_t numel, bytes;
-  };
-  // Each row is (access, dtype, itemsize, device type, device index, shape, strides).
-  explicit Forms(nb::list rows);
-
-  std::vector<Form> forms;
-  std::vector<int64_t> dims;
-};
 
 // For each segment, which buffer it lies in and at what byte offset.
 struct Offsets {
@@ -62,6 +41,7 @@ class Table {
 
  private:
   std::optional<uintptr_t> locate(size_t index, PyObject* tensor) const;
+  std::optional<uintptr_t> examine(const Form& form, PyObject* tensor) const;
 
   Guard* guard_ = nullptr;
   nb::handle matches_;

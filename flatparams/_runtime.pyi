@@ -5,6 +5,7 @@ from torch import Tensor
 
 HEADER: tuple[str, ...]
 FIELDS: tuple[str, ...]
+HAS_SHORTCUT: bool  # whether this torch lets csrc/shortcut.h read tensors directly
 
 # A tensor no longer fits its layout.
 class Stale(Exception): ...

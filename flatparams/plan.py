@@ -289,7 +289,10 @@ class Plan:
         variant, place = each.branches.variants[id], each.place
         if (variant, place) not in self._kernels:
             passes = _schedule(variant.program, self.traits.ready, variant.may_alias)
-            code = [cpu.compile_pass(work, cpu.current_target()) for work in passes] if place.engine == "cpu" else []
+            code = [
+                cpu.compile_pass(work, cpu.current_target(), cpu.Stack.of(work, self.members))
+                for work in (passes if place.engine == "cpu" else ())
+            ]
             written = {store.slot.position for store in variant.program.stores}
             used = written | {
                 node.attr.position for work in passes for node in work.nodes if node.op in ("read", "single")

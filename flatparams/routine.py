@@ -83,9 +83,11 @@ class Routine:
     def _carried(self, trace: Trace, results: int) -> Any:
         source = trace.operands[self.carry or 0]
         source = source if self.stack is None else source[-1]
-        if self.carry and not results:
+        if results:
+            return [source.to(trace.operands[0].dtype)] * results
+        if self.carry:
             trace.operands[0].copy_(source)
-        return [source.to(trace.operands[0].dtype)] * results
+        return []
 
     def _trace(self, slots: tuple[Slot, ...], inert: int | None, *arguments: Any) -> Any:
         trace = Trace(slots, arguments, self._totals, self.stack is not None, on_device=True)
@@ -242,7 +244,7 @@ class Routine:
                 )
                 if place.engine != "eager":
                     listings += (
-                        [cpu.source(work, cpu.current_target())]
+                        [cpu.source(work, cpu.current_target(), cpu.Stack.of(work, plan.members))]
                         if place.engine == "cpu"
                         else cuda.sources(work, len(plan.traits.ready))
                     )

@@ -8,7 +8,7 @@ import threading
 from typing import Any, NamedTuple
 
 from . import ops, rounding
-from .cpu_source import CpuSource
+from .cpu_stacks import Stack, StackSource
 from .ir import ELEMENT, QUAD
 from .schedule import Pass
 
@@ -64,13 +64,13 @@ def _lowered(work: Pass, cpu: Target) -> Pass:
     return work.lowered(ops.COMPILED | (rounding.NATIVE_HALF if cpu.converts_half else {}))
 
 
-def source(work: Pass, cpu: Target, name: str = "kernel") -> str:
+def source(work: Pass, cpu: Target, stack: Stack) -> str:
     work = _lowered(work, cpu)
     # Noise fills a register with counters, each for four elements. A fold reads whole cache lines of a member.
-    registers = 4 if work.has("quad", "fold") and not work.has("ranked") else 1 if cpu.lanes == 16 else 2
-    if work.reductions and cpu.lanes == 16:
-        registers = max(registers, 2)
-    return CpuSource(work, cpu.lanes * registers).render(name)
+    registers = 4 if work.has("quad", "fold") and not work.has("ranked") else 2
+    if cpu.lanes == 16 and work.has("ranked"):
+        registers = 1
+    return StackSource(work, cpu.lanes * registers, stack).render("kernel")
 
 
 def _machine(cpu: Target) -> Any:
@@ -79,16 +79,16 @@ def _machine(cpu: Target) -> Any:
     )
 
 
-def _module(work: Pass, cpu: Target) -> Any:
-    module = _llvm().parse_assembly(source(work, cpu))
+def _module(work: Pass, cpu: Target, stack: Stack) -> Any:
+    module = _llvm().parse_assembly(source(work, cpu, stack))
     module.triple = _llvm().get_process_triple()
     module.verify()
     return module
 
 
-def assembly(work: Pass, cpu: Target) -> str:
+def assembly(work: Pass, cpu: Target, members: int) -> str:
     with _lock:
-        return str(_machine(cpu).emit_assembly(_module(work, cpu)))
+        return str(_machine(cpu).emit_assembly(_module(work, cpu, Stack.of(work, members))))
 
 
 class Compiled(NamedTuple):
@@ -98,9 +98,9 @@ class Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def compile_pass(work: Pass, cpu: Target) -> Compiled:
+def compile_pass(work: Pass, cpu: Target, stack: Stack) -> Compiled:
     with _lock:
-        code = _llvm().create_mcjit_compiler(_module(work, cpu), _machine(cpu))
+        code = _llvm().create_mcjit_compiler(_module(work, cpu, stack), _machine(cpu))
         code.finalize_object()
         address = code.get_function_address("kernel")
     operations = sum(

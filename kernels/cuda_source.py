@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from . import frame
 from .emitter import Emitter
-from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const, node
+from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
 from .schedule import Pass
 
 import os
@@ -243,7 +243,7 @@ class PassSource(_Source):
         total = self._do(self._wide(zero) if value.axes & ELEMENT else self.emit(zero))
         member, count = self._do("tl.full((), 0, tl.int64)"), self._members(value)
         with self._block(f"while {member} < {count}:"):
-            self.names[node("member", I64)] = member
+            self.at_member(member)
             self._say(f"{total} += {self.emit(term)}")
             self._say(f"{member} += 1")
         return total
@@ -255,7 +255,7 @@ class PassSource(_Source):
         flat = self.lanes, self.mask
         with self.scope():
             self.names = {known: name for known, name in self.names.items() if not known.axes & ELEMENT}
-            self.names[node("member", I64)] = self._do(f"tl.minimum({ranks}, {count - 1}).to(tl.int64)")
+            self.at_member(self._do(f"tl.minimum({ranks}, {count - 1}).to(tl.int64)"))
             self.lanes, self.mask = (self._do(f"{name}[:, None]") for name in flat)
             padded = f"tl.where({ranks} < {count}, {self.emit(term)}, {self.emit(const(math.inf, term.type))})"
         self.lanes, self.mask = flat

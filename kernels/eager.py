@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .ir import DTYPES, ELEMENT, F64, I64, OTHER, QUAD, Node, node, walk
+from .ir import DTYPES, ELEMENT, F64, I64, MEMBER, OTHER, QUAD, Node, node, walk
 from .schedule import Pass
 
 _CPU = torch.device("cpu")
@@ -138,7 +138,8 @@ class Segment:
 
     def _member_value(self, term: Node, member: int) -> Tensor:
         outer = self.values
-        self.values = outer | {node("member", I64): torch.tensor(member, device=_CPU)}
+        self.values = {known: tensor for known, tensor in outer.items() if not known.axes & MEMBER}
+        self.values[node("member", I64)] = torch.tensor(member, device=_CPU)
         result = self.value(term)
         self.values = outer
         return result

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from .ir import MEMBER, Node, walk
+from .ir import I64, MEMBER, Node, node, walk
 from .schedule import Pass
 
-_LOOPS = ("fold", "ranked")
+LOOPS = ("fold", "ranked")
 
 
 class Emitter:
@@ -28,7 +28,7 @@ class Emitter:
         raise NotImplementedError
 
     def emit(self, root: Node) -> str:
-        for value in walk([root], lambda value: value in self.names or value.op in _LOOPS):
+        for value in walk([root], lambda value: value in self.names or value.op in LOOPS):
             if value not in self.names:
                 self.names[value] = getattr(self, f"_{value.op}", self.arithmetic)(value)
         return self.names[root]
@@ -38,6 +38,11 @@ class Emitter:
         for value in walk(roots, self.names.__contains__):
             if not value.axes & (axes | MEMBER):
                 self.emit(value)
+
+    def at_member(self, name: str) -> None:
+        """Within the present scope, values are those of this member of the stack, also inside a loop over another."""
+        self.names = {known: its for known, its in self.names.items() if not known.axes & MEMBER}
+        self.names[node("member", I64)] = name
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -61,4 +61,4 @@ def test_gpu_kernels_have_wide_accesses_and_no_spills(name, dtype, tmp_path):
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_cpu_kernels_call_nothing(name, dtype, forced):
     for work, _ in passes_of(name, dtype):
-        assert not re.findall(r"^\s*call.*", cpu.assembly(work, cpu.target(forced)), re.MULTILINE)
+        assert not re.findall(r"^\s*call.*", cpu.assembly(work, cpu.target(forced), members=11), re.MULTILINE)

@@ -1,0 +1,68 @@
+// Reads a tensor's sizes and address straight from torch's objects: 8 ns, where DLPack takes 55.
+//
+// Nothing about those objects is assumed. Their fields are found at import, by looking for known values in tensors made
+// for the purpose, and if any is not found there is no shortcut. The fields that say what kind of tensor and memory it is
+// are never interpreted: they must equal those of a tensor that DLPack has vouched for.
+#pragma once
+
+#include "forms.h"
+
+namespace flatparams {
+
+class Shortcut {
+ public:
+  void calibrate(nb::module_ torch);
+  bool usable() const { return usable_; }
+
+  // The address of a tensor of a trusted type, if it surely fits `form`. Otherwise zero, and DLPack must decide.
+  uintptr_t locate(PyObject* tensor, const Form& form, const int64_t* shape) const {
+    if (!usable_ || form.ndim > kInlineDimensions) return 0;
+    const Word *body = body_of(tensor), *sizes = body + sizes_, *storage = storage_of(body);
+    if (!storage || sizes[kDimensions] != form.ndim) return 0;
+    Kind kind = kind_of(body, form);
+    if (!(kinds_[form.kind] == kind) && !find(kind, form)) return 0;
+    Word differs = 0;
+    for (int d = 0; d < form.ndim; ++d)
+      differs |= (sizes[kSizes + d] ^ shape[d]) | (shape[d] > 1 ? sizes[kStrides + d] ^ shape[form.ndim + d] : 0);
+    Word offset = sizes[kOffset] * form.itemsize;
+    return differs || !storage[data_] || offset + form.reach > storage[bytes_] ? 0 : storage[data_] + offset;
+  }
+
+  // Call this when DLPack has found that the tensor fits `form` and lies at `address`.
+  void vouch(PyObject* tensor, const Form& form, uintptr_t address);
+
+ private:
+  using Word = int64_t;
+  static constexpr int kInlineDimensions = 5;
+  // Words of a c10::TensorImpl, counted from its number of dimensions.
+  enum { kDimensions, kSizes, kStrides = kSizes + kInlineDimensions, kOffset = kStrides + kInlineDimensions, kNumel, kFlags, kKeys };
+
+  struct Kind {
+    // Dtype, device and flags; dispatch keys; and the storage's deleter, which marks copy-on-write memory.
+    Word flags, keys, deleter;
+    uint32_t dtype;
+    int32_t device_type, device_index;
+    bool operator==(const Kind& o) const {
+      return flags == o.flags && keys == o.keys && deleter == o.deleter && dtype == o.dtype &&
+             device_type == o.device_type && device_index == o.device_index;
+    }
+  };
+
+  const Word* body_of(PyObject* tensor) const { return reinterpret_cast<const Word* const*>(tensor)[body_]; }
+  const Word* storage_of(const Word* body) const { return reinterpret_cast<const Word*>(body[storage_]); }
+  Kind kind_of(const Word* body, const Form& form) const {
+    return {body[sizes_ + kFlags], body[sizes_ + kKeys], storage_of(body)[deleter_],
+            form.dtype,            form.device_type,     form.device_index};
+  }
+  bool find(const Kind& kind, const Form& form) const;
+  bool find_fields(nb::module_ torch);
+
+  bool usable_ = false;
+  int body_ = 0, storage_ = 0, sizes_ = 0, data_ = 0, deleter_ = 0, bytes_ = 0;  // in words
+  std::array<Kind, 256> kinds_{};
+  size_t vouched_ = 0;
+};
+
+inline Shortcut shortcut;
+
+}  // namespace flatparams
