@@ -1,0 +1,8 @@
+"""Checkpoint files of any size: open, average, merge, compare and inspect them. docs/checkpoints.md is the manual."""
+
+from .checkpoint import Checkpoint
+from .combining import Summary, average, merge
+from .formats import open
+from .reports import diff, inspect
+
+__all__ = ["Checkpoint", "Summary", "average", "diff", "inspect", "merge", "open"]

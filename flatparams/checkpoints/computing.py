@@ -1,0 +1,100 @@
+"""Runs a mean or a merge over matched tensors batch by batch, and refuses a result that a bad value has spoilt."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..operand import Given
+from ..routine import Routine
+from ..tracing.functions import total
+from . import streaming
+from .checkpoint import Form, dtype_name
+from .matching import Row
+from .streaming import Meter, Piece
+
+_ALIGNMENT = 64
+
+
+class Method(Protocol):
+    hides: bool  # whether it can give a finite result where an input is not finite
+
+    def run(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
+        """`out` has a tensor for each piece, and `inputs` has the same for each input."""
+
+
+def not_finite(x: Tensor) -> Tensor:
+    return total(x * 0)
+
+
+_NOT_FINITE = Routine(not_finite)
+
+
+def _finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(_NOT_FINITE.run((Given({str(at): tensor for at, tensor in enumerate(tensors)}),), [{}]) == 0)
+
+
+def _refuse_bad_values(name: str, out: Tensor, inputs: Sequence[Tensor], paths: Sequence[Path]) -> None:
+    """An infinity or NaN that every input has, as in an attention mask, is no fault."""
+    somewhere = torch.zeros_like(out, dtype=torch.bool)
+    for values in inputs:
+        somewhere |= values.isfinite()
+    for values, path in zip(inputs, paths):
+        if (bad := somewhere & ~values.isfinite()).any():
+            found = "NaN" if values[bad][0].isnan() else "an infinity"
+            raise ValueError(f"{path}: {name!r} holds {found} where another input is finite. Did this run diverge?")
+    if (somewhere & ~out.isfinite()).any():
+        raise ValueError(
+            f"The result for {name!r} is beyond the range of {dtype_name(out.dtype)}. Choose a wider one with --dtype."
+        )
+
+
+@dataclass
+class Computation:
+    rows: Mapping[str, Row]  # integers are copied from the last entry of each
+    forms: Mapping[str, Form]
+    ties: Mapping[str, str]
+    paths: Sequence[Path]
+    method: Method
+    meter: Meter
+    _buffer: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8, device="cpu"))
+
+    def pieces(self, names: Iterable[str]) -> Iterator[tuple[str, memoryview]]:
+        for tied, group in itertools.groupby(names, lambda name: name in self.ties and (name,)):
+            # A tied tensor is computed again under its first name, which decides its noise.
+            rows = {self.ties.get(name, name): self.rows[name] for name in group}
+            for batch in streaming.batches(rows, lambda name: self.forms[name].dtype.itemsize):
+                computed = self._compute([p for p in batch if self.forms[p.name].averaged and p.numel])
+                for name, start, stop, _ in batch:
+                    values = computed[name] if name in computed else rows[name][-1].read(start, stop)
+                    data = values.view(torch.uint8).numpy().data if len(values) else memoryview(b"")
+                    yield tied[0] if tied else name, data
+                self.meter.count(batch)
+
+    def _outputs(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        """Slices of one buffer that every batch reuses, since fresh memory costs a page fault for every 4 kB."""
+        dtypes = [self.forms[piece.name].dtype for piece in pieces]
+        sizes = [(piece.stop - piece.start) * dtype.itemsize for piece, dtype in zip(pieces, dtypes)]
+        padded = [size + -size % _ALIGNMENT for size in sizes]
+        if len(self._buffer) < sum(padded):
+            self._buffer = self._buffer.new_empty(max(sum(padded), streaming.BATCH_BYTES))
+        slots = self._buffer[: sum(padded)].split(padded)
+        return [streaming.as_real(slot[:size].view(dtype)) for slot, size, dtype in zip(slots, sizes, dtypes)]
+
+    def _compute(self, pieces: Sequence[Piece]) -> dict[str, Tensor]:
+        if not pieces:
+            return {}
+        out = self._outputs(pieces)
+        columns = zip(*(self.rows[piece.name] for piece in pieces))
+        inputs = [list(map(streaming.read, entries, pieces)) for entries in columns]
+        self.method.run(pieces, out, inputs)
+        if not _finite(out) or (self.method.hides and not all(map(_finite, inputs))):
+            for piece, result, *values in zip(pieces, out, *inputs):
+                _refuse_bad_values(piece.name, result, values, self.paths)
+        return {piece.name: result for piece, result in zip(pieces, out)}

@@ -1,0 +1,100 @@
+"""An output is written aside, synced and then renamed, so that a failure leaves what was there before."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+SCRATCH = ".flatparams-"
+_FLUSHED_BYTES = 8 << 20
+
+
+class _Flushing(io.FileIO):
+    """Has the disk write while the kernels compute, so that little is left to wait for at the end."""
+
+    _flushed = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        if hasattr(os, "posix_fadvise") and (end := self.tell()) - self._flushed >= _FLUSHED_BYTES:
+            # Linux starts to write the range's dirty pages, and does not wait for them.
+            os.posix_fadvise(self.fileno(), self._flushed, end - self._flushed, os.POSIX_FADV_DONTNEED)
+            self._flushed = end
+        return written
+
+
+def create(path: Path) -> BinaryIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return io.BufferedWriter(_Flushing(path, "x"))
+
+
+def _sync(path: Path) -> None:
+    folder = path.is_dir()
+    # Windows and some network file systems cannot sync a folder.
+    with suppress(*[OSError] * folder):
+        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _moves(new: Path, old: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder that exists keeps the files that the output does not have. An index comes after what it lists."""
+    for source in sorted(new.iterdir(), key=lambda path: ".index" in path.name):
+        target = old / source.name
+        if source.is_dir() and target.is_dir():
+            yield from _moves(source, target)
+        elif target.is_dir():
+            raise IsADirectoryError(f"{target}: it is a folder, and the output has a file of that name.")
+        else:
+            yield source, target
+
+
+def _commit(moves: list[tuple[Path, Path]], stale: Iterable[Path], old: Path) -> None:
+    targets = [target for _, target in moves]
+    stale = [path for path in stale if path not in targets]
+    if len(moves) == 1 and not stale:
+        return os.replace(*moves[0])
+    old.mkdir()
+    leaving = [path for path in (*reversed(targets), *stale) if os.path.lexists(path)]
+    moves = [(path, old / str(number)) for number, path in enumerate(leaving)] + moves
+    begun = []
+    try:
+        for move in moves:
+            begun.append(move)
+            os.replace(*move)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                os.replace(target, source)
+        raise
+
+
+@contextmanager
+def aside(out: Path, stale: Iterable[Path]) -> Iterator[Path]:
+    """Gives a path to write in place of `out`. If the block ends well, all that it wrote takes the place of `stale`."""
+    home = next(folder for folder in out.parents if folder.exists())
+    # Inside a folder that exists, since it may be a mount point or the only place that can be written.
+    inside = out.is_dir()
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=out if inside else home))
+    new = scratch / "new"
+    path = new if inside else new / out.relative_to(home)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+        for written in new.rglob("*"):
+            _sync(written)
+        _commit(list(_moves(new, scratch.parent)), stale, scratch / "old")
+    except BaseException:
+        # Old files that could not be put back stay where they are.
+        shutil.rmtree(new if any(scratch.glob("old/*")) else scratch, ignore_errors=True)
+        raise
+    shutil.rmtree(scratch)
+    _sync(scratch.parent)

@@ -1,0 +1,281 @@
+"""The `flatparams` command. It imports the formats only when there is work, and rich only to draw on a terminal."""
+
+import gc
+import json
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from . import __version__
+
+app = typer.Typer(
+    name="flatparams",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+Inputs = Annotated[
+    list[str],
+    typer.Argument(help="safetensors or torch files, Hugging Face folders or TensorFlow prefixes, in any mixture."),
+]
+Input = Annotated[str, typer.Argument(help="A file, a Hugging Face folder or a TensorFlow prefix.")]
+Out = Annotated[
+    str,
+    typer.Option(
+        "--out", "--output", "-o", metavar="PATH", help="Has the first input's format, unless its suffix names another."
+    ),
+]
+Weights = Annotated[str | None, typer.Option(metavar="1,2,7", help="One for each input. Equal by default.")]
+Last = Annotated[int | None, typer.Option(metavar="N", help="Take the N highest steps in a run's folder.")]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="NAME", help="bfloat16, float16, float32 or float64. Integers keep theirs.")
+]
+Key = Annotated[str | None, typer.Option(metavar="NAME", help="Where the weights are, in a torch file with several.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def _plain(text: object) -> str:
+    """Names come from files, so control characters are spelt out and cannot reach the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def _say(text: object, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    print(_plain(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+
+
+def _table(rows: Sequence[Sequence[object]]) -> None:
+    """The last column, a name of any length, is not padded."""
+    cells = [list(map(_plain, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for *row, last in cells:
+        _say("  ".join([*map(str.ljust, row, widths), last]))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _size(nbytes: int) -> str:
+    power = min((len(str(nbytes)) - 1) // 3, 4)
+    return f"{nbytes / 1000**power:.{min(power, 1)}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _weights(text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    listed = text.strip().strip("[]()").strip().rstrip(",;")
+    separators = r"\s*[,;]\s*|\s+"
+    if re.search(r"\d,\d", listed) and re.search(r";|\d\s+[-+.\d]", listed):
+        raise ValueError(f"--weights {text!r} may have decimal commas. Use points, as in 0.25,0.75.")
+    try:
+        return [float(number) for number in re.split(separators, listed)]
+    except ValueError:
+        raise ValueError(f"--weights takes numbers with commas between them, as in 1,2,7; got {text!r}.") from None
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _run(name: str, *args: Any, **options: Any) -> Any:
+    """Calls a function of fp.checkpoints. Bad input ends the command with one line."""
+    from . import checkpoints
+
+    if name == "inspect":
+        return checkpoints.inspect(*args, **options)
+    with _progress_bar(name) as progress:
+        return getattr(checkpoints, name)(*args, progress=progress, **options)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, ImportError, MemoryError, RecursionError) as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        named = isinstance(error, OSError) and error.filename
+        _say(f"flatparams: {f'{error.filename}: {error.strerror}.' if named else error}", err=True)  # type: ignore[union-attr]
+        raise typer.Exit(1) from None
+
+
+def _write(name: str, done: str, *args: Any, weights: str | None, **options: Any) -> None:
+    start = time.perf_counter()
+    with _one_line_errors():
+        summary = _run(name, *args, weights=_weights(weights), **options)
+    for note in summary.notes:
+        _say(f"flatparams: note: {note}", err=True)
+    inputs = _count(len(summary.inputs), "checkpoint")
+    if options["last"]:
+        inputs += f" ({summary.inputs[0].name} to {summary.inputs[-1].name})"
+    contents = f"{_count(summary.tensors, 'tensor')}, {_size(summary.nbytes)}"
+    _say(f"{done} {inputs} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        _say(f"flatparams {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Average, merge, compare and inspect checkpoints of any size. No pickled code is run.
+
+    \b
+    Examples:
+      flatparams average a.safetensors b.safetensors -o mean.safetensors
+      flatparams average runs/bert --last 5 -o bert-mean
+      flatparams merge math code --method ties --base pretrained -o merged
+      flatparams diff pretrained math
+    """
+
+
+@app.command()
+def average(
+    inputs: Inputs,
+    out: Out,
+    weights: Weights = None,
+    normalize: Annotated[bool, typer.Option(help="Divide the weights by their sum.")] = True,
+    last: Last = None,
+    dtype: Dtype = None,
+    key: Key = None,
+    force: Force = False,
+) -> None:
+    """Write the weighted mean of checkpoints.
+
+    Sums are in float64 and rounded once. Integers are copied from the last input.
+
+    \b
+    Examples:
+      flatparams average a.pt b.pt c.pt -o mean.pt --weights 1,2,7
+      flatparams average runs/bert --last 5 -o bert-mean --dtype bfloat16
+      flatparams average epoch-*.ckpt --key state_dict_ema -o mean.safetensors
+    """
+    options = {"last": last, "dtype": dtype, "key": key, "force": force}
+    _write("average", "Averaged", inputs, out, weights=weights, normalize=normalize, **options)
+
+
+@app.command()
+def merge(
+    inputs: Inputs,
+    out: Out,
+    method: Annotated[str, typer.Option(metavar="NAME", help="task_arithmetic, ties, dare, dare_ties or slerp.")],
+    base: Annotated[str | None, typer.Option(metavar="PATH", help="The model that they were tuned from.")] = None,
+    weights: Weights = None,
+    density: Annotated[float | None, typer.Option(help="The share of changes that TIES or DARE keeps.")] = None,
+    t: Annotated[float | None, typer.Option("--t", "-t", help="For SLERP: 0 is the first input, 1 the second.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For DARE. By default one is drawn and recorded.")] = None,
+    last: Last = None,
+    dtype: Dtype = None,
+    key: Key = None,
+    force: Force = False,
+) -> None:
+    """Merge fine-tunes by task arithmetic, TIES, DARE or SLERP.
+
+    \b
+    Examples:
+      flatparams merge math code --method ties --base pretrained --density 0.2 -o merged
+      flatparams merge math code --method dare --base pretrained --weights 0.6,0.4 --seed 0 -o merged
+      flatparams merge a.safetensors b.safetensors --method slerp -t 0.3 -o merged.safetensors
+    """
+    options = {"last": last, "dtype": dtype, "key": key, "force": force, "density": density, "t": t, "seed": seed}
+    _write("merge", "Merged", inputs, out, method.lower().replace("-", "_"), weights=weights, base=base, **options)
+
+
+def _figure(value: float | None, spec: str = ".4g") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def _form(tensor: dict[str, Any] | None) -> str:
+    return f"{tensor['dtype']} {tuple(tensor['shape'])}" if tensor else "missing"
+
+
+@app.command()
+def diff(a: Input, b: Input, key: Key = None, as_json: Json = False) -> None:
+    """List how far apart two checkpoints' tensors are, largest first, and their mismatches.
+
+    \b
+    Examples:
+      flatparams diff pretrained fine-tuned | head
+      flatparams diff a.pt b.safetensors --json
+    """
+    with _one_line_errors():
+        report = _run("diff", a, b, key=key)
+    if as_json:
+        return print(json.dumps(report, indent=2))
+    changed = [each for each in report["tensors"] if each["distance"] != 0]
+    _say(
+        f"{len(changed):,} of {_count(len(report['tensors']), 'tensor')} differ: "
+        f"distance {_figure(report['distance'])}, cosine {_figure(report['cosine'], '.6f')}; "
+        f"{len(report['mismatches']):,} mismatched"
+    )
+    if report["mismatches"]:
+        print()
+        _table([(a, b, "mismatch"), *((_form(m["a"]), _form(m["b"]), m["name"]) for m in report["mismatches"])])
+    if changed:
+        specs = {"distance": ".4g", "relative": ".4g", "cosine": ".6f", "max_abs": ".4g"}
+        print()
+        _table(
+            [(*specs, "tensor"), *((*(_figure(t[k], spec) for k, spec in specs.items()), t["name"]) for t in changed)]
+        )
+
+
+@app.command()
+def inspect(path: Input, key: Key = None, as_json: Json = False) -> None:
+    """List a checkpoint's format, metadata and tensors.
+
+    \b
+    Examples:
+      flatparams inspect model.safetensors
+      flatparams inspect last.ckpt --key state_dict --json
+    """
+    with _one_line_errors():
+        report = _run("inspect", path, key=key)
+    if as_json:
+        return print(json.dumps(report, indent=2))
+    where = f", weights under {report['key']!r}" if report["key"] else ""
+    contents = f"{_count(len(report['tensors']), 'tensor')}, {_count(report['numel'], 'element')}"
+    _say(f"{report['path']}: {report['format']}{where}, {contents}, {_size(report['nbytes'])}")
+    for name, value in report["metadata"].items():
+        _say(f"{name}: {value}")
+    print()
+    tensors = [
+        (t["dtype"], tuple(t["shape"]), t["name"] + (f" = {t['tied_to']}" if t["tied_to"] else ""))
+        for t in report["tensors"]
+    ]
+    _table([("dtype", "shape", "tensor"), *tensors])
+
+
+def main() -> None:
+    # Otherwise the collector walks all of torch's objects, during the work and again at exit.
+    gc.freeze()
+    # As Ctrl-C does, a scheduler's signal unwinds the stack, which removes a partial output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    app()
+
+
+if __name__ == "__main__":
+    main()
