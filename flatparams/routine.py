@@ -225,7 +225,8 @@ class Routine:
                 break
         for number, id in enumerate(ids):
             plan.resolve(number, id)
-        lines, listings = [f"{self.name}: {len(plan.lead.segments)} tensors, {plan.lead.numel} elements"], []
+        lines = [f"{self.name}: {len(plan.lead.segments)} tensors, {plan.lead.numel} elements"]
+        listings: list[str] = []
         for passes, place, _, _ in plan.compiled.values():
             count = f"{len(passes)} pass{'' if len(passes) == 1 else 'es'}"
             moved = sum(work.bytes_per_element for work in passes)

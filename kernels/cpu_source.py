@@ -264,12 +264,8 @@ class CpuSource(Builder):
         pointer = self._pointer(self.emit(value.args[0] + operand)) if value.args else self.pointers[operand]
         address = self._offset(pointer, value.type, self.position)
         if self.mask:
-            arguments = (
-                ("ptr", address),
-                ("i32", "1"),
-                (llvm_type(BOOL, self.width), self.mask),
-                (type, "zeroinitializer"),
-            )
+            mask = llvm_type(BOOL, self.width), self.mask
+            arguments = ("ptr", address), ("i32", "1"), mask, (type, "zeroinitializer")
             return self._call(type, f"masked.load.{overload(value.type, self.width)}.p0", *arguments)
         if value.args:
             self._prefetch(address, self.width * BITS[value.type] // 8)

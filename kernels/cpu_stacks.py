@@ -62,8 +62,8 @@ class StackSource(CpuSource):
             self.hoist(value.args, 0)
             later = self._do(f"icmp sgt i64 {group}, 0")
             (total,) = self._branch(later, lambda: [self._started_sum(value)], lambda: [self._empty_sum(value)])
-            _, total = self._add_members(value, total, group, GROUP)
-            self._say(f"store {type} {total}, ptr {self._in_task(sums, value.type)}, align 1")
+            total = self._add_members(value, total, group, GROUP)
+            self._say(f"store {' '.join(total)}, ptr {self._in_task(sums, value.type)}, align 1")
             return []
 
         with self._loop(0, leading, GROUP, []) as group:

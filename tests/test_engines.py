@@ -201,9 +201,8 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(on, dtype, start)
 
 @pytest.mark.parametrize("count", [1, 3, 8, 16, 20])
 def test_stacks_are_folded_and_ranked(on, count):
-    sources = vectors(
-        [(0,), (5, 7), ((2100 if count < 8 else 70) if INTERPRETED else 16500,)], torch.float32, on, count
-    )
+    longest = (2100 if count < 8 else 70) if INTERPRETED else 16500
+    sources = vectors([(0,), (5, 7), (longest,)], torch.float32, on, count)
     stacked = torch.stack([source.to_vector() for source in sources]).double()
     out = fp.average(sources, weights=range(1, count + 1))
     weights = torch.arange(1, count + 1, dtype=torch.float64, device=on)
