@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from ..dynamo import untraced
 from ..operand import Listed, Operand, Owned
-from ..routine import Routine
-from .tracked import Tracked
+from .tracked import UPDATE, Tracked, require_uncaptured
+from .tracked import ema_update as ema_update
 
 
-def ema_update(average: Tensor, current: Tensor, *, weight: float) -> None:
-    """average <- (1 - weight) * average + weight * current. Infinities stay, where lerp would make them NaN."""
-    blended = torch.where(average.isfinite(), average.lerp(current, weight), average + current)
-    average.copy_(torch.where(weight == 1, current, blended))  # type: ignore[call-overload]
-
-
-UPDATE = Routine(ema_update, carry=1, rounding="nearest")
+def _checked_decay(value: Any) -> float:
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"The decay is {value}; it must be from 0 to 1.")
+    return float(value)
 
 
 class Split(NamedTuple):
@@ -31,7 +25,7 @@ class Split(NamedTuple):
     rest: tuple[Operand, Operand] | None
 
     def update_rest(self, weight: float | None) -> None:
-        if self.rest is not None and weight is not None:
+        if self.rest is not None and weight:
             UPDATE.run(self.rest, [{"weight": weight}])
 
 
@@ -55,6 +49,8 @@ class EMA(Tracked):
     1.0
     """
 
+    __module__ = "flatparams"
+
     def __init__(
         self,
         model: Any,
@@ -64,25 +60,9 @@ class EMA(Tracked):
         every: int = 1,
         warmup: bool = False,
     ) -> None:
-        if type(every) is not int or every < 1:
-            raise ValueError(f"every={every!r} is not a positive integer.")
-        self.decay, self.every, self.warmup = decay, every, warmup
-        self.calls = 0
+        self.decay, self.warmup = decay if callable(decay) else _checked_decay(decay), warmup
         self._optimizer: Callable[[], Any] | None = None
-        if not callable(decay):
-            self._weight(1)
-        super().__init__(model, device)
-
-    @property
-    def count(self) -> int:
-        """How many updates have changed the average."""
-        return self.calls // self.every
-
-    def _weight(self, count: int) -> float:
-        decay = float(self.decay(count) if callable(self.decay) else self.decay)
-        if not 0 <= decay <= 1:
-            raise ValueError(f"The decay is {decay}; it must be from 0 to 1.")
-        return 1 - (min(decay, (1 + count) / (10 + count)) if self.warmup else decay)
+        super().__init__(model, device, every)
 
     def update(self, source: Any = None) -> None:
         """Moves the average toward the model's weights, or toward those of `source`."""
@@ -95,14 +75,16 @@ class EMA(Tracked):
         self._advance()
 
     def _next_weight(self) -> float | None:
-        """The weight of the coming update, or None if `every` skips it."""
+        """The weight of the coming update, or None if it changes nothing."""
         self._require_own_weights()
+        scheduled = callable(self.decay)
+        if scheduled or self.warmup or self.every > 1:
+            require_uncaptured("With a schedule, warmup= or every=, an EMA's decay")
         count, skipped = divmod(self.calls + 1, self.every)
-        return None if skipped else self._weight(count)
-
-    def _apply(self, weight: float | None, source: Any = None) -> None:
-        if weight is not None:
-            UPDATE.run(self._operands(source), [{"weight": weight}])
+        if skipped:
+            return None
+        decay = _checked_decay(self.decay(count) if scheduled else self.decay)  # type: ignore[operator]
+        return 1 - (min(decay, (1 + count) / (10 + count)) if self.warmup else decay) or None
 
     def _advance(self) -> None:
         self.calls += 1
@@ -119,8 +101,7 @@ class EMA(Tracked):
             ema._optimizer = weakref.ref(optimizer)
 
     def _split(self, parameters: Listed) -> Split:
-        self._refresh()
-        model = self._model
+        model = self._refresh()
         key = (self._memory, model.table, parameters.table)
         if self._cached.get("split", (None,))[0] != key:
             model.check()
@@ -140,7 +121,15 @@ class EMA(Tracked):
         return self._cached["split"][1]
 
     def _progress(self) -> dict[str, Any]:
-        return {"calls": self.calls}
+        decay = None if callable(self.decay) else float(self.decay)
+        return super()._progress() | {"decay": decay, "warmup": bool(self.warmup)}
+
+    def _checked_progress(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A function cannot be stored, so a schedule is the one given to the constructor."""
+        if state["decay"] is None and not callable(self.decay):
+            raise ValueError("This state is of an EMA whose decay is a function. Give this one that function too.")
+        decay = self.decay if callable(self.decay) else _checked_decay(state["decay"])
+        return super()._checked_progress(state) | {"decay": decay}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_optimizer": None}
