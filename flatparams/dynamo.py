@@ -21,5 +21,6 @@ def untraced(target: T) -> T:
         parts = (member.fget, member.fset) if isinstance(member, property) else (getattr(member, "__func__", member),)
         for function in filter(inspect.isfunction, parts):
             function.__dict__["_torchdynamo_disable"] = True
-            frames.set_code_exec_strategy(function.__code__, skip)
+            # A decorator's code is shared with all else that it decorates, which must stay compilable.
+            frames.set_code_exec_strategy(inspect.unwrap(function).__code__, skip)
     return target

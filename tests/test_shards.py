@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, ranks
+from stock import assert_all_near, whole
 from support import INTERPRETED, assert_near, assert_same, bag, bytecodes, give_gradients
 from torch import nn
 
@@ -27,18 +28,6 @@ def mesh(*shape, device="cpu"):
 
     shape = shape or (dist.get_world_size(),)
     return init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
-
-
-def whole(tensors):
-    tensors = tensors.state_dict() if hasattr(tensors, "state_dict") else tensors
-    return {name: getattr(value, "full_tensor", value.clone)() for name, value in tensors.items()}
-
-
-def assert_all_near(actual, expected, steps=1):
-    actual, expected = whole(actual), whole(expected)
-    assert actual.keys() == expected.keys()
-    for name in actual:
-        assert_near(actual[name], expected[name], steps=steps)
 
 
 def spread(model, place, on=None):

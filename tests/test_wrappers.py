@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from support import assert_near, assert_same, convnet, state_of
+from stock import PlainEMA, assert_all_near
+from support import assert_same, convnet, state_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,21 +36,14 @@ def train(model, optimizer, steps, between=lambda: None, after=lambda: None, set
 
 def stock(steps):
     model = DistributedDataParallel(network())
-    average = state_of(model.module)
-
-    def update():
-        for name, value in model.module.state_dict().items():
-            average[name] = average[name].lerp(value, 0.25) if value.is_floating_point() else value
-
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    train(model, optimizer, range(steps), lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1), update)
-    return model.module.state_dict(), average
+    ema, optimizer = PlainEMA(model.module, 0.75), torch.optim.AdamW(model.parameters(), lr=0.01)
+    train(model, optimizer, range(steps), lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1), ema.update)
+    return model, ema.average
 
 
 def assert_as_stock(model, ema, steps):
-    for actual, expected in zip((model.module.state_dict(), ema.weights.state_dict()), stock(steps)):
-        for name, value in expected.items():
-            assert_near(actual[name], value, steps=steps)
+    for actual, expected in zip((model, ema.weights), stock(steps)):
+        assert_all_near(actual, expected, steps)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -96,8 +90,7 @@ def test_ddp_with_gradients_that_are_packed_and_edited(bucket_view, static_graph
         flat.add_(flat.grad, alpha=-0.1)
         nn.utils.clip_grad_value_(models[1].parameters(), 0.01)
         optimizer.step()
-    for actual, expected in zip(*(model.parameters() for model in models)):
-        assert_near(actual, expected, steps=4)
+    assert_all_near(*models, steps=4)
 
 
 @on_ranks(2)

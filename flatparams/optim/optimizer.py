@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from .. import _runtime, arithmetic, wrappers
 from ..averaging.ema import EMA
 from ..dynamo import untraced
-from ..layout import Layout, Segment
+from ..layout import Layout, Segment, plain_name
 from ..modules import Contents
 from ..operand import Clock, Operand
 from ..params import FlatParams
@@ -177,14 +177,20 @@ class RuleOptimizer(torch.optim.Optimizer):
         if self._module is None:
             return
         contents = Contents(self._module)
-        for name in self._names.values():
-            if name not in contents.named:
+        # A wrapper may have renamed a parameter, with or without replacing it.
+        by_identity = {parameter: name for name, parameter in reversed(contents.named.items())}
+        by_plain_name = {plain_name(name): name for name in contents.named}
+        names = {}
+        for old, name in self._names.items():
+            found = name if name in contents.named else by_identity.get(old) or by_plain_name.get(plain_name(name))
+            if found is None:
                 raise ValueError(f"The model no longer has a parameter {name!r}. Make a new optimizer.")
-        new = {old: contents.named[name] for old, name in self._names.items() if contents.named[name] is not old}
+            names[old] = found
+        new = {old: contents.named[name] for old, name in names.items() if contents.named[name] is not old}
         for group in self.param_groups if new else ():
             group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
         self.state.update({new[old]: self.state.pop(old) for old in new if old in self.state})
-        self._names = {new.get(parameter, parameter): name for parameter, name in self._names.items()}
+        self._names = {new.get(parameter, parameter): name for parameter, name in names.items()}
         self._model_guard = contents.guard
 
     def _keep_up(self) -> None:
@@ -395,7 +401,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             EMA.fuse(self._emas, self)
 
 
-_wrapped_step = torch.optim.Optimizer.profile_hook_step(RuleOptimizer._step)
+_wrapped_step = torch.optim.Optimizer.profile_hook_step(lambda self, *closure: self._step(*closure))
 
 
 class Builtin(RuleOptimizer):
