@@ -48,13 +48,18 @@ class Segment:
         for slot, kind, value, elementwise in work.reductions:
             whole = self.value(value)
             if elementwise:
-                lanes = whole.expand(self.fields["count"])
-                whole = lanes.sum() if kind == "sum" else lanes.max() if len(lanes) else torch.tensor(-torch.inf)
+                whole = self._reduce(kind, whole.expand(self.fields["count"]))
             self.reduced[slot] = whole
             self.totals[slot] = self.reduced[slot] + (self.totals[slot] if slot < totals else 0)
         for store, result in zip(work.stores, stored):
             target = self.tensors[store.slot.position].detach()
             target.copy_(result.view(target.shape) if result.ndim else result)
+
+    def _reduce(self, kind: str, lanes: Tensor) -> Tensor:
+        if kind == "max":
+            return lanes.max() if len(lanes) else torch.tensor(-torch.inf)
+        # In float32, a count would stop being exact at 2**24.
+        return lanes.sum(dtype=None if self.device.type == "mps" else torch.float64)
 
     def value(self, root: Node) -> Tensor:
         for value in walk([root], lambda value: value in self.values or value.op in _LOOPS):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import NamedTuple
 
 from .ir import F32, F64, FLOATS, I32, I64, Node, where
@@ -17,17 +18,30 @@ class _Format(NamedTuple):
     integer: str
     mantissa: int
     bias: int
-    # ln 2 in two parts, the first so short that its product with any exponent is exact
-    ln2: tuple[float, float]
+    short: int  # a constant of this many bits has an exact product with any exponent
     exp_terms: int
     log_terms: int
     atan_terms: int
 
 
 _FORMATS = {
-    F32: _Format(I32, 23, 127, (355 / 512, math.log(2) - 355 / 512), 7, 5, 10),
-    F64: _Format(I64, 52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 13, 11, 21),
+    F32: _Format(I32, 23, 127, 9, 7, 5, 10),
+    F64: _Format(I64, 52, 1023, 32, 13, 11, 21),
 }
+
+
+# The logarithm of 2 in each base.
+_LOG_OF_TWO = {
+    math.e: Fraction("0.69314718055994530941723212145818"),
+    2: Fraction(1),
+    10: Fraction("0.30102999566398119521373889472449"),
+}
+
+
+def _log_of_two(base: float, form: _Format) -> tuple[float, float]:
+    """As a short part and the rest."""
+    high = Fraction(round(_LOG_OF_TWO[base] * 2**form.short), 2**form.short)
+    return float(high), float(_LOG_OF_TWO[base] - high)
 
 
 def polynomial(x: Node, coefficients: Iterable[float]) -> Node:
@@ -88,14 +102,15 @@ def _power_of_two(exponent: Node) -> Node:
     return ((exponent + form.bias).to(I32).to(form.integer) << form.mantissa).bits(exponent.type)
 
 
-def _exp_parts(x: Node) -> tuple[Node, Node, Node]:
-    """(q, s, t) such that exp(x) = (1 + q) * s * t. Two factors reach subnormals and infinity."""
+def _exp_parts(x: Node, base: float = math.e) -> tuple[Node, Node, Node]:
+    """(q, s, t) such that base ** x = (1 + q) * s * t. Two factors reach subnormals and infinity."""
     form = _FORMATS[x.type]
-    limit = (form.bias + form.mantissa + 3) * math.log(2)
+    high, low = _log_of_two(base, form)
+    limit = (form.bias + form.mantissa + 3) * (high + low)
     shift = 1.5 * 2.0**form.mantissa
     bounded = where(x > -limit, where(x < limit, x, limit), -limit)
-    n = bounded.apply("fma", 1 / math.log(2), shift) - shift
-    r = n.apply("fma", -form.ln2[1], n.apply("fma", -form.ln2[0], bounded))
+    n = bounded.apply("fma", 1 / (high + low), shift) - shift
+    r = (bounded - n) * math.log(2) if base == 2 else n.apply("fma", -low, n.apply("fma", -high, bounded))
     q = (r * r).apply("fma", polynomial(r, (1 / math.factorial(k) for k in range(2, form.exp_terms + 1))), r)
     half = n.apply("fma", 0.5, shift) - shift
     return where(x.isnan(), x, q), _power_of_two(half), _power_of_two(n - half)
@@ -106,13 +121,18 @@ def exp(x: Node) -> Node:
     return (q + 1) * s * t
 
 
+def exp2(x: Node) -> Node:
+    q, s, t = _exp_parts(x, 2)
+    return (q + 1) * s * t
+
+
 def expm1(x: Node) -> Node:
     q, s, t = _exp_parts(x)
     return where(x > 40, exp(x), (s * t).apply("fma", q, s * t - 1))
 
 
-def log_of_normal(x: Node, scaled_by: Node | None = None) -> Node:
-    """log(x / 2**scaled_by) for a positive, finite x that is not subnormal."""
+def log_of_normal(x: Node, scaled_by: Node | None = None, base: float = math.e) -> Node:
+    """log(x / 2**scaled_by) for a positive, finite x that is not subnormal. It is exact at the powers of 2 and 10."""
     form = _FORMATS[x.type]
     # Moves the boundary between exponents to sqrt(1/2), so that the mantissa lies around 1.
     offset = round((1 - math.sqrt(0.5)) * 2 ** (form.mantissa + 1))
@@ -122,14 +142,23 @@ def log_of_normal(x: Node, scaled_by: Node | None = None) -> Node:
         exponent = exponent - scaled_by
     mantissa = ((bits & (1 << form.mantissa) - 1) + ((form.bias << form.mantissa) - offset)).bits(x.type)
     s = (mantissa - 1) / (mantissa + 1)
-    series = s * polynomial(s * s, (2 / (2 * k + 1) for k in range(form.log_terms)))
-    return exponent.apply("fma", form.ln2[0], exponent.apply("fma", form.ln2[1], series))
+    series = s * polynomial(s * s, (2 / (2 * k + 1) / math.log(base) for k in range(form.log_terms)))
+    high, low = _log_of_two(base, form)
+    return exponent.apply("fma", high, exponent.apply("fma", low, series)) if low else exponent + series
 
 
-def log(x: Node) -> Node:
+def log(x: Node, base: float = math.e) -> Node:
     subnormal = x < 2.0 ** (1 - _FORMATS[x.type].bias)
-    regular = log_of_normal(where(subnormal, x * 2.0**64, x), where(subnormal, x.like(64), 0))
+    regular = log_of_normal(where(subnormal, x * 2.0**64, x), where(subnormal, x.like(64), 0), base)
     return where(x > 0, where(x < math.inf, regular, x), where(x.eq(0), -math.inf, x.like(math.nan)))
+
+
+def log2(x: Node) -> Node:
+    return log(x, 2)
+
+
+def log10(x: Node) -> Node:
+    return log(x, 10)
 
 
 def log1p(x: Node) -> Node:
@@ -159,7 +188,7 @@ def atan2(y: Node, x: Node) -> Node:
 
 def power(base: Node, exponent: Node) -> Node:
     """Through float64, since the logarithm's error is multiplied by the exponent."""
-    magnitude = exp(exponent.to(F64) * log(abs(base).to(F64))).to(base.type)
+    magnitude = exp2(exponent.to(F64) * log2(abs(base).to(F64))).to(base.type)
     magnitude = where(abs(base).eq(1) & ~exponent.isnan(), 1, magnitude)
     whole = rint(exponent).eq(exponent)
     odd = whole & rint(exponent * 0.5).ne(exponent * 0.5)
