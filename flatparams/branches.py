@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from .kernels import ir, schedule
 from .tracing.errors import RuleError
-from .tracing.trace import Result, Variant
+from .tracing.results import Result, merged
+from .tracing.trace import Variant
 
 _MAX_BRANCHES = 64
 _ids = itertools.count()
@@ -27,7 +28,10 @@ class Branches:
     def evaluate(self, given: Any, step: int, absent: int, site: Any, context: list[Any]) -> tuple[Any, ...]:
         """The id of the variant that these numbers select, then its scalars."""
         for function in self._functions:
-            row = function(given, step, absent, site, context)
+            try:
+                row = function(given, step, absent, site, context)
+            except (ArithmeticError, ValueError):
+                continue  # tracing raises it again, at the rule's own line
             if row is not None:
                 return row
         variant, make, lasting = self._trace(given, step, absent, site, context)
@@ -61,10 +65,7 @@ class Traits(NamedTuple):
         kinds = {(variant.returns_tuple, *(r.elementwise for r in variant.results or ())) for variant in computing}
         if len(kinds) > 1:
             raise RuleError(f"rule {name!r} returns different things in different branches. Return the same in each.")
-        results = tuple(
-            Result(same[0].elementwise, any(r.per_parameter for r in same), max((r.dtype for r in same), key=_rank))
-            for same in zip(*(variant.results or () for variant in computing))
-        )
+        results = tuple(map(merged, zip(*(variant.results or () for variant in computing))))
         return cls(
             frozenset(store.slot.position for variant in everything for store in variant.program.stores),
             any(node.op in ("normal", "uniform") for node in nodes),
@@ -74,10 +75,6 @@ class Traits(NamedTuple):
             results,
             any(variant.returns_tuple for variant in computing),
         )
-
-
-def _rank(dtype: Any) -> tuple[bool, int]:
-    return dtype.is_floating_point, dtype.itemsize
 
 
 def _ready(name: str, programs: list[ir.Program]) -> tuple[int, ...]:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import zlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
-import torch
 from torch import Tensor
 
-from . import arithmetic
+from . import loop
 from .coercion import Addressed, gather
 from .dynamo import untraced
-from .kernels.ir import NARROW
 from .layout import Layout
-from .operand import Listed, Operand, Owned
+from .operand import Operand, Owned
 from .plan import Grouping
 from .routine import Routine
 from .tracing.errors import RuleError
+from .tracing.keywords import GLOBBED
 from .tracing.values import Value
 
 if TYPE_CHECKING:
@@ -73,11 +72,14 @@ class Rule:
         self.positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty}
         self.vectors = sum(p.default is p.empty for p in self.positional)
+        self._most = math.inf if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(self.positional)
         marked = ("PerParameter" in str(parameter.annotation) for parameter in self.positional[2 : self.vectors])
         self.singles = [position for position, single in enumerate(marked, 2) if single]
         self._accepted = _RESERVED.union(self.keywords)
         self._glob_defaults = {name: value for name, value in self.keywords.items() if type(value) is dict}
         self.routine = Routine(function, skip=True)
+        # By the keywords that hold globs, since a returned value that uses one of those differs between parameters.
+        self._globbed: dict[tuple[str, ...], Routine] = {}
 
     def __repr__(self) -> str:
         return f"<rule {self.__name__}>"
@@ -87,23 +89,26 @@ class Rule:
 
     def _bind(
         self, vectors: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[tuple[Operand, ...], list[Any], Grouping | None]:
+    ) -> tuple[Routine, tuple[Operand, ...], list[Any], Grouping | None]:
         if not vectors or not isinstance(vectors[0], Addressed):
             given = type(vectors[0]).__name__ if vectors else "nothing"
             raise TypeError(
                 f"The first argument of rule {self.__name__!r} is a Vector, such as fp.flatten(model); got {given}."
             )
-        if len(vectors) < self.vectors:
-            raise TypeError(f"rule {self.__name__!r} takes {self.vectors} Vectors; got {len(vectors)}.")
+        if not self.vectors <= len(vectors) <= self._most:
+            raise TypeError(
+                f"rule {self.__name__!r} takes {self.vectors} Vectors; got {len(vectors)}. "
+                "In its definition, numbers go after `*`."
+            )
         if not self._accepted.issuperset(keywords):
             raise TypeError(f"rule {self.__name__!r} has no keyword {min(keywords.keys() - self._accepted)!r}.")
         operands = gather(vectors[0], vectors[1:])
         if not self._glob_defaults and dict not in map(type, keywords.values()):
-            return operands, [keywords], None
+            return self.routine, operands, [keywords], None
         keywords = self._glob_defaults | keywords
         globs = {name: value for name, value in keywords.items() if type(value) is dict}
         if not globs:
-            return operands, [keywords], None
+            return self.routine, operands, [keywords], None
         layout = operands[0].check()
 
         def group() -> tuple[Grouping, list[tuple[str, ...]]]:
@@ -111,18 +116,18 @@ class Rule:
             return Grouping(indices), combinations
 
         grouping, combinations = layout.derived(("globs", *((name, *value) for name, value in globs.items())), group)
-        return (
-            operands,
-            [keywords | {name: globs[name][glob] for name, glob in zip(globs, row)} for row in combinations],
-            grouping,
-        )
+        keywords[GLOBBED] = names = tuple(globs)
+        if names not in self._globbed:
+            self._globbed[names] = Routine(self.__wrapped__, skip=True)
+        numbers = [keywords | {name: globs[name][glob] for name, glob in zip(globs, row)} for row in combinations]
+        return self._globbed[names], operands, numbers, grouping
 
     def __call__(self, *vectors: Any, **keywords: Any) -> Any:
         if vectors and type(vectors[0]) is Value:
             return self.__wrapped__(*vectors, **keywords)
-        operands, numbers, grouping = self._bind(vectors, keywords)
+        routine, operands, numbers, grouping = self._bind(vectors, keywords)
         try:
-            returned = self.routine.run(operands, numbers, grouping)
+            returned = routine.run(operands, numbers, grouping)
         except RuleError as error:
             if not self.fallback or error.fusable:
                 raise
@@ -137,8 +142,9 @@ class Rule:
 
     def explain(self, *vectors: Any, **keywords: Any) -> str:
         """The passes that this call would make, the bytes that they move for each element, and the generated code."""
+        routine, operands, numbers, grouping = self._bind(vectors, keywords)
         try:
-            return self.routine.explain(*self._bind(vectors, keywords))
+            return routine.explain(operands, numbers, grouping)
         except RuleError as error:
             if not self.fallback or error.fusable:
                 raise
@@ -148,74 +154,17 @@ class Rule:
         self, name: str, tensors: Sequence[Any], given: Mapping[str, Any], clock: Any, step: int | None = None
     ) -> Any:
         """The rule's meaning on one parameter, in plain PyTorch."""
-        wide = [tensor.detach().float() if tensor.dtype in NARROW else tensor.detach() for tensor in tensors]
-        versions = [
-            tensor._version if tensor.dtype != old.dtype and not tensor.is_inference() else None
-            for tensor, old in zip(wide, tensors)
-        ]
         keywords = {key: value for key, value in given.items() if key in self.keywords}
         keywords |= {"step": step} if step is not None and "step" in self.keywords else {}
-        seed, device = given.get("seed"), wide[0].device
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None),
-        ):
-            if seed is not None:
-                generator = (
-                    torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-                )
-                generator.manual_seed(zlib.crc32(f"{seed} {step} {name}".encode()))
-            returned = self.__wrapped__(*wide, **keywords)
-        for narrow, value, version in zip(tensors, wide, versions):
-            if value.dtype != narrow.dtype and (version is None or value._version != version):
-                target = Listed({name: narrow})
-                target.clock = clock
-                arithmetic.STORE.run(
-                    (target, Listed({name: value})), [{"rounding": given.get("rounding", "stochastic")}]
-                )
-        return returned
+        with loop.seeded(given.get("seed"), f"{step} {name}", tensors[0].device):
+            body = functools.partial(self.__wrapped__, **keywords)
+            return loop.run_widened(body, name, tensors, given.get("rounding", "stochastic"), clock)
 
     def _loop(self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None) -> Any:
-        lead = operands[0].check()
-        columns = []
-        for operand in operands:
-            entries, tensors = lead.pair(operand.check()), operand.tensors()
-            columns.append([tensors[entry] for entry in entries])
-        returned = {}
-        try:
-            for index, (segment, row) in enumerate(zip(lead.segments, zip(*columns))):
-                if not segment.inert and all(tensor is not None for tensor in row):
-                    given = numbers[grouping.indices[index] if grouping else 0]
-                    before = [tensor.is_inference() or tensor._version for tensor in row]
-                    returned[index] = self.run_once(segment.name, row, given, operands[0].clock)
-                    for operand, tensor, version in zip(operands, row, before):
-                        if isinstance(operand, Owned) and version != (tensor.is_inference() or tensor._version):
-                            operand.table.touch()
-        finally:
-            torch.clear_autocast_cache()
-        sample = next(iter(returned.values()), None)
-        if sample is None:
-            return None
-        if isinstance(sample, (tuple, list)):
-            return tuple(
-                _collect(lead, {index: items[at] for index, items in returned.items()}) for at in range(len(sample))
-            )
-        return _collect(lead, returned)
+        def body(index: int, name: str, row: Sequence[Tensor]) -> Any:
+            return self.run_once(name, row, numbers[grouping.indices[index] if grouping else 0], operands[0].clock)
 
-
-def _collect(lead: Layout, values: dict[int, Any]) -> Tensor | Owned:
-    """One value from each run of a plain loop, in the form that a fused rule returns."""
-    tensors = {index: torch.as_tensor(value) for index, value in values.items()}
-    sample = next(iter(tensors.values()))
-    if all(tensor.ndim == 0 for tensor in tensors.values()):
-        return torch.stack([tensors.get(index, torch.zeros_like(sample)).to(sample.device) for index in lead.weights])
-    result = Owned.allocate(
-        lead.fresh(lambda segment: tensors.get(lead.positions[segment.name], sample).dtype), zero=True
-    )
-    for index, target in enumerate(result.tensors()):
-        if index in tensors:
-            target.copy_(tensors[index])
-    return result
+        return loop.run(body, operands)
 
 
 @overload

@@ -101,6 +101,7 @@ class Muon(Builtin):
         """Memory for the updates, with the matrices of each batch side by side, and each batch's group and view."""
         layout = bound.parameters.check()
         if self._arranged is None or self._arranged[:2] != (layout, bound.grouping):
+            layout.require_whole("Muon", "Give these parameters to another optimizer.")
             items = sorted(
                 (
                     (group, str(s.device), s.shape),

@@ -3,72 +3,77 @@
 from __future__ import annotations
 
 import builtins
-import dis
+import collections
+import contextlib
 import enum
-import functools
-import math
+import operator
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from .errors import FALLBACK, rule_error
-from .numbers import BUILTINS, MATH, Recorder
+from . import bytecode
+from .errors import FALLBACK, RuleError, rule_error
+from .functions import total
+from .numbers import Recorder
+from .standins import BUILTINS, ONCE, STAND_INS, Module
 
 _PURE_PACKAGES = ("torch", "math", "operator", "_operator", "functools", "_functools", "builtins", "flatparams")
+_NOT_HELPERS = ("torch.", "numpy.", "flatparams.tracing.", "flatparams.kernels.")
+_IMPURE_BUILTINS = ("globals", "eval", "open", "input", "__import__")
 _CONSTANTS = (int, float, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, torch.finfo)
-
-
-@functools.lru_cache(maxsize=1024)
-def _reads(code: types.CodeType, free: frozenset[str]) -> list[tuple[str, str, tuple[str, ...], int]]:
-    """(kind, name, attributes, line) of each use of a global, of a variable in `free`, or of an import."""
-    found: list[tuple[str, str, tuple[str, ...], int]] = []
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    lines = dict(dis.findlinestarts(code))
-    line = code.co_firstlineno
-    for index, instruction in enumerate(instructions):
-        operation, name = instruction.opname, instruction.argval
-        line = lines.get(instruction.offset) or line
-        if operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in free):
-            found.append(("store", name, (), line))
-        elif operation == "IMPORT_NAME":
-            found.append(("import", name, (), line))
-        elif operation == "LOAD_GLOBAL" or (operation == "LOAD_DEREF" and name in free):
-            attributes = []
-            for following in instructions[index + 1 :]:
-                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                    break
-                attributes.append(following.argval)
-            found.append(("global" if operation == "LOAD_GLOBAL" else "cell", name, tuple(attributes), line))
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            found += _reads(inner, free.intersection(inner.co_freevars))
-    return found
+_CONTAINERS = (dict, list, set, collections.deque)
 
 
 def _constant(value: object) -> bool:
     return all(map(_constant, value)) if isinstance(value, (tuple, frozenset)) else isinstance(value, _CONSTANTS)
 
 
+def _package(value: Any) -> str:
+    return (value.__name__ if isinstance(value, types.ModuleType) else value.__module__ or "").partition(".")[0]
+
+
 def _library(value: object) -> bool:
     """Whether it is a module, function or class whose results depend on its arguments alone."""
-    if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] in _PURE_PACKAGES
     if isinstance(value, types.BuiltinFunctionType) and not isinstance(value.__self__, (types.ModuleType, type(None))):
         return False
-    plain = isinstance(value, (types.FunctionType, types.BuiltinFunctionType, type))
-    return plain and (value.__module__ or "").partition(".")[0] in _PURE_PACKAGES
+    plain = isinstance(value, (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type))
+    return isinstance(value, np.ufunc) or (plain and _package(value) in _PURE_PACKAGES)
+
+
+def _stateful(value: Any) -> bool:
+    """Whether each use of it gives another result: an iterator, or a source of random numbers that is not torch's."""
+    owner = getattr(value, "__self__", value) if callable(value) else value
+    random = f"{type(owner).__module__}.".startswith(("random.", "_random.", "numpy.random."))
+    return random or hasattr(type(value), "__next__") or value is torch.manual_seed
+
+
+def _helper(value: Any) -> types.FunctionType | None:
+    """The function to trace through, if `value` is one."""
+    function = value.__wrapped__ if getattr(type(value), "is_rule", False) else value
+    traced = isinstance(function, types.FunctionType) and not f"{function.__module__}.".startswith(_NOT_HELPERS)
+    return function if traced else None
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 class Captures:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.volatile = False
         self._copies: dict[types.FunctionType, types.FunctionType] = {}
+        self._containers: dict[int, tuple[Any, types.FunctionType, bytecode.Use]] = {}
+        self._totals = False
+
+    @property
+    def volatile(self) -> bool:
+        return self.recorder.volatile
 
     def shimmed(self, function: types.FunctionType) -> types.FunctionType:
-        """A copy of `function`, and of the helpers that it calls, in which `math`, `min` and `max` take Numbers."""
+        """A copy of `function`, and of the helpers that it calls, that finds stand-ins for builtins and modules."""
         if function in self._copies:
             return self._copies[function]
         code = function.__code__
@@ -78,46 +83,88 @@ class Captures:
         copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(closure.values()))
         copy.__kwdefaults__ = function.__kwdefaults__
         self._copies[function] = copy
-        self.volatile |= not _constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
-        for kind, name, attributes, line in _reads(code, frozenset(cells)):
-            if kind == "store":
-                problem = (
-                    f"assigns to {name!r}, which lives outside it, but a fused rule runs once, not once per parameter"
-                )
-                raise rule_error(function, code.co_filename, line, problem, f"Return the value instead. {FALLBACK}")
-            if kind == "import":
-                self.volatile |= name.partition(".")[0] not in _PURE_PACKAGES
-            elif kind == "cell":
-                closure[name].cell_contents = self._watch("{}.cell_contents", (cells[name],), attributes)
+        for use in bytecode.uses(code, frozenset(cells)):
+            name = use.name
+            if use.kind == "store":
+                raise _error(function, use, f"assigns to {name!r}, which lives outside it", "Return the value instead.")
+            if use.kind == "import":
+                self.recorder.volatile |= name.partition(".")[0] not in _PURE_PACKAGES
+            elif use.kind == "cell":
+                self._watch(function, use, cells[name].cell_contents, "{}.cell_contents", cells[name])
+                closure[name].cell_contents = self._stand_in(cells[name].cell_contents)
             elif name in function.__globals__:
-                scope[name] = self._watch("{}.get({})", (function.__globals__, name), attributes)
-            elif not hasattr(builtins, name) or name in ("globals", "eval", "open", "input", "__import__"):
-                self.volatile = True
+                self._watch(function, use, function.__globals__[name], "{}.get({})", function.__globals__, name)
+                scope[name] = self._stand_in(function.__globals__[name])
+            else:
+                self.recorder.volatile |= not hasattr(builtins, name) or name in _IMPURE_BUILTINS
         return copy
 
-    def _watch(self, template: str, holders: tuple[Any, ...], attributes: tuple[str, ...]) -> Any:
-        recorder = self.recorder
-        root = eval(template.format(*(f"holders[{index}]" for index in range(len(holders)))), {"holders": holders})
-        if root is math:
-            return MATH
-        if isinstance(root, types.ModuleType) and _library(root):
-            return root
-        found = recorder.let(template, *holders)
-        for attribute in attributes:
-            if _constant(found.value) or isinstance(found.value, torch.Tensor) or not hasattr(found.value, attribute):
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return value if _package(value) == "flatparams" else Module(value, self._stand_in)
+        if helper := _helper(value):
+            defaults = (*(helper.__defaults__ or ()), *(helper.__kwdefaults__ or {}).values())
+            self.recorder.volatile |= not _constant(defaults)
+            return self.shimmed(helper)
+        return STAND_INS.get(id(value), value)
+
+    def _watch(self, function: types.FunctionType, use: bytecode.Use, root: Any, template: str, *holders: Any) -> None:
+        """Guards what `use` reaches from `root`, which `template` finds in the `holders`."""
+        path = [root]
+        for attribute in use.attributes:
+            if _constant(path[-1]) or isinstance(path[-1], torch.Tensor) or not hasattr(path[-1], attribute):
                 break
-            found = recorder.let("getattr({}, {}, None)", found, attribute)
-        value = found.value
+            path.append(getattr(path[-1], attribute))
+        value = path[-1]
+        if _stateful(value):
+            problem = f"uses {'.'.join([use.name, *use.attributes])}, which has a state of its own"
+            raise _error(function, use, problem, "Pass a number as a keyword, or use torch.rand_like and seed=.")
+        self._totals |= value is total
+        if _package(function) == "flatparams" and use.kind == "global":
+            return  # nothing rebinds this library's globals
+        if isinstance(root, types.ModuleType) and _library(root):
+            return
+        found = self.recorder.let(template, *holders)
+        for attribute in use.attributes[: len(path) - 1]:
+            found = self.recorder.let("getattr({}, {}, None)", found, attribute)
         if _constant(value):
             # In a tuple, NaN equals itself.
-            recorder.guard("type({0}) is {2} and ({0},) == ({1},)", found, value, type(value))
-            return root
-        recorder.guard("{} is {}", found, value)
-        helper = getattr(value, "__wrapped__", None) if getattr(type(value), "is_rule", False) else value
-        if isinstance(helper, types.FunctionType) and not helper.__module__.startswith(
-            ("torch.", "flatparams.tracing")
-        ):
-            copy = self.shimmed(helper)
-            return copy if value is root else root
-        self.volatile |= not _library(value)
-        return getattr(MATH, root.__name__) if value is root and getattr(root, "__self__", None) is math else root
+            self.recorder.guard("type({0}) is {2} and ({0},) == ({1},)", found, found.value, type(found.value))
+        elif _helper(value) or _library(value):
+            self.recorder.guard("{} is {}", found, value)
+            self._stand_in(value)
+        else:
+            self.recorder.volatile = True
+        for holder in path:
+            container = holder if isinstance(holder, _CONTAINERS) else getattr(holder, "__dict__", None)
+            if isinstance(container, _CONTAINERS) and not isinstance(holder, types.ModuleType):
+                self._containers.setdefault(id(container), (container, function, use))
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undoes and refuses a change to a captured list, dict or object, which would be left holding proxies."""
+        watched = [(*entry, entry[0].copy()) for entry in self._containers.values()]
+        try:
+            yield
+        finally:
+            changed = []
+            for container, function, use, saved in watched:
+                if len(saved) != len(container) or any(map(operator.is_not, _contents(saved), _contents(container))):
+                    if isinstance(container, set) and container == saved:
+                        continue  # a copy of a set may have another order
+                    changed.append((function, use, f"changes {use.name!r}, which lives outside it"))
+                    container.clear()
+                    (container.extend if hasattr(container, "extend") else container.update)(saved)
+        if changed:
+            raise _error(*changed[0], "Return the value instead.")
+
+    def refuse_loop(self, error: RuleError) -> RuleError:
+        """`error`, closed to a fallback if the rule needs the whole model at once."""
+        if self._totals and not error.fusable:
+            error.args = (error.args[0].replace(FALLBACK, "A rule with fp.total cannot fall back to a plain loop."),)
+            error.fusable = True
+        return error
+
+
+def _error(function: types.FunctionType, use: bytecode.Use, problem: str, remedy: str) -> RuleError:
+    return rule_error(function, function.__code__.co_filename, use.line, f"{problem}, {ONCE}", f"{remedy} {FALLBACK}")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import linecache
 import os
 import traceback
-from types import FunctionType
+from types import FrameType, FunctionType
 
+import numpy as np
 import torch
 
-_LIBRARIES = (os.path.dirname(__file__), os.path.dirname(torch.__file__))
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__))
 FALLBACK = "Or declare the rule with @fp.rule(fallback=True), which runs it as a plain loop."
 
 
@@ -20,20 +21,29 @@ class RuleError(Exception):
     fusable = False  # if so, running it as a plain loop would be just as wrong
 
 
-class Unfusable(Exception):
-    """Raised under the user's code with (problem, remedy); the tracer adds the place."""
+class Unfusable(BaseException):
+    """Raised under the user's code, and the tracer adds the place. A rule's `except Exception` must not hide it."""
 
-    def located(self, function: FunctionType) -> RuleError:
-        frames = [
-            (frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(self.__traceback__)
-            if not frame.f_code.co_filename.startswith(_LIBRARIES)
-        ]
-        code = function.__code__
-        return rule_error(function, *(frames[-1] if frames else (code.co_filename, code.co_firstlineno)), *self.args)
+    def __init__(self, problem: str, remedy: str, fusable: bool = False) -> None:
+        self.problem, self.remedy, self.fusable = problem, remedy, fusable
 
 
-def rule_error(function: FunctionType, file: str, line: int, problem: str, remedy: str) -> RuleError:
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def place_of(error: BaseException, function: FunctionType) -> tuple[str, int]:
+    """The file and line of the user's code that was running when `error` was raised."""
+    places = [(function.__code__.co_filename, function.__code__.co_firstlineno)]
+    places += [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
+    return places[-1]
+
+
+def rule_error(
+    function: FunctionType, file: str, line: int, problem: str, remedy: str, fusable: bool = False
+) -> RuleError:
     source = linecache.getline(file, line).strip()
     quoted = f"\n    {source}" if source else ""
-    return RuleError(f"rule {function.__name__!r} ({os.path.basename(file)}:{line}) {problem}.{quoted}\n{remedy}")
+    error = RuleError(f"rule {function.__name__!r} ({os.path.basename(file)}:{line}) {problem}.{quoted}\n{remedy}")
+    error.fusable = fusable
+    return error

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..kernels.ir import F64, Node, node
+from .errors import Unfusable
 
 ARGUMENTS = "given, step, absent, site, context"
 
@@ -16,29 +19,40 @@ ARGUMENTS = "given, step, absent, site, context"
 class Recorder:
     """Builds a function of `ARGUMENTS` that gives a kernel's scalars, or None if the numbers take another branch."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, arguments: tuple[Any, ...], as_tensor: Callable[[Number], Any]) -> None:
+        self.as_tensor = as_tensor
         self.scope: dict[str, Any] = {}
         self.locals = dict(zip(ARGUMENTS.split(", "), arguments))
         self.lines: list[str] = []
         self.scalars: dict[str, Node] = {}
+        self.origins: dict[Node, Any] = {}  # the Number or literal behind each scalar
         self.branched = False
+        self.forked = False  # whether it branched on a number that differs between parameters
+        self.volatile = False  # whether something that no guard covers could change what the rule does
         self._known: dict[str, Number] = {}
 
     def source(self, value: Any) -> str:
         if isinstance(value, Number):
+            if value.recorder is not self:
+                raise Unfusable("uses a number that an earlier call left behind", "Compute it afresh, with no cache.")
             return value.name
         if type(value) in (int, bool, str, type(None)) or (type(value) is float and math.isfinite(value)):
             return f"({value!r})"
-        name = f"constant{len(self.scope)}"
-        self.scope[name] = value
-        return name
+        self.scope[f"constant{id(value)}"] = value
+        return f"constant{id(value)}"
 
     def let(self, template: str, *values: Any) -> Number:
         expression = template.format(*map(self.source, values))
         if expression not in self._known:
             name = f"n{len(self._known)}"
-            self.locals[name] = eval(expression, self.scope, self.locals)
-            self._known[expression] = Number(self, name, self.locals[name])
+            try:
+                self.locals[name] = eval(expression, self.scope, self.locals)
+            except Exception:
+                self.volatile = True  # the rule may catch it, which is a branch with no guard
+                raise
+            number = self._known[expression] = Number(self, name, self.locals[name])
+            number.varies = any(isinstance(value, Number) and value.varies for value in values)
+            number.formula = hash((template, *map(formula_of, values)))
             self.lines.append(f"{name} = {expression}")
         return self._known[expression]
 
@@ -47,9 +61,16 @@ class Recorder:
         if line not in self.lines:
             self.lines.append(line)
 
+    def branch(self, template: str, number: Number, *values: Any) -> None:
+        """A guard that the rule's own choices depend on."""
+        self.branched = True
+        self.forked |= number.varies
+        self.guard(template, number, *values)
+
     def scalar(self, value: Any) -> Node:
-        name = self.source(value)
-        return self.scalars.setdefault(name, node("scalar", F64, attr=len(self.scalars)))
+        scalar = self.scalars.setdefault(self.source(value), node("scalar", F64, attr=len(self.scalars)))
+        self.origins[scalar] = value
+        return scalar
 
     def function(self, variant: int) -> Callable[..., tuple[Any, ...] | None]:
         body = "\n    ".join([*self.lines, f"return {variant}, {', '.join(self.scalars)}"])
@@ -59,13 +80,22 @@ class Recorder:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, (Number, int, float))
+    return isinstance(value, (Number, int, float, np.integer, np.floating))
+
+
+def formula_of(value: Any) -> Any:
+    """Equal for numbers that any two traces compute in the same way."""
+    if isinstance(value, Number):
+        return value.formula
+    return repr(value) if isinstance(value, (int, float, str)) else id(value)
 
 
 class Number:
     """Stands for a number that may differ at the next call. Not a float subclass, which C code would read unnoticed."""
 
-    __array_ufunc__ = None
+    varies = False  # whether it may differ between the parameters of one call
+    whole = False  # whether it is an int at every call
+    formula = 0
 
     def __init__(self, recorder: Recorder, name: str, value: Any) -> None:
         self.recorder, self.name, self.value = recorder, name, value
@@ -75,15 +105,19 @@ class Number:
         # Lets torch's argument parser accept it. The trace's mode handles the call.
         return NotImplemented
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(arg.item() if isinstance(arg, np.ndarray) and not arg.ndim else arg for arg in args)
+        if method != "__call__" or kwargs or ufunc.nout != 1 or not all(map(is_number, args)):
+            return NotImplemented
+        return self.recorder.let("{}(" + "{}, " * len(args) + ").item()", ufunc, *args)
+
     def __bool__(self) -> bool:
-        self.recorder.branched = True
-        self.recorder.guard("{}" if self.value else "not {}", self)
+        self.recorder.branch("{}" if self.value else "not {}", self)
         return bool(self.value)
 
     def concrete(self) -> Any:
         """The value itself. The rule is then traced again whenever it changes."""
-        self.recorder.branched = True
-        self.recorder.guard("{} == {}", self, self.value)
+        self.recorder.branch("{} == {}", self, self.value)
         return self.value
 
     def __float__(self) -> float:
@@ -104,14 +138,22 @@ class Number:
     def __repr__(self) -> str:
         return repr(self.concrete())
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(other, self), operator.mod(other, self)
+
     def item(self) -> Number:
         return self
 
     def __getattr__(self, name: str) -> Any:
         """A 0-d tensor among the keywords arrives as a Number, and still has a tensor's methods."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.recorder.locals["as_value"](self), name)
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"'Number' object has no attribute {name!r}")
+        if name.endswith("_"):
+            raise Unfusable(f"changes a keyword in place with {name}", f"Use {name[:-1]}, and keep its result.", True)
+        return getattr(self.recorder.as_tensor(self), name)
 
 
 def _operator(template: str) -> Callable[..., Any]:
@@ -121,46 +163,12 @@ def _operator(template: str) -> Callable[..., Any]:
     return method
 
 
-for _name, _symbol in {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "truediv": "/",
-    "floordiv": "//",
-    "mod": "%",
-    "pow": "**",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-}.items():
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
+for _name, _symbol in (_ARITHMETIC | _BITWISE).items():
     setattr(Number, f"__{_name}__", _operator(f"{{0}} {_symbol} {{1}}"))
     setattr(Number, f"__r{_name}__", _operator(f"{{1}} {_symbol} {{0}}"))
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     setattr(Number, f"__{_name}__", _operator(f"{{0}} {_symbol} {{1}}"))
 for _name, _template in {"neg": "-{}", "pos": "+{}", "abs": "abs({})"}.items():
     setattr(Number, f"__{_name}__", _operator(_template))
-
-
-def recorded(function: Callable[..., Any], on_tensors: str | None = None) -> Callable[..., Any]:
-    """`function`, taking Numbers without fixing their values. On a per-parameter tensor it calls that method."""
-
-    def shim(*args: Any, **kwargs: Any) -> Any:
-        number = next((arg for arg in args if isinstance(arg, Number)), None)
-        tensor = next((arg for arg in args if getattr(type(arg), "is_proxy_tensor", False)), None)
-        if tensor is not None and on_tensors and not tensor.elementwise:
-            return tensor.apply_math(on_tensors, args)
-        if number is None or kwargs or not all(map(is_number, args)):
-            return function(*args, **kwargs)
-        return number.recorder.let("{}(" + "{}, " * len(args) + ")", function, *args)
-
-    return shim
-
-
-MATH = types.SimpleNamespace(
-    **{
-        name: recorded(value, name) if callable(value) else value
-        for name, value in vars(math).items()
-        if name[0] != "_"
-    }
-)
-BUILTINS = {"min": recorded(min, "minimum"), "max": recorded(max, "maximum"), "round": recorded(round, "round")}

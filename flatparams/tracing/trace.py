@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
-import operator
+import re
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import FrameType, FunctionType
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..kernels import ir, noise
-from ..kernels.ir import ELEMENT, F32, F64, I32, I64, NARROW, STORAGE, Node, Program, Slot, Store
-from . import functions  # noqa: F401  (fills the table that `call` reads)
+from ..kernels.ir import ELEMENT, F32, F64, I32, I64, NARROW, Node, Program, Slot, Store
+from . import bytecode, functions, keywords, results
+from .accesses import Accesses, Called, refuse_discarded
 from .captures import Captures
-from .errors import FALLBACK, Unfusable, rule_error
-from .numbers import Number, Recorder
-from .values import Value, as_value, call, current, typed
+from .errors import FALLBACK, RuleError, Unfusable, place_of, rule_error
+from .keywords import EXTRA, GLOBBED, Spread, split_seed
+from .numbers import Number, Recorder, is_number
+from .results import Result
+from .standins import Mode
+from .values import Memory, Value, as_value, current, typed
+
+__all__ = ["EXTRA", "ROUNDINGS", "Site", "Spread", "Trace", "Variant", "split_seed"]
 
 ROUNDINGS = ("stochastic", "nearest")
-# A call's context is a list of these. The seed and the tick are drawn when first needed, then kept for the call.
-OPERANDS, SEED, TICK, EXTRA = range(4)
-REQUIRED = inspect.Parameter.empty
+_REQUIRED = inspect.Parameter.empty
+_PROXY_NAMES = re.compile(r"\b(Value|Number|Size)\b")
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
 
@@ -37,32 +38,6 @@ class Site(NamedTuple):
     shape: tuple[int, ...]
     device: torch.device
     members: int
-
-
-class Spread:
-    """A keyword with a value for each parameter (rows), each member of a stack (columns), or both.
-
-    The kernel reads it from memory, so it may be the result of earlier work on a GPU. The caller sees to its size.
-    """
-
-    def __init__(self, values: Tensor, members: bool) -> None:
-        self.values = values.detach().to(torch.float64).contiguous()
-        self.members = members
-        self.stride = self.values.shape[1] if len(self.values) > 1 else 0
-        self._copies = {self.values.device: self.values}
-
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = (
-                self.values.to(device, non_blocking=True) if device.type == "cuda" else self.values.cpu()
-            )
-        return self._copies[device]
-
-
-class Result(NamedTuple):
-    elementwise: bool
-    per_parameter: bool
-    dtype: torch.dtype
 
 
 class Variant(NamedTuple):
@@ -75,44 +50,6 @@ class Variant(NamedTuple):
     shaped: bool  # whether it looked at the parameter's shape
 
 
-def split_seed(seed: Any) -> tuple[int, int]:
-    high, low = divmod(operator.index(seed) % (1 << 64), 1 << 32)
-    return low, high
-
-
-def _seed(given: Mapping[str, Any], context: list[Any]) -> tuple[int, int]:
-    seed = given.get("seed")
-    if seed is None:
-        if context[SEED] is None:
-            context[SEED] = int(torch.randint((1 << 63) - 1, (), device="cpu"))
-        seed = context[SEED]
-    return split_seed(seed)
-
-
-def _tick(context: list[Any], position: int) -> int:
-    if context[TICK] is None:
-        context[TICK] = context[OPERANDS][position].clock.tick()
-    return context[TICK]
-
-
-class _Mode(TorchFunctionMode):
-    """Sees every torch call in a rule, also those on no proxy."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function.__name__
-        flat = [
-            item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, (tuple, list)) else [arg])
-        ]
-        literal = name in ("tensor", "as_tensor", "scalar_tensor") and args and isinstance(args[0], (int, float))
-        if literal or any(isinstance(item, (Value, Number)) for item in flat):
-            return call(name, *args, **kwargs)
-        if "rand" in name or name.rstrip("_") in ("normal", "uniform", "bernoulli", "multinomial"):
-            raise Unfusable(f"draws random numbers with {name}", f"Use torch.randn_like or torch.rand_like. {FALLBACK}")
-        result = function(*args, **kwargs)
-        current.trace.captures.volatile |= isinstance(result, Tensor)
-        return result
-
-
 class Trace:
     def __init__(
         self,
@@ -123,8 +60,7 @@ class Trace:
         on_device: bool,
     ) -> None:
         """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords on a GPU."""
-        self.recorder = Recorder(*arguments)
-        self.recorder.locals["as_value"] = as_value
+        self.recorder = Recorder(arguments, as_value)
         self.captures = Captures(self.recorder)
         self.on_device, self.peeked = on_device, False
         self.step: Any = None  # an optimizer's count: a Number, or a Value when it lives on the device
@@ -134,11 +70,12 @@ class Trace:
         self.absent = [bool(self.recorder.locals["absent"] >> slot.position & 1) for slot in slots]
         self.recorder.guard("absent == {}", self.recorder.locals["absent"])
         self.operands = [self._operand(slot, stack and slot is slots[-1]) for slot in slots]
-        self._initial = [operand.node for operand in self.operands]
-        self._total_ids, self._totals = totals, dict[Hashable, Node]()
-        self._draws, self._shaped, self._written, self._read_after_write = 0, False, False, False
-        self._frames: dict[Any, FrameType | None] = {}
-        self._called: list[tuple[FunctionType, dict[str, Value], dict[str, Any], Sequence[Any]]] = []
+        self.accesses = Accesses(self.operands)
+        self._total_ids, self._totals = totals, dict[tuple[Hashable, int], Node]()
+        self._draws, self._depth, self._shaped = 0, 0, False
+        self._running: CodeType | None = None
+        self._frame: FrameType | None = None
+        self._called: list[Called] = []
 
     def _operand(self, slot: Slot, stacked: bool) -> Value:
         node = ir.decode(ir.read(slot, ir.node("member", I64) if stacked else None), slot.dtype)
@@ -155,6 +92,7 @@ class Trace:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.recorder.locals.clear()  # it holds the call's operands, and its Numbers form a cycle with it
         if self._outer is None:
             del current.trace
         else:
@@ -162,47 +100,15 @@ class Trace:
 
     # Calling the rule
 
-    def keyword(self, name: str, default: Any = REQUIRED) -> Any:
+    def keyword(self, name: str, default: Any = _REQUIRED) -> Any:
         found = self.recorder.let("given.get({}, {})", name, default)
-        if found.value is REQUIRED:
+        if found.value is _REQUIRED:
             raise TypeError(f"The rule needs a value for {name!r}.")
+        found.varies = name in self.recorder.locals["given"].get(GLOBBED, ())
         return self.proxy(name, found)
 
     def proxy(self, name: str, found: Number) -> Any:
-        """What the rule sees for a value that is looked up at every call."""
-        recorder, value = self.recorder, found.value
-        if type(value) in (int, float):
-            recorder.guard("type({0}) is float or type({0}) is int", found)
-            return found
-        recorder.guard("type({}) is {}", found, type(value))
-        if value is None or isinstance(value, (bool, str, torch.dtype)):
-            recorder.branched = True
-            recorder.guard("{} == {}", found, value)
-            return value
-        if isinstance(value, (tuple, list)):
-            recorder.guard("len({}) == {}", found, len(value))
-            return tuple(self.proxy(name, recorder.let("{}[{}]", found, index)) for index in range(len(value)))
-        if isinstance(value, Spread):
-            recorder.guard("{}.members == {}", found, value.members)
-            offset = ir.field("segment") * recorder.scalar(recorder.let("{}.stride", found)).to(I64)
-            offset = offset + ir.node("member", I64) if value.members else offset
-            table = recorder.scalar(recorder.let("{}.on(site.device)", found))
-            return Value(ir.node("peek", F64, table, offset), torch.float32, False)
-        if isinstance(value, Tensor) and value.numel() == 1:
-            peek = self.on_device and value.is_cuda and value.dtype in (torch.float32, torch.float64)
-            recorder.guard(
-                "{0}.numel() == 1 and {0}.is_cuda == {1} and {0}.dtype == {2}", found, value.is_cuda, value.dtype
-            )
-            if peek:
-                self.peeked = True
-                address = recorder.scalar(recorder.let("{}.to(site.device)", found))
-                return typed(ir.node("peek", STORAGE[value.dtype][0], address, ir.const(0, I64)), value.dtype, False)
-        elif not isinstance(value, np.generic):
-            raise TypeError(
-                f"{name}={value!r:.80} is not a number, a 0-d tensor, a boolean, a string, None, a tuple of these or a "
-                "{glob: number} dict. Pass a Vector as a positional argument."
-            )
-        return self.proxy(name, recorder.let("{}.item()", found))
+        return keywords.proxy(self, name, found)
 
     def call(
         self,
@@ -213,49 +119,72 @@ class Trace:
     ) -> Any:
         """Runs `function` with `values` for its first arguments, or for `names`, and keywords for the others.
 
-        `kept` are the values that the function is expected to update, such as an optimizer's state.
+        `kept` are the values that the function is expected to update, the parameter first.
         """
         signature = _signature(function)
         bound = signature.bind_partial(**dict(zip(names, values))) if names else signature.bind_partial(*values)
         operands = {name: value for name, value in bound.arguments.items() if isinstance(value, Value)}
         for name, parameter in signature.parameters.items():
-            if name not in bound.arguments and parameter.kind is not parameter.VAR_POSITIONAL:
-                counted = name == "step" and self.step is not None
-                bound.arguments[name] = self.step if counted else self.keyword(name, parameter.default)
-        self._frames[function.__code__] = None
+            if name == "step" and self.step is not None:
+                bound.arguments[name] = self.step.as_number() if isinstance(self.step, Value) else self.step
+            elif name not in bound.arguments and parameter.kind is not parameter.VAR_POSITIONAL:
+                bound.arguments[name] = self.keyword(name, parameter.default)
+        inner = inspect.unwrap(function)
+        self._running = inner.__code__
         try:
-            with _Mode():
-                returned = self.captures.shimmed(function)(*bound.args, **bound.kwargs)
-        except Unfusable as error:
-            raise error.located(function) from None
-        frame = self._frames.pop(function.__code__)
-        if frame is not None:
-            self._called.append((function, operands, dict(frame.f_locals), kept))
+            returned = self._run(function, bound)
+        except RuleError as error:
+            raise self.captures.refuse_loop(error) from None
+        finally:
+            # A frame that stayed here would keep its callers' variables, and so a model, until the next collection.
+            frame, self._running, self._frame = self._frame, None, None
+        finals, line = (dict(frame.f_locals), frame.f_lineno) if frame else ({}, inner.__code__.co_firstlineno)
+        del frame
+        self._called.append(Called(inner, finals, line, operands, kept))
+        self.accesses.check_returned(self._called[-1], returned)
         return returned
 
-    # What the proxies report
+    def _run(self, function: FunctionType, bound: inspect.BoundArguments) -> Any:
+        shimmed = self.captures.shimmed(function)
+        try:
+            with self.captures.unchanged(), Mode():
+                return shimmed(*bound.args, **bound.kwargs)
+        except Unfusable as error:
+            raise rule_error(function, *place_of(error, function), error.problem, error.remedy, error.fusable) from None
+        except (TypeError, AttributeError) as error:
+            if not _PROXY_NAMES.search(str(error)):
+                raise
+            problem = f"gives a tensor or a keyword to code that cannot be traced ({error})"
+            remedy = f"docs/rules.md lists what fuses. {FALLBACK}"
+            raise rule_error(function, *place_of(error, function), problem, remedy) from None
 
-    def note_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        for code in [code for code, frame in self._frames.items() if frame is None]:
-            frame: FrameType | None = sys._getframe(1)
-            while frame is not None and frame.f_code is not code:
-                frame = frame.f_back
-            self._frames[code] = frame
-        for arg in (*args, *kwargs.values()) if self._written else ():
-            self._read_after_write |= any(
-                arg is each and each.node is old for each, old in zip(self.operands, self._initial)
-            )
+    # What the proxies ask
 
-    def note_write(self, target: Value, source: Value) -> None:
-        self.note_call((source,), {})
-        self._written |= any(target is operand for operand in self.operands)
+    def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        frame: FrameType | None = sys._getframe(1)
+        while self._running and self._frame is None and frame is not None:
+            self._frame, frame = frame if frame.f_code is self._running else None, frame.f_back
+        writes = self.accesses.writes
+        self._depth += 1
+        try:
+            result = functions.apply(name, args, kwargs)
+        finally:
+            self._depth -= 1
+        if self._running and not self._depth and writes == self.accesses.writes and isinstance(result, Value):
+            refuse_discarded(name)
+        return result
 
-    def measure(self, function: Callable[[tuple[int, ...]], int]) -> Number:
+    def _of_shape(self, template: str, *values: Any) -> Number:
         self._shaped = True
-        return self.recorder.let("{}(site.shape)", function)
+        number = self.recorder.let(template, *values)
+        number.varies = number.whole = True
+        return number
+
+    def measure(self, function: Callable[[tuple[int, ...]], int]) -> Any:
+        return self._of_shape("{}(site.shape)", function)
 
     def shape(self) -> tuple[Number, ...]:
-        return tuple(self.recorder.let("site.shape[{}]", dim) for dim in range(self.measure(len)))
+        return tuple(self._of_shape("site.shape[{}]", dim) for dim in range(self.measure(len)))
 
     def device(self) -> torch.device:
         return self.recorder.let("site.device").concrete()
@@ -269,18 +198,19 @@ class Trace:
         if self._draws >= noise.MAX_DRAWS:
             raise Unfusable(f"draws noise more than {noise.MAX_DRAWS} times", FALLBACK)
         if seed is None:
-            words = recorder.let("{}(given, context)", _seed)
+            words = recorder.let("{}(given, context)", keywords.seed_of)
             seed = recorder.scalar(recorder.let("{}[0]", words)), recorder.scalar(recorder.let("{}[1]", words))
         self._draws += 1
         return ir.node(kind, F32, *seed, as_value(0.0 if self.step is None else self.step).node, attr=self._draws - 1)
 
     def total(self, part: Node) -> Node:
         """Branches add to the same total when they reach `fp.total` by the same calls."""
-        place, frame = [], sys._getframe(2)
+        calls, frame = [], sys._getframe(2)
         while frame.f_back and frame.f_code.co_name != "_trace_branch":
-            place.append((frame.f_code, frame.f_lasti))
+            calls.append((frame.f_code, bytecode.following(frame)))
             frame = frame.f_back
-        key = (tuple(place), sum(known[0] == tuple(place) for known in self._totals))  # type: ignore[index]
+        place = tuple((code, following and following.offset) for code, following in calls)
+        key = (place, sum(known == place for known, _ in self._totals))
         self._totals[key] = ir.node("total", F64, part, attr=self._total_ids.setdefault(key, len(self._total_ids)))
         return self._totals[key]
 
@@ -300,78 +230,35 @@ class Trace:
         source = value.args[0] if value.op == "cast" else value
         computed = value.axes & ELEMENT and source.op != "decode"
         if self._rounding() == "stochastic" and slot.dtype in NARROW and computed:
-            tick = self.recorder.let("{}(context, {})", _tick, position) if self.step is None else self.step
+            tick = self.recorder.let("{}(context, {})", keywords.tick_of, position) if self.step is None else self.step
             bits = ir.node("rounding_bits", I32, as_value(tick).node, attr=position)
             value = ir.node("dither", F32, value, bits, attr=slot.dtype)
         if not slot.single:
-            operand.node = ir.decode(ir.encode(value, slot.dtype), slot.dtype)
+            operand.memory = Memory(ir.decode(ir.encode(value, slot.dtype), slot.dtype))
+
+    def _returned(self, returned: Any) -> list[Value]:
+        items = returned if isinstance(returned, (tuple, list)) else () if returned is None else (returned,)
+        for item in items:
+            if not (isinstance(item, Value) or is_number(item) or (torch.is_tensor(item) and item.numel() == 1)):
+                remedy = "Return tensors that the rule computes or numbers, one or a tuple of them."
+                raise self._called[-1].error(None, f"returns a {type(item).__name__}", remedy)
+        return list(map(as_value, items))
 
     def finish(self, returned: Any, skipped: bool = False) -> Variant:
         stores = []
-        for slot, operand, initial in zip(self.slots, self.operands, self._initial):
+        for slot, operand, initial in zip(self.slots, self.operands, self.accesses.initial):
             if operand.node is not initial:
                 self.settle(slot.position)
                 stores.append(Store(slot, ir.encode(operand.node, slot.dtype)))
-        updates = len(stores)
-        items = returned if isinstance(returned, (tuple, list)) else () if returned is None else (returned,)
-        results, scalars, position = [], [], len(self.slots)
-        for value in map(as_value, items):
-            self.note_call((value,), {})
-            below = ir.walk([value.node], lambda node: node.op == "total")
-            varies = any(node.op in ("reduce", "single", "field") for node in below) or not any(
-                n.op == "total" for n in below
-            )
-            results.append(Result(value.elementwise, varies, value.dtype))
-            if value.elementwise:
-                stores.append(Store(Slot(position, value.dtype), ir.encode(value.node, value.dtype)))
-                position += 1
-            else:
-                scalars.append(value.node.to(F64))
-        program = Program(tuple(stores), tuple(scalars), tuple(self._totals.values()))
-        self._refuse_lost_updates(program)
-        may_alias = updates <= 1 and not self._read_after_write
-        return Variant(
-            program, None if skipped else tuple(results), isinstance(returned, (tuple, list)), may_alias, self._shaped
-        )
-
-    def _refuse_lost_updates(self, program: Program) -> None:
-        used = set(ir.walk(program.roots))
-        for function, operands, finals, kept in self._called:
-            code = function.__code__
-            for name, operand in operands.items():
-                final = finals.get(name)
-                if final is operand or not isinstance(final, Value):
-                    continue
-                unchanged = any(
-                    operand is each and operand.node is old for each, old in zip(self.operands, self._initial)
-                )
-                expected = any(operand is each for each in kept)
-                if (expected and unchanged) or (final.node not in used and (expected or not kept)):
-                    remedy = f"Write in place: {name} -= ..., or {name}.copy_(...)."
-                    problem = f"assigns to {name!r}, which changes a local variable and not the tensor"
-                    raise self._lost(function, _line_of_assignment(function, name), problem, remedy)
-            if not program.roots and not self.recorder.branched and not any(self.absent):
+        values = self._returned(returned)
+        for position, value in enumerate((value for value in values if value.elementwise), len(self.slots)):
+            stores.append(Store(Slot(position, value.dtype), ir.encode(value.node, value.dtype)))
+        scalars = tuple(value.node.to(F64) for value in values if not value.elementwise)
+        program = Program(tuple(stores), scalars, tuple(self._totals.values()))
+        for called in self._called:
+            self.accesses.check_rebound(called, program, self.recorder.branched)
+            if not (stores or scalars or self.accesses.written or self.recorder.branched or any(self.absent)):
                 remedy = "Write in place, as in p.add_(x) or p -= x, or return a value."
-                raise self._lost(function, code.co_firstlineno, "changes nothing and returns nothing", remedy)
-
-    @staticmethod
-    def _lost(function: FunctionType, line: int, problem: str, remedy: str) -> Exception:
-        error = rule_error(function, function.__code__.co_filename, line, problem, remedy)
-        error.fusable = True
-        return error
-
-
-def _stored_names(instruction: dis.Instruction) -> tuple[Any, ...]:
-    # From Python 3.13 one instruction may store a variable and load the next.
-    return instruction.argval[:1] if isinstance(instruction.argval, tuple) else (instruction.argval,)
-
-
-def _line_of_assignment(function: FunctionType, name: str) -> int:
-    code = function.__code__
-    offsets = [
-        instruction.offset
-        for instruction in dis.get_instructions(code)
-        if instruction.opname.startswith("STORE_") and name in _stored_names(instruction)
-    ]
-    lines = [line for start, end, line in code.co_lines() if line and offsets and start <= offsets[-1] < end]
-    return lines[0] if lines else code.co_firstlineno
+                raise called.error(None, "changes nothing and returns nothing", remedy)
+        described = None if skipped else tuple(results.describe(value, self.recorder) for value in values)
+        return Variant(program, described, isinstance(returned, (tuple, list)), self.accesses.may_alias, self._shaped)

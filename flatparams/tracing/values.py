@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 # Literals that are compiled in. Any other is a kernel argument, so that changing it needs no new kernel.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, math.inf, -math.inf)
-# The torch functions that fuse, by name; functions.py fills it.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 class _Current(threading.local):
@@ -33,37 +31,73 @@ class _Current(threading.local):
 current = _Current()
 
 
+class Memory:
+    """What a tensor and its views share."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
 class Value:
-    is_proxy_tensor = True
+    memory: Memory
+    elementwise: bool  # if not, it is 0-d: one value for the parameter, or for the whole model
+    flat = False  # whether it has been flattened to 1-D
+    number = False  # whether it stands for a Python number, which an operator such as += does not change in place
+
     __array_ufunc__ = None
     __hash__ = object.__hash__
-    requires_grad = is_sparse = False
+    is_sparse = False
 
     def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool) -> None:
-        self.node, self.dtype = node, dtype
-        self.elementwise = elementwise  # if not, it is 0-d: one value for the parameter, or for the whole model
+        self.memory, self.dtype, self.elementwise = Memory(node), dtype, elementwise
         self.stored = dtype  # for an operand, its dtype before 16-bit values are widened
+
+    @property
+    def node(self) -> Node:
+        return self.memory.node
+
+    def alias(self, flat: bool | None = None) -> Value:
+        """Another tensor over the same memory."""
+        view = object.__new__(Value)
+        vars(view).update(vars(self), flat=self.flat if flat is None else flat)
+        return view
+
+    def as_number(self) -> Value:
+        number = Value(self.node, self.dtype, False)
+        number.number = True
+        return number
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call(function.__name__, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not (hasattr(Tensor, name) or name in FUNCTIONS):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        if name.startswith("__"):
+            raise AttributeError(name)
         if name == "grad":
-            raise Unfusable("reads .grad", "Pass flat.grad as another argument.")
-        if name in ("ndim", "shape", "device"):
-            return call(name, self)
-        return functools.partial(call, name, self) if callable(getattr(Tensor, name, call)) else call(name, self)
+            raise Unfusable("reads .grad", "Pass flat.grad as another argument.", fusable=True)
+        if name == "requires_grad" or not hasattr(Tensor, name):
+            remedy = "Check the spelling, or choose parameters outside the rule, with select() or a glob."
+            raise Unfusable(f"reads .{name}, which a rule's tensors lack", remedy, fusable=True)
+        return functools.partial(call, name, self) if callable(getattr(Tensor, name)) else call(name, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("memory", "dtype", "elementwise", "stored", "flat", "number", "data"):
+            raise Unfusable(f"sets .{name}, which a rule's tensors lack", "Set it outside the rule.", fusable=True)
+        object.__setattr__(self, name, value)
 
     @property
     def data(self) -> Value:
-        return self
+        return self.alias()
 
     @data.setter
     def data(self, source: Any) -> None:
-        self.assign(source)
+        source = as_value(source)
+        if (source.dtype, source.elementwise, source.flat) != (self.dtype, self.elementwise, self.flat):
+            raise Unfusable("assigns .data of another dtype or shape", "Write in place, with copy_().", fusable=True)
+        if source.memory is not self.memory:
+            current.trace.accesses.rebind(self)
+            self.memory = source.memory
 
     def assign(self, source: Any) -> Value:
         """What an in-place operation does with its result."""
@@ -76,13 +110,10 @@ class Value:
             raise Unfusable(
                 f"writes floating-point values into a {self.dtype} tensor", "Convert that tensor to float first."
             )
-        current.trace.note_write(self, source)
-        self.node = source.node if OTHER in (source.node.type, self.node.type) else source.node.to(self.node.type)
+        current.trace.accesses.write(self)
+        moved = OTHER in (source.node.type, self.node.type)
+        self.memory.node = source.node if moved else typed(source.node, self.dtype, self.elementwise).node
         return self
-
-    def apply_math(self, name: str, args: tuple[Any, ...]) -> Value:
-        """`math.sqrt`, `min` and the like, on per-parameter values."""
-        return functools.reduce(functools.partial(call, name), args) if len(args) > 2 else call(name, *args)
 
     def __bool__(self) -> bool:
         differs = "from element to element" if self.elementwise else "from parameter to parameter, inside the kernel"
@@ -91,13 +122,13 @@ class Value:
             f"Choose with torch.where(condition, a, b) instead. {FALLBACK}",
         )
 
-    def __float__(self) -> float:
+    def __float__(self, *_: Any, **__: Any) -> NoReturn:
         raise Unfusable(
-            "turns a tensor into a Python number, which would stop the kernel",
+            "takes a tensor's value out of torch, which would stop the kernel",
             f"Keep it a tensor: use torch's functions on it, and return it if you need it. {FALLBACK}",
         )
 
-    __int__ = __index__ = __float__
+    __int__ = __index__ = __array__ = __format__ = __float__
 
     def __len__(self) -> int:
         return int(self.shape[0])
@@ -110,57 +141,34 @@ class Value:
             member = ir.const(0, I64) if index == 0 else ir.node("members", I64) - 1
             return Value(ir.substitute([self.node], {ir.node("member", I64): member})[0], self.dtype, self.elementwise)
         if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
-            return self
+            return self.alias()
         raise Unfusable("indexes a tensor", f"Choose with torch.where(mask, a, b) instead. {FALLBACK}")
 
     def __setitem__(self, index: Any, source: Any) -> None:
         if isinstance(index, Value) and index.dtype == torch.bool and not as_value(source).elementwise:
-            self.assign(call("masked_fill", self, index, source))
+            call("masked_fill_", self, index, source)
         else:
-            self[index].assign(source)
+            call("copy_", self[index], source)
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Applies the torch function or method of that name, in place if the name or `out=` says so."""
-    name = name.removeprefix("linalg_").removeprefix("special_")
-    if name.startswith("__"):
-        return getattr(as_value(args[0]), name)(*args[1:], **kwargs)
-    target = kwargs.pop("out", None)
-    if "input" in kwargs and not args:
-        args = (kwargs.pop("input"),)
-    if name.endswith("_") and name not in FUNCTIONS:
-        name, target = name[:-1], args[0]
-    if name not in FUNCTIONS:
-        raise Unfusable(f"uses {name}, which does not fuse", f"docs/rules.md lists what does. {FALLBACK}")
-    if target is not None and not isinstance(target, Value):
-        raise Unfusable("writes into a tensor from outside the rule", "Return the value instead.")
-    current.trace.note_call(args, kwargs)
-    try:
-        result = FUNCTIONS[name](*args, **kwargs)
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise
-        raise Unfusable(f"calls {name} with arguments that do not fuse ({error})", FALLBACK) from None
-    return result if target is None else target.assign(result)
+    """Applies the torch function or method of that name."""
+    return current.trace.apply(name, args, kwargs)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    return lambda self, *other: call(name, *other, self) if reflected else call(name, self, *other)
+    def method(self: Value, *others: Any) -> Any:
+        sources = (*others, self) if reflected else (self, *others)
+        result = call(name.removesuffix("_") if self.number else name, *sources)
+        numbers = self.number and all(as_value(other).number for other in others)
+        return result.as_number() if numbers else result
+
+    return method
 
 
-for _method, _name in {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "truediv": "div",
-    "pow": "pow",
-    "matmul": "matmul",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-}.items():
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow", "matmul": "matmul"}
+_ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder"}
+for _method, _name in (_ARITHMETIC | {name: f"bitwise_{name}" for name in ("and", "or", "xor")}).items():
     setattr(Value, f"__{_method}__", _operator(_name))
     setattr(Value, f"__r{_method}__", _operator(_name, reflected=True))
     setattr(Value, f"__i{_method}__", _operator(_name + "_"))
@@ -168,39 +176,54 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs"):
     setattr(Value, f"__{_name}__", _operator(_name))
 for _method, _name in {"invert": "bitwise_not", "pos": "positive"}.items():
     setattr(Value, f"__{_method}__", _operator(_name))
+# As a method, `where` takes the tensor before the condition.
+setattr(Value, "where", lambda self, condition, other: call("where", condition, self, other))  # noqa: B010
 
 
 def as_value(source: Any) -> Value:
-    """A number becomes a 0-d Value."""
+    """Reads a Value. A number becomes a 0-d one."""
+    trace = current.trace
     if isinstance(source, Value):
+        trace.accesses.read(source)
         return source
     if isinstance(source, Tensor):
         if source.numel() != 1:
             raise Unfusable(
-                "uses a tensor from outside the rule", "Pass it in as a Vector, with one tensor per parameter."
+                "uses a tensor that does not come from its arguments",
+                f"Pass it in as a Vector, with one tensor per parameter. {FALLBACK}",
             )
-        current.trace.captures.volatile = True
+        trace.recorder.volatile = True
     if isinstance(source, (Tensor, np.generic)):
         source = source.item()
     concrete = source.value if isinstance(source, Number) else source
     if not isinstance(concrete, (int, float)):
         raise Unfusable(
-            f"computes with {concrete!r}, which is not a real number or a tensor", "Check the call's arguments."
+            f"computes with a {type(concrete).__name__}, which is not a real number or a tensor",
+            "Check the call's arguments.",
         )
-    if source is concrete and (source in _COMPILED_IN or source != source):
-        node = ir.const(source, F64)
-    else:
-        node = current.trace.recorder.scalar(source)
+    compiled = source is concrete and (source in _COMPILED_IN or source != source)
+    node = ir.const(source, F64) if compiled else trace.recorder.scalar(source)
     if isinstance(concrete, bool):
-        return Value(node.to(ir.BOOL), torch.bool, False)
-    if source is concrete and isinstance(source, int):
-        return Value(ir.const(source, I64) if node.op == "const" else node.to(I64), torch.int64, False)
-    return Value(node, torch.float32, False)
+        return Value(node.to(ir.BOOL), torch.bool, False).as_number()
+    # A keyword counts as a float even when it is an int, so that going from 1 to 0.5 needs no new kernel.
+    if isinstance(concrete, int) and (source is concrete or source.whole):
+        return Value(ir.const(source, I64) if compiled else node.to(I64), torch.int64, False).as_number()
+    return Value(node, torch.float32, False).as_number()
+
+
+def _computed_in(dtype: torch.dtype, elementwise: bool) -> str:
+    return F64 if dtype.is_floating_point and not elementwise else STORAGE[dtype][1]
 
 
 def typed(node: Node, dtype: torch.dtype, elementwise: bool) -> Value:
-    """0-d floating values are computed in float64 whatever their dtype, and 16-bit ones in float32."""
-    return Value(node.to(F64 if dtype.is_floating_point and not elementwise else STORAGE[dtype][1]), dtype, elementwise)
+    """`node` as a tensor of `dtype`. 0-d floats keep float64's precision, unless they are 16-bit."""
+    if dtype in NARROW:
+        node = ir.decode(ir.encode(node, dtype), dtype)
+    return Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else dtype != torch.bool
 
 
 def promote(*sources: Any, floating: bool = False) -> list[Value]:
@@ -212,11 +235,10 @@ def promote(*sources: Any, floating: bool = False) -> list[Value]:
                 f"has dtype {value.dtype}; arithmetic takes float16, bfloat16, float32 and float64"
             )
     elementwise = any(value.elementwise for value in values)
-    dtype = functools.reduce(torch.promote_types, (value.dtype for value in values if value.elementwise == elementwise))
-    if not dtype.is_floating_point:
-        dtype = functools.reduce(
-            torch.promote_types, (value.dtype for value in values), torch.float32 if floating else dtype
-        )
-        if dtype.is_floating_point:
-            dtype = torch.promote_types(dtype, current.trace.widest)
-    return [typed(value.node, torch.float32 if dtype in NARROW else dtype, elementwise) for value in values]
+    deciding = [v for v in values if v.elementwise == elementwise and not v.number] or values
+    dtype = functools.reduce(torch.promote_types, (value.dtype for value in deciding))
+    everything = [value.dtype for value in values] + [torch.float32] * floating
+    if max(map(_kind, everything)) > _kind(dtype):
+        dtype = functools.reduce(torch.promote_types, everything)
+        dtype = torch.promote_types(dtype, current.trace.widest) if dtype.is_floating_point else dtype
+    return [Value(value.node.to(_computed_in(dtype, elementwise)), dtype, elementwise) for value in values]

@@ -1,0 +1,91 @@
+"""What a rule reads and writes: whether its operands may be one Vector, and whether it loses an update."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..kernels import ir
+from . import bytecode
+from .errors import RuleError, Unfusable, is_users, rule_error
+from .values import Value
+
+
+class Called(NamedTuple):
+    """A function that has run."""
+
+    function: Any
+    finals: Mapping[str, Any]  # its variables when it returned
+    last_line: int
+    operands: Mapping[str, Value]
+    kept: Sequence[Value]  # those that it is expected to update, such as an optimizer's state
+
+    def error(self, line: int | None, problem: str, remedy: str) -> RuleError:
+        """By default at the line that it returned from."""
+        file = self.function.__code__.co_filename
+        return rule_error(self.function, file, line or self.last_line, problem, remedy, fusable=True)
+
+
+class Accesses:
+    def __init__(self, operands: Sequence[Value]) -> None:
+        self.operands = operands
+        self.initial = [operand.node for operand in operands]
+        self.writes = 0
+        self._positions = {operand.memory: position for position, operand in enumerate(operands)}
+        self.written: set[int] = set()
+        self._read_after_write = False
+
+    def read(self, value: Value) -> None:
+        if self.written and value.memory in self._positions:
+            self._read_after_write |= self._positions[value.memory] not in self.written
+
+    def write(self, value: Value) -> None:
+        self.writes += 1
+        if value.memory in self._positions:
+            self.written.add(self._positions[value.memory])
+
+    def rebind(self, value: Value) -> None:
+        """Notes an assignment to `value.data`."""
+        self.written.update(position for position, operand in enumerate(self.operands) if operand is value)
+
+    @property
+    def may_alias(self) -> bool:
+        """Whether the program is right even if an operand that it reads is the one that it writes."""
+        return len(self.written) <= 1 and not self._read_after_write
+
+    def _changed(self, value: Value) -> bool:
+        return not any(value is each and each.node is old for each, old in zip(self.operands, self.initial))
+
+    def check_returned(self, called: Called, returned: Any) -> None:
+        """An optimizer drops what its rule returns, so that must not be the new weights."""
+        for item in returned if isinstance(returned, (tuple, list)) else [returned]:
+            if called.kept and isinstance(item, Value) and item.elementwise and not self._changed(called.kept[0]):
+                remedy = "Write in place, as in p -= lr * g."
+                raise called.error(None, "returns a tensor, which an optimizer does not use", remedy)
+
+    def check_rebound(self, called: Called, program: ir.Program, branched: bool) -> None:
+        """Refuses `p = p - lr * g`, but not `g = g + decay * p`, whose result goes on to be used."""
+        used = set(ir.walk(program.roots))
+        for position, (name, operand) in enumerate(called.operands.items()):
+            final = called.finals.get(name)
+            if not isinstance(final, Value) or final.memory is operand.memory:
+                continue
+            expected = any(operand is each for each in called.kept)
+            # Another branch may use what this one only computes.
+            unused = final.node not in used and (position == 0 or not branched)
+            if (expected and not self._changed(operand)) or (unused and (expected or not called.kept)):
+                line = bytecode.line_of_assignment(called.function.__code__, name)
+                problem = f"assigns to {name!r}, which changes a local variable and not the tensor"
+                raise called.error(line, problem, f"Write in place: {name} -= ..., or {name}.copy_(...).")
+
+
+def refuse_discarded(name: str) -> None:
+    """Refuses a statement such as `p.add(g)`, which computes a tensor and drops it."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_users(frame):
+        frame = frame.f_back
+    receiver = bytecode.following(frame)
+    if receiver is not None and receiver.opname == "POP_TOP":
+        remedy = f"Keep the result, or write in place, as {name}_() does."
+        raise Unfusable(f"drops the result of {name}, which changes nothing", remedy, fusable=True)

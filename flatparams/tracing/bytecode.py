@@ -1,0 +1,73 @@
+"""What the tracer learns from a rule's instructions, since proxies see neither names nor statements."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+
+class Use(NamedTuple):
+    """One use of something from outside a function."""
+
+    kind: str  # "global", "cell", "import" or "store"
+    name: str
+    attributes: tuple[str, ...]
+    line: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[tuple[dis.Instruction, int]]:
+    """Each with its line. Python 3.11 makes a call from PRECALL or from CALL, depending on how often it has run."""
+    starts, line, found = dict(dis.findlinestarts(code)), code.co_firstlineno, []
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL"):
+            found.append((instruction, line))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def uses(code: CodeType, free: frozenset[str]) -> list[Use]:
+    """The uses of globals, of the variables in `free`, and of imports, also in nested functions."""
+    found, instructions = [], _instructions(code)
+    for index, (instruction, line) in enumerate(instructions):
+        operation, name = instruction.opname, instruction.argval
+        if operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in free):
+            found.append(Use("store", name, (), line))
+        elif operation == "IMPORT_NAME":
+            found.append(Use("import", name, (), line))
+        elif operation == "LOAD_GLOBAL" or (operation == "LOAD_DEREF" and name in free):
+            later = (each for each, _ in instructions[index + 1 :])
+            loads = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), later)
+            kind = "global" if operation == "LOAD_GLOBAL" else "cell"
+            found.append(Use(kind, name, tuple(each.argval for each in loads), line))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            found += uses(inner, free.intersection(inner.co_freevars))
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _following(code: CodeType, offset: int) -> dis.Instruction | None:
+    offset += 4 * (dis.opname[code.co_code[offset]] == "PRECALL")
+    return next((each for each, _ in _instructions(code) if each.offset > offset), None)
+
+
+def following(frame: FrameType) -> dis.Instruction | None:
+    """The instruction that receives the result of the call that `frame` is making."""
+    return _following(frame.f_code, frame.f_lasti)
+
+
+def line_of_assignment(code: CodeType, name: str) -> int:
+    """The last line that assigns to a local variable, preferring `=` to an operator such as `-=`."""
+    lines = [(False, code.co_firstlineno)]
+    for (before, _), (instruction, line) in itertools.pairwise(_instructions(code)):
+        # From Python 3.13 one instruction may store a variable and load the next.
+        stored = instruction.argval[0] if instruction.opname == "STORE_FAST_LOAD_FAST" else instruction.argval
+        if instruction.opname.startswith("STORE_") and name in (stored if type(stored) is tuple else [stored]):
+            in_place = before.opname.startswith("INPLACE_") or before.argrepr.endswith("=")
+            lines.append((not in_place, line))
+    return max(lines)[1]

@@ -1,0 +1,99 @@
+"""What a rule sees for each of its keywords, and the seed and tick that a call draws when it first needs them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels import ir
+from ..kernels.ir import F64, I64, STORAGE
+from .numbers import Number
+from .values import Value, typed
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+# A call's context is a list of these. The seed and the tick are drawn when first needed, then kept for the call.
+OPERANDS, SEED, TICK, EXTRA = range(4)
+# Among a call's numbers: the names of the keywords that were given as {glob: value}.
+GLOBBED = "(globbed)"
+
+
+class Spread:
+    """A keyword with a value for each parameter (rows), each member of a stack (columns), or both.
+
+    The kernel reads it from memory, so it may be the result of earlier work on a GPU. The caller sees to its size.
+    """
+
+    def __init__(self, values: Tensor, members: bool) -> None:
+        self.values = values.detach().to(torch.float64).contiguous()
+        self.members = members
+        self.stride = self.values.shape[1] if len(self.values) > 1 else 0
+        self._copies = {self.values.device: self.values}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = (
+                self.values.to(device, non_blocking=True) if device.type == "cuda" else self.values.cpu()
+            )
+        return self._copies[device]
+
+
+def split_seed(seed: Any) -> tuple[int, int]:
+    high, low = divmod(operator.index(seed) % (1 << 64), 1 << 32)
+    return low, high
+
+
+def seed_of(given: Mapping[str, Any], context: list[Any]) -> tuple[int, int]:
+    seed = given.get("seed")
+    if seed is None:
+        if context[SEED] is None:
+            context[SEED] = int(torch.randint((1 << 63) - 1, (), device="cpu"))
+        seed = context[SEED]
+    return split_seed(seed)
+
+
+def tick_of(context: list[Any], position: int) -> int:
+    if context[TICK] is None:
+        context[TICK] = context[OPERANDS][position].clock.tick()
+    return context[TICK]
+
+
+def proxy(trace: Trace, name: str, found: Number) -> Any:
+    """What the rule sees for a value that is looked up at every call."""
+    recorder, value = trace.recorder, found.value
+    if type(value) in (int, float):
+        recorder.guard("type({0}) is float or type({0}) is int", found)
+        return found
+    recorder.guard("type({}) is {}", found, type(value))
+    if value is None or isinstance(value, (bool, str, torch.dtype)):
+        recorder.branch("{} == {}", found, value)
+        return value
+    if isinstance(value, (tuple, list)):
+        recorder.guard("len({}) == {}", found, len(value))
+        return tuple(proxy(trace, name, recorder.let("{}[{}]", found, index)) for index in range(len(value)))
+    if isinstance(value, Spread):
+        recorder.guard("{}.members == {}", found, value.members)
+        offset = ir.field("segment") * recorder.scalar(recorder.let("{}.stride", found)).to(I64)
+        offset = offset + ir.node("member", I64) if value.members else offset
+        table = recorder.scalar(recorder.let("{}.on(site.device)", found))
+        return Value(ir.node("peek", F64, table, offset), torch.float32, False)
+    if isinstance(value, Tensor) and value.numel() == 1:
+        same = "{0}.numel() == 1 and {0}.is_cuda == {1} and {0}.dtype == {2}"
+        recorder.guard(same, found, value.is_cuda, value.dtype)
+        if trace.on_device and value.is_cuda and value.dtype in (torch.float32, torch.float64):
+            trace.peeked = True
+            address = recorder.scalar(recorder.let("{}.to(site.device)", found))
+            peeked = ir.node("peek", STORAGE[value.dtype][0], address, ir.const(0, I64))
+            return typed(peeked, value.dtype, False).as_number()
+    elif not isinstance(value, np.generic):
+        raise TypeError(
+            f"{name}={value!r:.80} is not a number, a 0-d tensor, a boolean, a string, None, a tuple of these or a "
+            "{glob: number} dict. Pass a Vector as a positional argument."
+        )
+    return proxy(trace, name, recorder.let("{}.item()", found))

@@ -1,0 +1,66 @@
+"""A rule's meaning, which is its function run on each parameter in turn, as the reference for the fused rule."""
+
+import contextlib
+import inspect
+import math
+import numbers
+
+import numpy as np
+import torch
+from support import assert_near, bag
+
+import flatparams as fp
+from flatparams.kernels import cpu
+
+SHAPES = [(3, 5), (7,), (), (2, 3, 2, 2), (4, 1)]
+
+
+def vectors(count=3, shapes=SHAPES, **options):
+    return [fp.flatten(bag(*shapes, **options)) for _ in range(count)]
+
+
+def written(source, keywords="k=0.3, step=3"):
+    """The function `body(p, g, m)` with these statements, which `;;` separates."""
+    scope = {"torch": torch, "F": torch.nn.functional, "math": math, "np": np, "fp": fp, "numbers": numbers}
+    lines = "".join(f"    {line.removeprefix(' ')}\n" for line in source.split(";;"))
+    exec(f"def body(p, g, m, *, {keywords}):\n{lines}", scope)
+    return scope["body"]
+
+
+def _listed(returned):
+    return list(returned) if isinstance(returned, (tuple, list)) else [] if returned is None else [returned]
+
+
+def assert_means_its_loop(rule, operands=None, steps=1, **keywords):
+    """Calls the rule, and compares what it writes and returns with the plain loop's."""
+    rule = rule if isinstance(rule, fp.Rule) else fp.rule(rule)
+    operands = operands or vectors(rule.vectors)
+    names, wide = operands[0].names, lambda x: x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    copies = {id(vector): {name: wide(vector[name].detach()) for name in names} for vector in operands}
+    function = inspect.unwrap(rule, stop=lambda each: not isinstance(each, fp.Rule))
+    expected = [_listed(function(*(copies[id(each)][name] for each in operands), **keywords)) for name in names]
+    returned = _listed(rule(*operands, **keywords, rounding="nearest"))
+    for vector in operands:
+        for name in names:
+            assert_near(vector[name], copies[id(vector)][name].to(vector[name].dtype), steps=steps)
+    for position, (result, column) in enumerate(zip(returned, zip(*expected), strict=True)):
+        for index, (name, value) in enumerate(zip(names, map(torch.as_tensor, column))):
+            actual = result[name] if isinstance(result, fp.Vector) else result[index]
+            assert actual.dtype == value.dtype or not isinstance(column[index], torch.Tensor), position
+            assert_near(actual.flatten(), value.flatten(), steps=steps)
+
+
+@contextlib.contextmanager
+def nothing_compiles():
+    before = cpu.compile_pass.cache_info()
+    yield
+    assert cpu.compile_pass.cache_info() == before
+
+
+def traces(monkeypatch):
+    """A list that grows whenever a rule is traced."""
+    from flatparams.tracing.trace import Trace
+
+    seen, enter = [], Trace.__enter__
+    monkeypatch.setattr(Trace, "__enter__", lambda self: (seen.append(self), enter(self))[1])
+    return seen

@@ -1,0 +1,204 @@
+"""What cannot fuse, or would do nothing, raises with the user's line; with fallback=True the former runs as a loop."""
+
+import inspect
+import linecache
+
+import pytest
+import torch
+from meaning import assert_means_its_loop, vectors, written
+from support import assert_near, assert_same, bag, give_gradients, mlp
+
+import flatparams as fp
+
+MATRICES = [(3, 3), (4, 4)]
+# Each runs as plain PyTorch, and its last statement does not fuse.
+UNFUSABLE = {
+    "if g.norm() > 1: p += 1": "branches on a tensor.*torch.where",
+    "p += 1 if (g > 0).any() else 0": "branches on a tensor",
+    "p += g.mean(dim=0)": "along a dimension.*drop dim=",
+    "p += g.max(1).values": "along a dimension",
+    "p += g.amax(step - 3)": "along a dimension",
+    "p += g.norm(dim=1, keepdim=True)": "along a dimension",
+    "p += g @ g": "uses matmul.*docs/rules.md",
+    "p += g.T": "uses T",
+    "p += g.median()": "uses median",
+    "p += g // 1": "uses floor_divide",
+    "p += torch.inner(g, g)": "uses inner",
+    "p += torch.div(g, 1, rounding_mode='floor')": "rounding_mode",
+    "p += torch.linalg.norm(g, 2)": "matrix norm",
+    "p += torch.linalg.norm(g, ord=1)": "matrix norm",
+    "p += g.round(decimals=1)": "round with arguments",
+    "p += g.to(float)": "converts to",
+    "p += g.type('torch.DoubleTensor')": "converts to",
+    "p += g.view(1, -1).sum()": "another shape",
+    "p[0] += 1": "indexes a tensor.*torch.where",
+    "p[g > 0] *= 2": "indexes a tensor",
+    "p += sum(row for row in g)": "loops over a tensor",
+    "p += torch.ones(2).sum()": "another shape",
+    "p += torch.eye(len(p))": "does not come from its arguments",
+    "p += float(np.linalg.norm(g))": "out of torch",
+    "p += len(g.tolist())": "uses tolist",
+    "p += len(f'{g.norm():.3f}')": "out of torch",
+    "torch.Tensor.add_(p, g)": "cannot be traced",
+    "p += np.clip(np.sqrt(g.abs()), 0, 1)": "cannot be traced",
+    "print(end='')": "prints",
+}
+# A plain loop would not help these.
+MISTAKEN = {
+    "p = p - k * g": "assigns to 'p'.*in place",
+    "m += g;; p = p - k * m": "assigns to 'p'",
+    "p -= g;; m = m + g": "assigns to 'm'",
+    "if k > 0:;;     p = p - g": "assigns to 'p'",
+    "m += g;; p.add(m, alpha=-k)": "drops the result of add.*add_",
+    "m += g;; p.mul_(k).sub(m)": "drops the result of sub",
+    "m += g;; torch.clamp(p, -1, 1)": "drops the result of clamp",
+    "m += g;; p - m": "drops the result of sub",
+    "x = p.clone();; x -= g": "changes nothing",
+    "pass": "changes nothing",
+    "p -= p.grad": "reads .grad.*flat.grad",
+    "if p.requires_grad: p -= g": "reads .requires_grad",
+    "if not getattr(p, '_no_decay', False): p *= k": "reads ._no_decay",
+    "p -= g.sqr()": "reads .sqr.*spelling",
+    "p -= g;; p.grad = None": "sets .grad",
+    "p.data = p.double()": "assigns .data of another dtype",
+    "k.mul_(2)": "changes a keyword in place",
+    "return {'norm': g.norm()}": "returns a dict",
+}
+NOT_TORCH = {
+    "p += g.flatten()": "flattened tensor with one that is not",
+    "p += g & m": "floating-point",
+    "p += (g > 0) - (m > 0)": "subtracts booleans",
+    "p += torch.where(g, 1, 0)": "condition",
+    "p += g.max(0.5)": "clamp",
+    "x = g.sum();; x += g": "whole tensor into a per-parameter",
+    "x = g > 0;; x *= g": "floating-point values into a torch.bool",
+    "p += g * None": "NoneType",
+    "p += torch.randn(())": "one random number for a whole parameter",
+    "p += torch.randn_like(p, generator=torch.default_generator)": "generator",
+    "p += torch.randint_like(p, 10**6)": "4,096",
+    "torch.manual_seed(0)": "manual_seed",
+    "try: p += g @ g;; except Exception: p += 1;; #": "matmul",
+}
+
+
+def assert_refused(rule, source, message):
+    operands = vectors(shapes=MATRICES)
+    before = [vector.clone() for vector in operands]
+    line = "\\d+" if source.endswith("#") else source.count(";;") + 2
+    with pytest.raises(fp.RuleError, match=rf"(?s)^rule 'body' \(<string>:{line}\) .*{message}"):
+        rule(*operands)
+    for vector, old in zip(operands, before):
+        assert_same(vector, old)
+
+
+@pytest.mark.parametrize(("source", "message"), (UNFUSABLE | NOT_TORCH).items())
+def test_what_cannot_fuse_names_its_line(source, message):
+    assert_refused(fp.rule(written(source)), source, message)
+
+
+@pytest.mark.parametrize("source", UNFUSABLE)
+@pytest.mark.filterwarnings("ignore:__array")
+def test_what_cannot_fuse_runs_as_a_loop_on_request(source):
+    assert_means_its_loop(fp.rule(fallback=True)(written(source)), vectors(shapes=MATRICES))
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize(("source", "message"), MISTAKEN.items())
+def test_what_would_do_nothing_is_refused_even_with_a_fallback(source, message, fallback):
+    assert_refused(fp.rule(fallback=fallback)(written(source)), source + " #" * (source == "pass"), message)
+
+
+def test_the_message_quotes_the_line_inside_a_helper():
+    def clipped(g, limit):
+        return g if g.abs().max() < limit else g.sign() * limit
+
+    @fp.rule
+    def clip_step(p, g):
+        p -= clipped(g, 1)
+
+    line = inspect.getsourcelines(clipped)[1] + 1
+    with pytest.raises(fp.RuleError) as raised:
+        clip_step(*vectors(2))
+    first, quoted, remedy = str(raised.value).splitlines()
+    assert first.startswith(f"rule 'clip_step' (test_rule_errors.py:{line}) branches on a tensor")
+    assert quoted.strip() == linecache.getline(__file__, line).strip()
+    assert "fallback=True" in remedy
+
+
+def test_branches_must_return_alike():
+    with pytest.raises(fp.RuleError, match="returns different things"):
+        fp.rule(lambda p: p.sum() if p.ndim > 1 else p)(*vectors(1))
+
+
+def test_an_optimizers_rule_may_not_return_the_new_weights():
+    def optax_style(p, g, m):
+        m += g
+        return p - m
+
+    model = mlp()
+    give_gradients(model)
+    with pytest.raises(fp.RuleError, match=r"(?s)an optimizer does not use.*return p - m"):
+        fp.optim.RuleOptimizer(model, optax_style).step()
+
+
+def test_the_users_own_errors_pass_through():
+    with pytest.raises(TypeError, match="unsupported operand.*'int' and 'str'"):
+        fp.rule(written("p += 1 + 'one'"))(*vectors())
+
+
+# The plain loop
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "m += g.T;; p.data.add_(m)",
+        "m += g.T;; p.data = p.data - m",
+        "return g.T, g.trace(), g.T.flatten(), g.ndim",
+    ],
+)
+def test_the_loop_writes_and_returns_as_a_kernel_would(device, source, dtype):
+    rule = fp.rule(fallback=True)(written(source))
+    assert_means_its_loop(rule, vectors(shapes=MATRICES, dtype=dtype, device=device))
+    p, g = vectors(2, MATRICES, dtype=dtype, device=device)
+    assert_means_its_loop(rule, [p, g, p])
+
+
+def test_the_loop_takes_globs_skips_missing_gradients_and_tells_autograd():
+    model = bag((2, 2), (2, 2), (2, 2))
+    flat, rule = fp.flatten(model), fp.rule(fallback=True)(lambda p, g, *, k: p.copy_(k * g.T).trace())
+    give_gradients(model)
+    model[1].grad, before, loss = None, model[1].clone(), model[0].square().sum()
+    assert "runs as a plain loop" in rule.explain(flat, flat.grad, k=1)
+    traces = rule(flat, flat.grad, k={"0": 2, "*": 3})
+    assert_same(list(model), [2 * model[0].grad.T, before, 3 * model[2].grad.T])
+    assert_near(traces, torch.stack([model[0].trace(), torch.tensor(0), model[2].trace()]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_fusable_rule_with_a_fallback_still_fuses():
+    assert "1 pass" in fp.rule(fallback=True)(written("p += g")).explain(*vectors())
+
+
+def test_the_loop_rounds_stochastically_and_follows_its_seed():
+    rule = fp.rule(fallback=True)(lambda p: p.add_(torch.rand_like(p).T * 2**-9))
+    results, state = [], torch.get_rng_state()
+    for seed in (1, 1, 2):
+        p = fp.Vector({"p": torch.ones(64, 64, dtype=torch.bfloat16)})
+        rule(p, seed=seed)
+        results.append(p["p"].tolist())
+    assert results[0] == results[1] != results[2]
+    assert p["p"].double().mean().item() == pytest.approx(1 + 2**-10, abs=2**-12)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_rule_with_a_total_cannot_fall_back():
+    source = "p += 1;; p += fp.total(g) * g.T"
+    assert_refused(fp.rule(fallback=True)(written(source)), source, "fp.total cannot fall back")
+
+
+def test_the_loop_refuses_a_result_that_would_be_broadcast():
+    with pytest.raises(ValueError, match=r"returned shape \(3,\) for '0'"):
+        fp.rule(fallback=True)(lambda p: p.sum(0))(*vectors(1, MATRICES))
