@@ -30,15 +30,16 @@ def mezo(setting: Setting) -> Contest:
     model, twin, lr, eps = setting.model(), setting.model(), 1e-4, 1e-3
     optimizer = fp.optim.MeZO(flat_of(model, setting), lr=lr, eps=eps)
     parameters, losses, seeds = trainable(twin), itertools.cycle([1.2, 1.0]), itertools.count()
+    generator = torch.Generator(setting.device)
 
     @torch.no_grad()
     def published() -> None:
         seed = next(seeds)
 
         def add_noise(scale: float) -> None:
-            torch.manual_seed(seed)
+            generator.manual_seed(seed)
             for parameter in parameters:
-                parameter.add_(torch.randn_like(parameter), alpha=scale)
+                parameter.add_(torch.empty_like(parameter).normal_(generator=generator), alpha=scale)
 
         add_noise(eps)
         ahead = next(losses)
