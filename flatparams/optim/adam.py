@@ -92,7 +92,14 @@ def radam(
 
 
 class Adam(Builtin):
-    """`torch.optim.Adam` (Kingma and Ba, 2015)."""
+    """`torch.optim.Adam` (Kingma and Ba, 2015).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.Adam([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0,
@@ -103,7 +110,14 @@ class Adam(Builtin):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` (Loshchilov and Hutter, 2019)."""
+    """`torch.optim.AdamW` (Loshchilov and Hutter, 2019).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.AdamW([weight], lr=0.1, weight_decay=0.5).step()
+    >>> weight.data
+    tensor([0.8500])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 1e-2,
@@ -118,7 +132,14 @@ class AdamW(Adam):
 
 
 class Adamax(Builtin):
-    """`torch.optim.Adamax` (Kingma and Ba, 2015)."""
+    """`torch.optim.Adamax` (Kingma and Ba, 2015).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.Adamax([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 2e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0,
@@ -129,7 +150,14 @@ class Adamax(Builtin):
 
 
 class NAdam(Builtin):
-    """`torch.optim.NAdam` (Dozat, 2016)."""
+    """`torch.optim.NAdam` (Dozat, 2016).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.NAdam([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.8944])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 2e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0,
@@ -143,7 +171,14 @@ class NAdam(Builtin):
 
 
 class RAdam(Builtin):
-    """`torch.optim.RAdam` (Liu et al., 2020)."""
+    """`torch.optim.RAdam` (Liu et al., 2020).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.RAdam([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0,

@@ -54,7 +54,14 @@ def adadelta(
 
 
 class Adagrad(Builtin):
-    """`torch.optim.Adagrad` (Duchi et al., 2011). As there, the state exists from the start."""
+    """`torch.optim.Adagrad` (Duchi et al., 2011). As there, the state exists from the start.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.Adagrad([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     takes_sparse = True
 
@@ -82,7 +89,14 @@ class Adagrad(Builtin):
 
 
 class RMSprop(Builtin):
-    """`torch.optim.RMSprop` (Hinton, 2012; centred as in Graves, 2013)."""
+    """`torch.optim.RMSprop` (Hinton, 2012; centred as in Graves, 2013).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.RMSprop([weight], lr=0.01).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1e-2, alpha: Any = 0.99, eps: Any = 1e-8, weight_decay: Any = 0, momentum: Any = 0,
@@ -95,7 +109,14 @@ class RMSprop(Builtin):
 
 
 class Adadelta(Builtin):
-    """`torch.optim.Adadelta` (Zeiler, 2012)."""
+    """`torch.optim.Adadelta` (Zeiler, 2012).
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.Adadelta([weight]).step()
+    >>> weight.data
+    tensor([0.9968])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1.0, rho: Any = 0.9, eps: Any = 1e-6, weight_decay: Any = 0,

@@ -42,6 +42,12 @@ class LAMB(Builtin):
 
     timm clips gradients by default: pass `max_grad_norm=1.0` for that. It counts steps for each group, and this
     for each parameter.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.LAMB([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
     """
 
     def __init__(
@@ -55,3 +61,12 @@ class LAMB(Builtin):
         super().__init__(
             params, lamb, always_adapt=always_adapt, caution=caution, decoupled_decay=decoupled_decay, **options
         )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes timm's, whose counts are in its groups."""
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        state = dict(state_dict["state"])
+        for group in groups:
+            if (step := group.pop("step", None)) is not None:
+                state.update({index: {"step": step} | state[index] for index in group["params"] if index in state})
+        super().load_state_dict({**state_dict, "state": state, "param_groups": groups})

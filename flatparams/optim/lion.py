@@ -37,7 +37,14 @@ def lion(
 
 
 class Lion(Builtin):
-    """Lion (Chen et al., 2023), as in timm."""
+    """Lion (Chen et al., 2023), as in timm.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.Lion([weight], lr=0.1).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     def __init__(
         self, params: Any, lr: Any = 1e-4, betas: Any = (0.9, 0.99), weight_decay: Any = 0.0, caution: bool = False,

@@ -65,6 +65,10 @@ class Muon(Builtin):
     """`torch.optim.Muon` (Jordan et al., 2024): momentum, orthogonalised in bfloat16. It takes matrices only.
 
     Matrices of one shape are orthogonalised as one batch, in a kept buffer of two bytes for each weight.
+
+    >>> flat = fp.flatten(torch.nn.Linear(4, 4))
+    >>> matrices = fp.optim.Muon(flat.select(where=lambda name, tensor: tensor.ndim == 2), lr=0.02)
+    >>> others = fp.optim.AdamW(flat.select(where=lambda name, tensor: tensor.ndim != 2))
     """
 
     def __init__(

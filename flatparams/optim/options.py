@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from .. import stored
 from ..kernels.ir import STORAGE
 from ..tracing.trace import ROUNDINGS
 
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
-COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None}
+COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, "format": stored.FORMAT}
 ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")
@@ -25,6 +26,7 @@ def _require(condition: Any, name: str, value: Any, expected: str) -> None:
 
 def check_common(group: Mapping[str, Any]) -> None:
     """What holds for any rule."""
+    stored.require_format(dict(group))
     for name, value in group.items():
         for item in value if isinstance(value, tuple) else [value]:
             _require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")

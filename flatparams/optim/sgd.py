@@ -31,7 +31,14 @@ def sgd(
 
 
 class SGD(Builtin):
-    """`torch.optim.SGD` (Sutskever et al., 2013). Unlike torch's, its state includes the count."""
+    """`torch.optim.SGD` (Sutskever et al., 2013). Unlike torch's, its state includes the count.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.backward()
+    >>> fp.optim.SGD([weight], lr=0.1, momentum=0.9).step()
+    >>> weight.data
+    tensor([0.9000])
+    """
 
     takes_sparse = True
 
