@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from .dynamo import untraced
 _METADATA = frozenset(
     {"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"}
 )
+# `_base` and `grad`. A linked `_base` would have a `_base` in turn, without end.
+_UNLINKED = torch.overrides.get_default_nowrap_functions()
 
 
 class Link:
@@ -61,6 +63,14 @@ class Alias(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 
+    def __format__(self, spec: str) -> Any:
+        return format(self.plain(), spec)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("That would cut this tensor off from the model. Do it to the model, or to a clone().")
+
+    set_ = resize_ = resize_as_ = share_memory_ = _refuse
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
@@ -74,20 +84,24 @@ class Alias(Tensor):
         name = getattr(function, "__name__", "")
         if name == "__set__" and function.__self__.__name__ == "data":
             name, function = "copy_", lambda target, source: target.detach().copy_(source)
-        elif name in ("set_", "resize_", "resize_as_", "share_memory_"):
-            raise RuntimeError(
-                f"{name} would cut this tensor off from the model. Use it on the model, or on a clone()."
-            )
         for alias in aliases if name not in _METADATA else ():
             alias.link.verify()
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_", "detach_")))
         with torch._C.DisableTorchFunctionSubclass():
             versions = [None if alias.is_inference() else alias._version for alias in aliases]
-            result = function(*args, **kwargs)
+            if in_place and args and isinstance(args[0], Alias) and not args[0].requires_grad:
+                # `flat.tensor -= x` would otherwise hang the graph of every x on the one tensor that is kept.
+                with torch.no_grad():
+                    result = function(*args, **kwargs)
+            else:
+                result = function(*args, **kwargs)
             # Collectives write without counting a version.
             collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
             for alias, version in zip(aliases, versions):
-                if collective or (name.endswith("_") if version is None else alias._version != version):
+                if collective or (in_place if version is None else alias._version != version):
                     alias.link.written()
+            if function in _UNLINKED:
+                return result
             if type(result) in (tuple, list):
                 return type(result)(_linked(item, aliases) for item in result)
             return _linked(result, aliases)

@@ -40,8 +40,8 @@ def div(x: Tensor, other: Tensor) -> None:
     x.div_(other)
 
 
-def lerp(x: Tensor, end: Tensor, weight: Tensor) -> None:
-    x.lerp_(end, weight)
+def lerp(x: Tensor, other: Tensor, weight: Tensor) -> None:
+    x.lerp_(other, weight)
 
 
 def clamp(x: Tensor, min: Tensor | None, max: Tensor | None) -> None:
@@ -59,7 +59,7 @@ def perturb(x: Tensor, *, sigma: float) -> None:
 
 
 def perturb_many(x: Tensor, *, sigmas: Tensor, seeds_low: Tensor, seeds_high: Tensor) -> None:
-    x += (sigmas * seeded_normal(seeds_low, seeds_high)).sum(0)
+    x += (sigmas * seeded_normal(seeds_low, seeds_high).to(x.dtype)).sum(0)
 
 
 def _narrowed(result: Any, *sources: Any) -> Any:
@@ -113,13 +113,20 @@ def norms(x: Tensor, *, p: float) -> Tensor:
 
 
 @functools.cache
-def routine(function: Callable[..., Any], names: tuple[str, ...], rounding: str = "stochastic") -> Routine:
+def routine(function: Callable[..., Any], names: tuple[str, ...] = ("x",)) -> Routine:
     """`function` with Vectors for `names` and numbers for its other arguments."""
     if function in (copy, swap) and len(names) > 1:
         return Routine(function, rounding="nearest", copies=True)
-    carry = 1 if "other" in names or "end" in names else None
-    return Routine(function, names=names, rounding=rounding, carry=carry)
+    return Routine(function, names=names, carry=1 if "other" in names else None)
 
 
+class Operation:
+    """A rule of `x` and `other`, for either kind of `other`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.on_number, self.on_operand = routine(function), routine(function, ("x", "other"))
+
+
+NO_NUMBERS: list[Any] = [{}]
 COPY, SWAP = (routine(function, ("x", "other")) for function in (copy, swap))
 STORE = Routine(store)

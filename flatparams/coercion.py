@@ -21,6 +21,10 @@ class Addressed:
     _whole: Operand | None = None  # the weights and the model's buffers, if it has a model or is a Snapshot
     _covers = False  # whether arithmetic on it covers the buffers
 
+    @property
+    def _covered(self) -> Operand:
+        return self._whole if self._covers and self._whole else self._weights
+
     def _like(self, memory: Owned) -> Any:
         """The Vector for an elementwise result."""
         raise NotImplementedError
@@ -28,6 +32,13 @@ class Addressed:
 
 def is_scalar(value: object) -> bool:
     return type(value) is float or (value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, numbers.Real))
+
+
+def require_several(sources: Any, who: str) -> None:
+    """Refuses one model where a list of them belongs. Most kinds of model can be iterated, so nothing else would."""
+    single = isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)
+    if single or isinstance(sources, (Addressed, Mapping, Tensor)):
+        raise TypeError(f"{who} takes a list of sources, not one {type(sources).__name__}.")
 
 
 def source(value: Any) -> Operand:
@@ -65,6 +76,7 @@ def operand(value: Any, like: Operand) -> Operand:
 
 
 def _flat(vector: Tensor, like: Layout) -> Operand:
+    like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
     if isinstance(vector, Alias):
         watchers = vector.link.watchers()
         vector = vector.plain()

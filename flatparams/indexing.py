@@ -2,156 +2,303 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import arithmetic
+from .coercion import is_scalar
+from .dynamo import untraced
 from .kernels.ir import NARROW
 from .layout import OPAQUE, Layout, Segment, contiguous_strides
-from .operand import Gradients, Listed, Operand, Owned
+from .operand import Clock, Given, Gradients, Listed, Operand
+
+# An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
+_REMEMBERED = 4
+_grad = operator.attrgetter("grad")
 
 
-class _Block(NamedTuple):
-    """The positions that lie in one stretch of memory."""
+def refuse_shard(segment: Segment) -> None:
+    if segment.distributed:
+        raise ValueError(
+            f"{segment.name!r} is sharded across ranks, so an index would mean other elements on each. "
+            "Use the DTensor in state_dict(), or select()."
+        )
 
-    memory: Tensor  # 1-D
-    offsets: Tensor
-    order: Tensor | None  # which of the index's positions these are, if not all
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
 
 
 def _positions(segment: Segment, index: Any) -> Tensor:
-    """Row-major positions, found by indexing each coordinate so that nothing of the parameter's size is made."""
-    if isinstance(index, tuple):
-        index = tuple(item.cpu() if isinstance(item, Tensor) else item for item in index)
-    elif isinstance(index, Tensor):
-        index = index.cpu()
+    """Row-major positions, found by applying the index to each coordinate in turn."""
     shape = segment.shape
+    items = [item.cpu() if isinstance(item, Tensor) else item for item in _as_tuple(index)]
     try:
-        positions = torch.zeros((), dtype=torch.int64, device="cpu").expand(shape)[index].reshape(-1)
-        for dim, stride in enumerate(contiguous_strides(shape)):
-            steps = torch.arange(shape[dim], device="cpu").mul_(stride).view(-1, *[1] * (len(shape) - dim - 1))
-            positions = positions + steps.expand(shape)[index].reshape(-1)
+        positions = torch.zeros((), dtype=torch.int64, device="cpu").expand(shape)[tuple(items)].reshape(-1)
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
         raise IndexError(f"The index for {segment.name!r}, of shape {shape}, is not valid: {error}") from None
+    if not len(positions):
+        return positions
+    axes = _narrow_axes(shape, items)
+    sizes = tuple(map(len, axes))
+    for dim, (axis, stride) in enumerate(zip(axes, contiguous_strides(shape))):
+        steps = (axis * stride).view(-1, *[1] * (len(shape) - dim - 1))
+        positions = positions + steps.expand(sizes)[tuple(items)].reshape(-1)
     return positions
 
 
+def _narrow_axes(shape: tuple[int, ...], items: list[Any]) -> list[Tensor]:
+    """The coordinates along each axis, so few that a long axis costs nothing. It rewrites `items` to index these."""
+    axes: dict[int, Tensor] = {}
+    for dim, item in enumerate(items):
+        if isinstance(item, slice):
+            axes[dim], items[dim] = torch.arange(*item.indices(shape[dim]), device="cpu"), slice(None)
+            continue
+        chosen = None if item is None or item is Ellipsis else torch.as_tensor(item, device="cpu")
+        if chosen is None or chosen.dtype not in (torch.int32, torch.int64):
+            break
+        if chosen.numel() < shape[dim]:
+            axes[dim] = chosen.reshape(-1).long() % shape[dim]
+            items[dim] = torch.arange(chosen.numel(), device="cpu").view(chosen.shape)
+    return [axes[dim] if dim in axes else torch.arange(size, device="cpu") for dim, size in enumerate(shape)]
+
+
+class _Group(NamedTuple):
+    """The positions in tensors of one device and dtype. Each array has an item for each position."""
+
+    like: Segment
+    entries: np.ndarray
+    offsets: np.ndarray  # in bytes, within the entry's tensor
+    order: np.ndarray  # which of the index's positions it is
+
+
+class _Reach(NamedTuple):
+    """What an Index touches in any operand of one layout."""
+
+    groups: list[_Group]
+    entries: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Block:
+    """Positions as offsets into one 1-D tensor."""
+
+    def __init__(self, memory: Tensor, offsets: np.ndarray, order: np.ndarray | None) -> None:
+        self.memory, self._offsets = memory, offsets
+        self.offsets = self._upload(offsets)
+        self.order = None if order is None else self._upload(order)  # None if it has all of them
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.memory.device, non_blocking=self.memory.is_cuda)
+
+    @functools.cached_property
+    def distinct(self) -> tuple[Tensor, ...]:
+        """The offsets without repeats, and which of them each position has."""
+        return tuple(map(self._upload, np.unique(self._offsets, return_inverse=True)))
+
+
+def _spanning(like: Segment, first: int, last: int) -> Tensor:
+    """A tensor from one address to another, so that one torch call reaches tensors that lie apart.
+
+    It owns nothing, and the memory between those tensors may not even be mapped: only ever index it.
+    """
+    size = last - first + like.dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(first, like.device, size)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
+
+
+def _store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
+    target = Given({"values": narrow})
+    target.clock = clock
+    arithmetic.STORE.run((target, Given({"values": wide})), [{"rounding": rounding}])
+    return narrow
+
+
+def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    @untraced
+    def method(self: Gathered, other: Any) -> Tensor:
+        if torch.is_grad_enabled() and (self.requires_grad or getattr(other, "requires_grad", False)):
+            return function(self, other)
+        _store(self.detach(), function(self.float(), other), self.clock)
+        return self
+
+    return method
+
+
+class Gathered(Tensor):
+    """16-bit values from `vector[where]`. It rounds `+= -= *= /=` as the Vector would, and is otherwise plain."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    clock: Clock
+    __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
+    __imul__, __itruediv__ = _rounded(Tensor.mul_), _rounded(Tensor.div_)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return repr(self.detach())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+
 class Index:
-    """Elements of named parameters. `Vector.index` makes one, and it fits any Vector with those names and shapes."""
+    """Elements of named parameters. `Vector.index` makes one, and it fits any Vector with those names and shapes.
+
+    >>> flat = fp.flatten(torch.nn.Linear(3, 2))
+    >>> len(flat.index({"weight": (slice(None), [0, 2]), "bias": 1}))
+    5
+    """
+
+    __module__ = "flatparams"
 
     def __init__(self, layout: Layout, indices: Mapping[str, Any]) -> None:
-        self.parts: list[tuple[Segment, Tensor]] = []
+        if not isinstance(indices, Mapping):
+            raise TypeError(f"index takes a dict from names to indices; got {type(indices).__name__}.")
+        self._parts: list[tuple[Segment, np.ndarray]] = []
         for name, index in indices.items():
             entry = layout.find(name)
             if entry is None:
-                raise KeyError(f"There is no parameter {name!r}.")
-            self.parts.append((layout.segments[entry], _positions(layout.segments[entry], index)))
-        self._size = sum(len(positions) for _, positions in self.parts)
-        self._resolved: tuple[int, list[_Block], list[Tensor]] = (-1, [], [])
+                raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(layout.names[:3])}.")
+            refuse_shard(layout.segments[entry])
+            self._parts.append((layout.segments[entry], _positions(layout.segments[entry], index).numpy()))
+        self._size = sum(len(positions) for _, positions in self._parts)
+        self._reaches: dict[Layout, _Reach] = {}
+        self._blocks: dict[int, list[_Block]] = {}  # by a table's stamp, which changes with its pointers
 
     def __len__(self) -> int:
         return self._size
 
     def __repr__(self) -> str:
-        return f"Index({self._size} positions in {len(self.parts)} parameters)"
+        return f"Index({self._size} positions in {len(self._parts)} parameters)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_resolved": (-1, [], [])}
+        return vars(self) | {"_reaches": {}, "_blocks": {}}
 
-    def _entries(self, layout: Layout) -> list[int]:
-        entries = list(Layout.of(segment for segment, _ in self.parts).pair(layout))
-        for segment in (layout.segments[entry] for entry in entries):
-            if segment.shard or (segment.access == OPAQUE and segment.device.type in ("cpu", "cuda")):
-                raise ValueError(f"{segment.name!r} is sharded or sparse, so its elements cannot be indexed.")
-        return entries
-
-    def _resolve(self, operand: Operand, home: Owned | None) -> tuple[list[_Block], list[Tensor]]:
-        """The blocks, and the tensors whose version a write changes. `home` is memory that the tensors may lie in."""
-        layout = operand.check()
-        stamp, blocks, touched = self._resolved
-        if stamp == operand.table.stamp:
-            return blocks, touched
-        home = operand if isinstance(operand, Owned) else home
-        spots = dict(zip(home.table.pointers, home.placement.spots)) if home else {}
-        pointers, tensors = operand.table.pointers, None if home is operand else operand.tensors()
-        found: dict[Any, tuple[Tensor, list[Tensor], list[Tensor]]] = {}
-        touched, first = [], 0
-        for entry, (_, positions) in zip(self._entries(layout), self.parts):
-            segment, order = layout.segments[entry], torch.arange(first, first + len(positions), device="cpu")
-            first += len(positions)
-            if not pointers[entry] or not len(positions):
+    def _reach(self, layout: Layout) -> _Reach:
+        if (known := self._reaches.get(layout)) is not None:
+            return known
+        entries = list(Layout.of(segment for segment, _ in self._parts).pair(layout))
+        rows: dict[Any, list[Any]] = {}
+        first = 0
+        for entry, (_, positions) in zip(entries, self._parts):
+            segment, count = layout.segments[entry], len(positions)
+            refuse_shard(segment)
+            if segment.access == OPAQUE and segment.device.type in ("cpu", "cuda"):
+                raise ValueError(f"{segment.name!r} is sparse or a lazy view, so its elements cannot be indexed.")
+            if not count:
                 continue
             if not segment.walks(contiguous_strides(segment.shape)):
-                coordinates = torch.unravel_index(positions, segment.shape)
-                positions = sum(
-                    (coordinate * stride for coordinate, stride in zip(coordinates, segment.strides)), positions * 0
-                )
-            if home and (home is operand or (segment.access != OPAQUE and pointers[entry] in spots)):
-                key, start = home.placement.spots[entry] if home is operand else spots[pointers[entry]]
-                memory = home.buffers[key]
-            else:
-                assert tensors is not None
-                key, start, memory = -1 - entry, 0, tensors[entry].detach().as_strided((segment.span,), (1,))
-            _, offsets, orders = found.setdefault(key, (memory, [], []))
-            offsets.append(positions + start)
-            orders.append(order)
-            touched += [] if tensors is None else [tensors[entry]]
-        whole = len(found) == 1 and sum(map(len, next(iter(found.values()))[1])) == self._size
-        blocks = [
-            _Block(memory, torch.cat(offsets).to(memory.device), None if whole else torch.cat(orders))
-            for memory, offsets, orders in found.values()
-        ]
-        # Gradients are not kept, since that would hold their memory past zero_grad().
-        if not isinstance(operand, Gradients):
-            self._resolved = operand.table.stamp, blocks, touched
-        return blocks, touched
+                positions = np.dot(segment.strides, np.unravel_index(positions, segment.shape))
+            # Tensors on a device without addresses are reached one by one.
+            key = entry if segment.access == OPAQUE else (segment.device, segment.dtype)
+            offsets, order = positions * segment.dtype.itemsize, np.arange(first, first + count)
+            rows.setdefault(key, []).append((np.full(count, entry), offsets, order))
+            first += count
+        groups = [_Group(layout.segments[row[0][0][0]], *map(np.concatenate, zip(*row))) for row in rows.values()]
+        kinds = [group.like for group in groups] or layout.segments[:1]
+        dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
+        reach = _Reach(groups, entries, dtype, kinds[0].device)
+        self._reaches = dict([*self._reaches.items(), (layout, reach)][-_REMEMBERED:])
+        return reach
 
-    def gather(self, operand: Operand, home: Owned | None) -> Tensor:
-        blocks, _ = self._resolve(operand, home)
-        if len(blocks) == 1 and blocks[0].order is None:
-            return blocks[0].memory.index_select(0, blocks[0].offsets)
-        segments = [
-            operand.layout.segments[entry] for entry in self._entries(operand.layout)
-        ] or operand.layout.segments
-        dtype = segments[0].dtype
-        for segment in segments:
-            dtype = torch.promote_types(dtype, segment.dtype)
-        values = torch.zeros(self._size, dtype=dtype, device=segments[0].device)
-        for memory, offsets, order in blocks:
-            values[order] = memory.index_select(0, offsets).to(values)
+    def _locate(self, operand: Operand, reach: _Reach) -> list[_Block]:
+        table = operand.table
+        if (known := self._blocks.get(table.stamp)) is not None:
+            return known
+        blocks, pointers = [], np.array(table.pointers, dtype=np.int64)
+        for like, entries, offsets, order in reach.groups:
+            starts, size = pointers[entries], like.dtype.itemsize
+            if not (present := starts != 0).all():
+                starts, offsets, order = starts[present], offsets[present], order[present]
+            if not len(order):
+                continue
+            if like.access == OPAQUE:
+                memory = operand.tensors()[entries[0]].detach().as_strided((like.span,), (1,))
+            else:
+                if (starts % size).any():
+                    name = operand.layout.names[entries[present][np.argmax(starts % size)]]
+                    raise ValueError(f"{name!r} starts at a misaligned address, so it cannot be indexed. Clone it.")
+                offsets = offsets + (starts - (first := int(starts.min())))
+                memory = _spanning(like, first, first + int(offsets.max()))
+            blocks.append(_Block(memory, offsets // size, None if len(order) == self._size else order))
+        if all(group.like.access != OPAQUE for group in reach.groups):
+            self._blocks = dict([*self._blocks.items(), (table.stamp, blocks)][-_REMEMBERED:])
+        return blocks
+
+    def gather(self, operand: Operand) -> Tensor:
+        reach = self._reach(operand.check())
+        blocks = self._locate(operand, reach)
+        if blocks and blocks[0].order is None:
+            values = blocks[0].memory.index_select(0, blocks[0].offsets)
+        else:
+            values = torch.zeros(self._size, dtype=reach.dtype, device=reach.device)
+            for block in blocks:
+                part = block.memory.index_select(0, block.offsets)
+                values[block.order.to(reach.device)] = part.to(values)  # type: ignore[union-attr]
+        if reach.dtype in NARROW:
+            values = Tensor._make_subclass(Gathered, values)
+            values.clock = operand.clock
         return values
 
-    def scatter(
-        self, operand: Operand, home: Owned | None, values: Any, alpha: Any = None, rounding: str = "stochastic"
-    ) -> None:
+    def scatter(self, operand: Operand, values: Any, alpha: Any = None, rounding: str = "nearest") -> None:
         """Stores `values`, or with `alpha` adds that multiple of them."""
-        values = (
-            values.detach() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
-        )
-        if values.shape not in ((), (1,), (self._size,)) or values.is_complex():
+        values = self._checked(values)
+        if alpha is not None and not is_scalar(alpha):
+            raise TypeError(f"alpha is a number or a 0-d tensor; got {type(alpha).__name__}.")
+        reach = self._reach(operand.check())
+        if isinstance(operand, Gradients) and 0 in map(operand.table.pointers.__getitem__, reach.entries):
+            operand.create(reach.entries)
+            reach = self._reach(operand.check())
+        blocks = self._locate(operand, reach)
+        # Every part is a copy, made before the first write: `values` may be a view of what is written.
+        parts = [values.clone() if block.order is None else _pick(values, block.order) for block in blocks]
+        _announce(operand, reach.entries)
+        for block, part in zip(blocks, parts):
+            memory = block.memory
+            if alpha is None:
+                memory.index_copy_(0, block.offsets, part.to(memory))
+                continue
+            part = part.to(memory.device, torch.float32 if memory.dtype in NARROW else memory.dtype)
+            if isinstance(alpha, Tensor) or alpha != 1:
+                part = (part * (alpha.detach() if isinstance(alpha, Tensor) else alpha)).to(part.dtype)
+            if memory.dtype in NARROW:
+                offsets, inverse = block.distinct
+                narrow = memory.index_select(0, offsets)
+                wide = narrow.float().index_add_(0, inverse, part)
+                memory.index_copy_(0, offsets, _store(narrow, wide, operand.clock, rounding))
+            else:
+                memory.index_add_(0, block.offsets, part)
+
+    def _checked(self, values: Any) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = torch.tensor(values, dtype=torch.float64, device="cpu")
+        if values.shape not in ((self._size,), (), (1,)) or values.is_complex():
             raise ValueError(
                 f"Expected one real value or {self._size}, one for each position; got shape {tuple(values.shape)}."
             )
-        if isinstance(operand, Gradients):
-            operand.create(self._entries(operand.check()))
-        blocks, touched = self._resolve(operand, home)
-        values = values.expand(self._size)
-        for memory, offsets, order in blocks:
-            part = (values if order is None else values[order]).to(memory.device)
-            if alpha is None:
-                memory.index_copy_(0, offsets, part.to(memory.dtype, copy=torch._C._is_alias_of(part, memory)))  # type: ignore[attr-defined]
-            elif memory.dtype not in NARROW:
-                memory.index_add_(0, offsets, (part * alpha).to(memory.dtype))
-            else:
-                offsets, inverse = offsets.unique(return_inverse=True)
-                narrow = memory.index_select(0, offsets)
-                target = Listed({"values": narrow})
-                target.clock = operand.clock
-                wide = narrow.float().index_add_(0, inverse, part.float() * alpha)
-                arithmetic.STORE.run((target, Listed({"values": wide})), [{"rounding": rounding}])
-                memory.index_copy_(0, offsets, narrow)
-        torch.autograd.graph.increment_version([*touched, *getattr(operand, "watchers", ())])
-        torch.clear_autocast_cache()
+        values = values.detach() if values.requires_grad else values
+        return values if values.shape == (self._size,) else values.expand(self._size)
+
+
+def _pick(values: Tensor, order: Tensor) -> Tensor:
+    return values.to(order.device).index_select(0, order)
+
+
+def _announce(operand: Operand, entries: list[int]) -> None:
+    """Tells autograd and autocast that these segments change."""
+    if isinstance(operand, Gradients):
+        written = list(map(_grad, map(operand.source.objects.__getitem__, entries)))
+    else:
+        written = list(map(operand.objects.__getitem__, entries)) if isinstance(operand, Listed) else []
+    torch.autograd.graph.increment_version([*written, *getattr(operand, "watchers", ())])
+    torch.clear_autocast_cache()

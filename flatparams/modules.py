@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -9,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _runtime
-from .layout import Layout
+from . import _runtime, wrappers
+from .layout import Layout, plain_name
 from .operand import Listed, table_of
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -26,6 +27,7 @@ class Contents:
     """A module's parameters and persistent buffers by name, in state dict order, and a guard on the way to them."""
 
     def __init__(self, root: nn.Module, watch_root: bool = True) -> None:
+        wrappers.reshard(root)
         self.named: dict[str, Tensor] = {}
         self.buffers: set[str] = set()
         self.others: list[Tensor] = []  # buffers that are not persistent
@@ -73,19 +75,60 @@ class Named(Listed):
 
     def rebind(self) -> None:
         contents = Contents(self.module)
+        kept, renamed = set(contents.buffers if self.with_buffers else ()), None
         for name in self.wanted:
             if name not in contents.named:
-                raise ValueError(
-                    f"The model no longer has a parameter {name!r}; it was removed, renamed or reparametrized. "
-                    "Call fp.flatten(model) again."
-                )
-        kept = {*self.wanted, *(contents.buffers if self.with_buffers else ())}
+                # A checkpoint or torch.compile wrapper may have been put around a layer, or taken off.
+                renamed = renamed or {plain_name(key): key for key in contents.named}
+                if plain_name(name) not in renamed:
+                    raise ValueError(
+                        f"The model no longer has a parameter {name!r}; it was removed, renamed or reparametrized. "
+                        "Call fp.flatten(model) again."
+                    )
+                name = renamed[plain_name(name)]
+            kept.add(name)
         self.named = {name: tensor for name, tensor in contents.named.items() if name in kept}
         self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
         super().rebind()
 
     def subset(self, indices: tuple[int, ...]) -> Named:
         return Named(self.module, self.keys(indices), align=self.align)
+
+
+def look_up(operand: Listed, name: str) -> tuple[str, Tensor] | None:
+    """The operand's own spelling of a name, and the tensor that it points to now.
+
+    It follows that one name through the module, so a loop over all the names takes linear time.
+    """
+    if isinstance(operand, Named) and name in operand.layout.positions:
+        *path, leaf = name.split(".")
+        with contextlib.suppress(AttributeError, KeyError):
+            module: Any = operand.module
+            for step in path:
+                module = module._modules[step]
+            if (module._parameters if leaf in module._parameters else module._buffers)[leaf] is operand.named[name]:
+                return name, operand.named[name]
+    elif not isinstance(operand, Named) and name in operand.named:
+        return name, operand.named[name]
+    index = operand.check().find(name)
+    if index is None:
+        return None
+    return name if name in operand.named else operand.layout.names[index], operand.objects[index]
+
+
+def skeleton(module: nn.Module) -> tuple[Any, ...]:
+    """The module's own dicts of tensors, nested as its children are."""
+    children = {name: skeleton(child) for name, child in module._modules.items() if child is not None}
+    return module._parameters, module._buffers, sorted(module._non_persistent_buffers_set), children
+
+
+def fleshed(bones: tuple[Any, ...]) -> nn.Module:
+    """A bare module around what `skeleton` returned."""
+    module = nn.Module()
+    module._parameters, module._buffers, transient, children = bones
+    module._non_persistent_buffers_set.update(transient)
+    module._modules.update((name, fleshed(child)) for name, child in children.items())
+    return module
 
 
 class Whole(Listed):

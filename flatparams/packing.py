@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
-import operator
+import os
+import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import arithmetic
+from . import wrappers
 from .alias import Alias, Link
 from .layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from .modules import Contents, Named
-from .operand import Gradients, Listed, Owned
+from .operand import Listed, Owned
+from .staging import copy_into
 
-_SHARD, _DTYPE = operator.attrgetter("shard"), operator.attrgetter("dtype")
-# By id of the parameter. A packing holds its parameters, so their ids are not reused while it lives.
+# By id of the parameter. An id may have been reused, so `holds` has the last word.
 _owners: weakref.WeakValueDictionary[int, Packing] = weakref.WeakValueDictionary()
+_packings: weakref.WeakValueDictionary[Hashable, Packing] = weakref.WeakValueDictionary()
+# Held while parameters move. A fork waits for it, so that no child gets a half-moved model or a lock that stays shut.
+moving = threading.RLock()
+os.register_at_fork(before=moving.acquire, after_in_parent=moving.release, after_in_child=moving.release)
+
+
+def _source(operand: Listed) -> Hashable:
+    """Equal for operands over the same parameters. A packing holds them, so their ids stay theirs while it lives."""
+    if isinstance(operand, Named):
+        return id(operand.module), operand.wanted, operand.align
+    return tuple(map(id, operand.named.values())), tuple(operand.named), operand.align
+
+
+def shared(packing: Packing) -> Packing:
+    """The packing that these parameters have already, or else this one."""
+    return _packings.setdefault(_source(packing.operand), packing)
 
 
 def owner_of(parameter: Tensor) -> Packing | None:
@@ -26,42 +44,81 @@ def owner_of(parameter: Tensor) -> Packing | None:
     return owner if owner is not None and owner.holds(parameter) else None
 
 
+def _to_the_end(action: Callable[[], Any]) -> None:
+    """Runs an action that may be repeated. If Ctrl-C or an exception cuts it short, it is finished first."""
+    try:
+        action()
+    except BaseException:
+        action()
+        raise
+
+
+def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    """One at a time, so that memory peaks at one tensor. Those that share memory are swapped together."""
+    clusters: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for segment, pair in zip(segments, zip(parameters, targets)):
+        clusters.setdefault(segment.shares[0] if segment.shares else segment.name, []).append(pair)
+    with torch.inference_mode(False):
+        for cluster in clusters.values():
+            for parameter, target in cluster:
+                if not parameter.is_set_to(target):
+                    copy_into(target, parameter.detach())
+            for parameter, target in cluster:
+                parameter.data = target
+
+
+def _gaps(memory: Owned) -> Iterable[Tensor]:
+    """The stretches of the buffers that moving the segments in does not fill."""
+    filled = [(buffer, size, size) for buffer, size in enumerate(memory.placement.sizes)]
+    for segment, (buffer, offset) in zip(memory.layout.segments, memory.placement.spots):
+        if segment.count and segment.strides == segment.dense_strides:
+            filled.append((buffer, offset, offset + segment.count))
+    reached = [0] * len(memory.buffers)
+    for buffer, start, end in sorted(filled):
+        if start > reached[buffer]:
+            yield memory.buffers[buffer][reached[buffer] : start]
+        reached[buffer] = max(reached[buffer], end)
+
+
 class Packing:
     """The memory that the parameters of one `flatten` were moved to."""
 
-    def __init__(self, operand: Listed) -> None:
-        self.operand = operand
+    def __init__(self, operand: Listed, neighbours: Sequence[Tensor] = ()) -> None:
+        """`neighbours` are tensors that stay where they are, besides those of the operand's module."""
+        self.operand, self.neighbours = operand, neighbours
         self.home: Owned | None = None
-        self.vector: Any = lambda: None  # a weak reference to its FlatParams
+        self.vectors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # its FlatParams, by id
         self.released = False
-        self._held: dict[int, tuple[Tensor, int]] = {}
+        self._slices: dict[int, tuple[Callable[[], Any], int]] = {}  # by parameter: its storage, weakly, and address
         self._whole_at = -1
 
     def holds(self, parameter: Tensor) -> bool:
-        held = self._held.get(id(parameter))
-        return held is not None and parameter.data_ptr() == held[1]
+        storage, address = self._slices.get(id(parameter), (lambda: None, 0))
+        return storage() is not None and parameter.data_ptr() == address
+
+    def forget(self) -> None:
+        """Lets go of the buffers, which then live only as long as some parameter lies in them."""
+        self.home, self._whole_at = None, -1
+        self.operand.watchers.clear()
+        for vector in list(self.vectors.values()):
+            vector._aliases = None, ()
 
     def _obstacles(self) -> dict[str, str]:
         """Why some parameters must stay where they are."""
         operand = self.operand
         segments, found = operand.layout.segments, {}
         recurrent: set[int] = set()
-        outside: list[Tensor] = []
+        bucketed = wrappers.zero_bucketed()
+        outside = list(self.neighbours)
         if isinstance(operand, Named):
             contents, own = Contents(operand.module), set(map(id, operand.objects))
-            outside = [tensor for tensor in (*contents.named.values(), *contents.others) if id(tensor) not in own]
-            recurrent = {
-                id(p)
-                for module in operand.module.modules()
-                if isinstance(module, nn.RNNBase)
-                for p in module.parameters()
-            }
+            outside += [tensor for tensor in (*contents.named.values(), *contents.others) if id(tensor) not in own]
+            layers = (module for module in operand.module.modules() if isinstance(module, nn.RNNBase))
+            recurrent = {id(parameter) for layer in layers for parameter in layer.parameters()}
         outside = [t for t in outside if type(t) in (Tensor, nn.Parameter) and not t.is_meta and not t.is_quantized]
         everything = [*segments, *(describe(f" {index}", tensor) for index, tensor in enumerate(outside))]
         marked = mark_overlaps(everything, [*operand.objects, *outside])
-        kinds = Counter(
-            first for first, _ in {(segment.shares[0], segment.dtype) for segment in marked if segment.shares}
-        )
+        kinds = Counter(first for first, _ in {(s.shares[0], s.dtype) for s in marked if s.shares})
         anchored = {segment.shares[0] for segment in marked[len(segments) :] if segment.shares}
         for segment, parameter in zip(marked, operand.objects):
             cluster = segment.shares[0] if segment.shares else None
@@ -77,6 +134,8 @@ class Packing:
                 reason = "lies in memory shared between processes"
             elif parameter.is_cuda and (id(parameter) in recurrent or self._in_foreign_block(parameter, segment)):
                 reason = "lies in a block that cuDNN or another library laid out"
+            elif id(parameter) in bucketed:
+                reason = "lies in a bucket of a ZeroRedundancyOptimizer"
             elif parameter.is_inference():
                 reason = "was created in inference mode"
             elif cluster and (cluster in anchored or kinds[cluster] > 1):
@@ -85,83 +144,93 @@ class Packing:
                 continue
             found[segment.name] = reason
         stuck = {segment.shares[0] for segment in segments if segment.shares and segment.name in found}
-        sharing = (segment.name for segment in segments if segment.shares and segment.shares[0] in stuck)
-        return dict.fromkeys(sharing, "shares memory with a parameter that cannot move") | found
+        for segment in segments:
+            if segment.shares and segment.shares[0] in stuck:
+                found.setdefault(segment.name, "shares memory with a parameter that cannot move")
+        return found
 
     def _in_foreign_block(self, parameter: Tensor, segment: Segment) -> bool:
         """Without the module, an RNN's weights show only by lying inside a larger storage."""
         larger = parameter.untyped_storage().nbytes() > segment.span * segment.dtype.itemsize
         return larger and not segment.shares and not isinstance(self.operand, Named)
 
-    def _strays(self) -> list[str]:
-        """The names that do not point into the buffers."""
-        layout, home = self.operand.check(), self.home
-        if home is None:
-            return list(layout.names)
-        at_home = dict(zip((segment[:5] for segment in home.layout.segments), home.table.pointers))
-        return [
-            s.name for s, pointer in zip(layout.segments, self.operand.table.pointers) if at_home.get(s[:5]) != pointer
-        ]
+    def _holds_just(self, names: Iterable[str]) -> bool:
+        """Whether the buffers hold these parameters and nothing else."""
+        home = self.home
+        if home is None or home.layout.names != tuple(names):
+            return False
+        now = dict(zip((segment[:5] for segment in self.operand.layout.segments), self.operand.table.pointers))
+        return [now.get(segment[:5]) for segment in home.layout.segments] == home.table.pointers
 
     def is_whole(self) -> bool:
         """Whether the buffers hold every parameter and nothing else."""
         layout = self.operand.check()
-        if self._whole_at != self.operand.table.stamp:
-            if self.home is None or self.home.layout.names != layout.names or self._strays():
-                return False
-            self._whole_at = self.operand.table.stamp
-        return True
+        if self._whole_at != (stamp := self.operand.table.stamp) and self._holds_just(layout.names):
+            self._whole_at = stamp
+        return self._whole_at == stamp
 
     def pack(self, into: Owned | None = None) -> dict[str, str]:
         """Moves what may move, and returns why the rest may not. `into` is memory with the operand's layout.
 
         The memory is always new: a replaced layer or a saved `p.data` may still be a view of the old.
         """
-        self.released = False
-        if into is None and self.is_whole():
-            return {}
-        operand, obstacles = self.operand, self._obstacles()
-        indices = [index for index, name in enumerate(operand.layout.names) if name not in obstacles]
-        if into is not None and obstacles:
-            raise ValueError("{!r} {}, so it cannot move.".format(*next(iter(obstacles.items()))))
-        if into is None and self.home is not None and set(self._strays()) == obstacles.keys():
+        with moving:
+            if self.is_whole() and into is None:
+                return {}
+            operand, obstacles = self.operand, self._obstacles()
+            if into is not None and obstacles:
+                raise ValueError("{!r} {}, so it cannot move.".format(*next(iter(obstacles.items()))))
+            indices = [index for index, name in enumerate(operand.layout.names) if name not in obstacles]
+            layout = Layout.of(operand.layout.segments[index] for index in indices)
+            if into is None and self._holds_just(layout.names):
+                return obstacles
+            home = into or Owned.allocate(layout, zero=None)
+            for gap in _gaps(home) if into is None else ():
+                gap.zero_()
+            parameters = [operand.objects[index] for index in indices]
+            targets = list(map(home.carve_segment, range(len(indices))))
+            _to_the_end(lambda: self._settle(home, parameters, targets))
             return obstacles
-        layout = Layout.of(operand.layout.segments[index] for index in indices)
-        home = into or Owned.allocate(layout, zero=any(s.span != s.count for s in layout.segments))
-        self.home, self._held, self._whole_at = home, {}, -1
-        # One at a time, each whole before it is swapped in: memory peaks at one tensor, and an interrupt harms nothing.
-        for position, index in enumerate(indices):
-            parameter = operand.objects[index]
-            self._move(parameter, home.carve_segment(position))
-            self._held[id(parameter)] = parameter, parameter.data_ptr()
-            _owners[id(parameter)] = self
-        return obstacles
 
-    @staticmethod
-    def _move(parameter: Tensor, target: Tensor) -> None:
-        with torch.inference_mode(False):
-            # An expanded tensor repeats one element, and copy_ refuses to write it more than once.
-            once = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
-            target[once].copy_(parameter.detach()[once])
-            parameter.data = target
+    def _settle(self, home: Owned, parameters: list[Tensor], targets: list[Tensor]) -> None:
+        itself = weakref.ref(self)
+
+        def left(_: object) -> None:
+            # A parameter has left, as in model.half(). The next packing is in new memory, so this can go.
+            if (packing := itself()) is not None:
+                packing.forget()
+
+        self._slices = {}
+        self.forget()
+        _move(home.layout.segments, parameters, targets)
+        self._slices = {id(p): (weakref.ref(p.untyped_storage(), left), p.data_ptr()) for p in parameters}
+        _owners.update(dict.fromkeys(self._slices, self))
+        _packings[_source(self.operand)] = self
+        self.home, self.released = home, False
 
     def release(self) -> None:
         """Gives every parameter that lies in the buffers ordinary storage, keeping what shared memory shared."""
-        strays, blocks = set(self._strays()), {}
-        layout = self.operand.layout
-        for segment, parameter in zip(layout.segments, self.operand.objects):
-            if segment.name not in strays:
-                first, offset = segment.shares or (segment.name, 0)
-                if first not in blocks:
-                    cluster = (
-                        [s.shares[1] + s.span for s in layout.segments if s.shares and s.shares[0] == first]
-                        if segment.shares
-                        else []
-                    )
-                    with torch.inference_mode(False):
-                        blocks[first] = parameter.detach().new_zeros(max(cluster, default=segment.span))
-                self._move(parameter, blocks[first].as_strided(segment.shape, segment.strides, offset).detach())
-        self.home, self._held, self._whole_at, self.released = None, {}, -1, True
+        with moving:
+            layout = self.operand.check()
+            chosen = [pair for pair in zip(layout.segments, self.operand.objects) if self.holds(pair[1])]
+            segments, parameters = [segment for segment, _ in chosen], [parameter for _, parameter in chosen]
+            spots = [segment.shares or (segment.name, 0) for segment in segments]
+            extents: Counter[str] = Counter()
+            for segment, (first, offset) in zip(segments, spots):
+                extents[first] = max(extents[first], offset + segment.span)
+            blocks, targets = {}, []
+            with torch.inference_mode(False):
+                for segment, (first, offset) in zip(segments, spots):
+                    if first not in blocks:
+                        blocks[first] = torch.zeros(extents[first], dtype=segment.dtype, device=segment.device)
+                    targets.append(blocks[first].as_strided(segment.shape, segment.strides, offset).detach())
+
+            def leave() -> None:
+                self._slices, self.released = {}, True
+                self.forget()
+                _move(segments, parameters, targets)
+
+            _to_the_end(leave)
 
     def memory(self) -> Owned:
         """The buffers, with every parameter in them. Raises, naming one, if that cannot be."""
@@ -180,9 +249,8 @@ class Window(Link):
     """Links a stretch of a packing's buffers to the parameters in it."""
 
     def __init__(self, packing: Packing, operand: Listed, memory: Owned) -> None:
-        self.packing, self.operand, self.home = packing, operand, packing.home
-        self.pointers = memory.table.pointers
-        self.views = memory.watchers
+        self.packing, self.operand = packing, operand
+        self.pointers, self.views = memory.table.pointers, memory.watchers
         self._verified_at = -1
 
     def verify(self) -> None:
@@ -197,40 +265,9 @@ class Window(Link):
             self._verified_at = self.operand.table.stamp
 
     def watchers(self) -> list[Tensor]:
-        self.verify()
         return [*self.operand.objects, *self.views]
 
     def aliases(self, memory: Owned) -> tuple[Tensor, ...]:
         views = memory.flat_views()
-        self.operand.watchers[:] = self.packing.operand.watchers[:] = self.views
+        self.operand.watchers[:] = self.views
         return tuple(Alias.of(view, self) for view in views)
-
-
-class PackedGradients:
-    """Gradients are packed only on request: autograd allocates new ones after every `zero_grad()`."""
-
-    def __init__(self, gradients: Gradients) -> None:
-        self.gradients = gradients
-        self._stamp = -1
-        self._views: Any = None
-
-    def flat_views(self) -> tuple[Tensor, ...]:
-        gradients = self.gradients
-        layout = gradients.check()
-        if self._stamp != gradients.table.stamp or 0 in gradients.table.pointers:
-            parameters = layout.parameters
-            assert parameters is not None
-            for segment in parameters.segments if any(map(_SHARD, parameters.segments)) else ():
-                raise RuntimeError(f"{segment.name!r} is a shard of a DTensor, so no one tensor holds the gradients.")
-            dtypes = dict(zip(layout.names, map(_DTYPE, layout.segments)))
-            # New memory each time, since the caller may have kept the last step's.
-            memory = Owned.allocate(
-                layout.derived("packed", lambda: parameters.fresh(lambda segment: dtypes[segment.name]))
-            )
-            arithmetic.COPY.run((memory, gradients), [{}])
-            for index, parameter in enumerate(gradients.source.objects):
-                if parameter.grad is not None:
-                    parameter.grad = memory.carve_segment(index)
-            gradients.check()
-            self._stamp, self._views = gradients.table.stamp, memory.flat_views()
-        return self._views

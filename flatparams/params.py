@@ -3,83 +3,49 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import arithmetic, coercion, stored
+from . import arithmetic, coercion, functional, stored
 from .alias import Alias, Link
+from .arithmetic import NO_NUMBERS
 from .dynamo import untraced
-from .layout import describe, local
-from .modules import Contents, Named
+from .gradient import Gradient, assign
+from .indexing import refuse_shard
+from .layout import describe
+from .modules import Contents, Named, fleshed, look_up, skeleton
 from .operand import Clock, Gradients, Listed, Operand, Owned
-from .packing import PackedGradients, Packing, Window, owner_of
-from .vector import Snapshot, Vector, like, snapshot_of
+from .packing import Packing, Window, moving, shared
+from .vector import Snapshot, Vector, like, snapshot_of, with_buffers
 
-_NO_NUMBERS: list[Any] = [{}]
-
-
-class _NewGradient(Link):
-    """Makes zeros that stand for a missing gradient the parameter's gradient when they are written."""
-
-    def __init__(self, parameter: Tensor, zeros: Tensor) -> None:
-        self.parameter, self.zeros = parameter, zeros
-
-    def written(self) -> None:
-        if self.parameter.grad is None:
-            self.parameter.grad = self.zeros
+# A module's clock outlives its FlatParams: `fp.flatten(model).add_(x)` in a loop must not round alike each time.
+_clocks: weakref.WeakKeyDictionary[nn.Module, Clock] = weakref.WeakKeyDictionary()
 
 
 class _OneParameter(Link):
     """Links a view of one parameter to the name that it was taken by."""
 
-    def __init__(self, operand: Listed, index: int) -> None:
-        self.operand, self.name = operand, operand.layout.names[index]
-        self.tensor, self.address = operand.objects[index], local(operand.objects[index]).data_ptr()
+    def __init__(self, operand: Listed, name: str, tensor: Tensor) -> None:
+        self.operand, self.name, self.tensor, self.address = operand, name, tensor, tensor.data_ptr()
 
     def verify(self) -> None:
-        if local(self.tensor).data_ptr() != self.address:
+        found = look_up(self.operand, self.name)
+        if found is None or found[1] is not self.tensor or self.tensor.data_ptr() != self.address:
             raise RuntimeError(
                 f"{self.name!r} has moved since this view of it was taken. Take flat[{self.name!r}] again."
             )
 
     def watchers(self) -> list[Tensor]:
-        return [self.tensor, *self.operand.watchers]
-
-
-@untraced
-class Gradient(Vector):
-    """`flat.grad`: each parameter's gradient, where autograd left it. A missing one reads as zero."""
-
-    _weights: Gradients
-
-    def __init__(self, gradients: Gradients) -> None:
-        self._weights = gradients
-        self._packed = PackedGradients(gradients)
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        """Packs the gradients, and makes each existing `p.grad` a view of the result."""
-        return self._packed.flat_views()
-
-    def _view(self, operand: Any, index: int) -> Tensor:
-        parameter = operand.source.objects[index]
-        if parameter.grad is not None:
-            return parameter.grad.detach()
-        with torch.inference_mode(False):
-            zeros = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)
-        return Alias.of(local(zeros), _NewGradient(parameter, zeros))
-
-    def _subset(self, indices: tuple[int, ...]) -> Gradient:
-        return Gradient(self._weights.subset(indices))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Vector, ({},), self.clone().__getstate__()
+        # Parameters that overlap may have version counters of their own.
+        sharers = (self.operand.objects[index] for index, _, _ in self.operand.layout.sharers)
+        return [self.tensor, *sharers, *self.operand.watchers]
 
 
 @untraced
@@ -87,48 +53,71 @@ class FlatParams(Vector):
     """A model's parameters as one Vector. `fp.flatten` makes one.
 
     The model is the truth: each operation acts on what the names point to now.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> flat = fp.flatten(model).fill_(1)
+    >>> model(torch.ones(2)).backward()
+    >>> flat -= 0.5 * flat.grad
+    >>> model.weight.data
+    tensor([[0.5000, 0.5000]])
     """
 
     __module__ = "flatparams"
     _weights: Listed
     _whole: Listed | None
 
-    def __init__(self, weights: Listed, covers: bool = False, packing: Packing | None = None) -> None:
-        self._weights, self._covers = weights, covers
-        self._whole = Named(weights.module, weights.wanted, True, weights.align) if isinstance(weights, Named) else None
-        self._packing = packing or Packing(weights)
-        if self._packing.operand is weights:
-            self._packing.vector = weakref.ref(self)
-            weights.clock = vars(weights).get("clock") or Clock()
-        for operand in filter(None, (weights, self._whole)):
-            operand.clock, operand.watchers = self._packing.operand.clock, self._packing.operand.watchers
+    def __init__(
+        self, weights: Listed, covers: bool = False, packing: Packing | None = None, part: Listed | None = None
+    ) -> None:
+        """`part` is for a selection: its weights, and the buffers that go with them."""
+        self._weights, self._covers, self._packing = weights, covers, packing or Packing(weights)
+        self._whole = None
+        self._preserved = weights  # has all of the model's buffers, also in a selection
+        if isinstance(weights, Named):
+            self._preserved = Named(weights.module, weights.wanted, True, weights.align)
+            self._whole = part or self._preserved
+        root = self._packing.operand
+        if "clock" not in vars(root):
+            root.clock = _clocks.setdefault(root.module, Clock()) if isinstance(root, Named) else Clock()
+        for operand in filter(None, (weights, self._whole, self._preserved)):
+            operand.clock, operand.watchers = root.clock, root.watchers
         self._grad: Gradient | None = None
         self._aliases: tuple[Any, tuple[Tensor, ...]] = None, ()
         self._spare: list[Snapshot] = []
-
-    def _home(self) -> Owned | None:
-        return self._packing.home
+        self._packing.vectors[id(self)] = self
 
     def _view(self, operand: Any, index: int) -> Tensor:
-        with torch.inference_mode(False):
-            tensor = local(operand.objects[index].detach())
-        return Alias.of(tensor, _OneParameter(operand, index))
+        return operand.objects[index].detach()
+
+    def _tested(self, index: int) -> Tensor:
+        return self._weights.objects[index]
+
+    def _named(self, name: str) -> Tensor:
+        for operand in filter(None, (self._weights, self._whole)):
+            if found := look_up(operand, name):
+                refuse_shard(describe(*found))
+                return Alias.of(found[1].detach(), _OneParameter(operand, *found))
+        self._unknown(name)
 
     def _subset(self, indices: tuple[int, ...]) -> FlatParams:
-        return FlatParams(self._weights.subset(indices), self._covers, self._packing)
+        whole, names = self._whole, [self._weights.layout.names[index] for index in indices]
+        part = None if whole is None else whole.subset(with_buffers(whole.check(), names))
+        return FlatParams(self._weights.subset(indices), self._covers, self._packing, part)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """A 1-D tensor over the weights for each device and dtype. It packs them again if some have moved."""
-        home = self._packing.memory()
-        if self._aliases[0] is not home:
+        home, (known, aliases) = self._packing.memory(), self._aliases
+        if known is not home:
             own = self._weights is self._packing.operand
             memory = home if own else home.subset(tuple(self._weights.check().pair(home.layout)))
-            self._aliases = home, Window(self._packing, self._weights, memory).aliases(memory)
-        return self._aliases[1]
+            aliases = Window(self._packing, self._weights, memory).aliases(memory)
+            self._aliases = home, aliases
+        return aliases
 
     @property
     def grad(self) -> Gradient:
+        """The Vector over each `p.grad`. Assign None to clear them all, or an operand to set them."""
         if self._grad is None:
             self._grad = Gradient(Gradients(self._weights))
         return self._grad
@@ -137,8 +126,7 @@ class FlatParams(Vector):
     def grad(self, value: Any) -> None:
         if value is None:
             self._weights.check()
-            for parameter in self._weights.objects:
-                parameter.grad = None
+            assign(self._weights.objects, itertools.repeat(None))
         elif value is not self._grad:
             self.grad.copy_(value)
 
@@ -146,8 +134,18 @@ class FlatParams(Vector):
         """A copy of the weights as one 1-D tensor. With `differentiable`, gradients flow back to the parameters."""
         if not differentiable:
             return super().to_vector()
-        self._weights.check()
+        self._weights.check().require_whole("to_vector", "Use Vectors, such as clone(), or state_dict().")
         return torch.cat(list(map(torch.flatten, self._weights.objects)))
+
+    def call(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model on the weights in a 1-D tensor in `to_vector` order: differentiably, under torch.func too.
+
+        >>> flat = fp.flatten(torch.nn.Linear(2, 1))
+        >>> torch.func.grad(lambda weights: flat.call(weights, torch.tensor([3.0, 4.0]))[0])(flat.to_vector())
+        tensor([3., 4., 1.])
+        """
+        self._weights.check().require_whole("call")
+        return functional.call(self._weights, tensor, args, kwargs)
 
     def snapshot(self, out: Snapshot | None = None, device: Any = None) -> Snapshot:
         """A copy of the weights and the model's persistent buffers, in `out` or in new memory on `device`."""
@@ -156,18 +154,20 @@ class FlatParams(Vector):
             out = snapshot_of(Owned.allocate(like(operand.check(), device=device, pinned=True)))
         elif type(out) is not Snapshot or device is not None:
             raise TypeError("snapshot takes either out=, an earlier Snapshot, or device=.")
-        arithmetic.COPY.run((out._whole, operand), _NO_NUMBERS, exact=True)
+        arithmetic.COPY.run((out._whole, operand), NO_NUMBERS, exact=True)
         return out
 
     def restore(self, snapshot: Any) -> FlatParams:
         """Copies the weights from a Snapshot, a Vector, a module or a state dict, and the buffers if it has them."""
-        if type(snapshot) is Snapshot and self._whole is not None and snapshot._whole is not snapshot._weights:
-            operands: tuple[Operand, ...] = self._whole, snapshot._whole
-        elif type(snapshot) is Snapshot:
-            operands = self._weights, snapshot._weights
+        whole = self._whole
+        if type(snapshot) is Snapshot:
+            covers = whole is not None and snapshot._whole is not snapshot._weights
+            operands: tuple[Any, ...] = (whole, snapshot._whole) if covers else (self._weights, snapshot._weights)
         else:
             operands = coercion.gather(self, (snapshot,), covers=True)
-        arithmetic.COPY.run(operands, _NO_NUMBERS)
+            if isinstance(snapshot, Mapping) and whole is not None and not _has_buffers(operands[1], whole):
+                operands = self._weights, operands[1]
+        arithmetic.COPY.run(operands, NO_NUMBERS)
         return self
 
     @contextmanager
@@ -182,56 +182,64 @@ class FlatParams(Vector):
         >>> flat.sum()
         tensor(3.)
         """
-        kept = self._keep()
+        operand, spare = self._preserved, self._spare
+        layout = like(operand.check())
+        # Taken out of the list, so that a block within this one, or in another thread, makes its own.
+        kept = spare.pop() if spare else None
+        if kept is None or kept._whole.layout is not layout:
+            kept = snapshot_of(Owned.allocate(layout))
+        arithmetic.COPY.run((kept._whole, operand), NO_NUMBERS)
         try:
             yield self
         finally:
-            self.restore(kept)
+            try:
+                arithmetic.COPY.run((operand, kept._whole), NO_NUMBERS)
+            except BaseException:
+                self._salvage(kept)
+                raise
             self._spare = [kept]
 
-    def _keep(self) -> Snapshot:
-        spare = self._spare.pop() if self._spare else None
-        fits = spare is not None and spare._whole.layout is like((self._whole or self._weights).check(), pinned=True)
-        return self.snapshot(spare if fits else None)
+    def _salvage(self, kept: Snapshot) -> None:
+        """After Ctrl-C, or if a tensor was added or resized in the block, brings back all that still fits."""
+        operand, saved = self._preserved, kept._whole.layout
+        shapes = {segment.name: segment.shape for segment in saved.segments}
+        fitting = tuple(i for i, s in enumerate(operand.check().segments) if shapes.get(s.name) == s.shape)
+        part = operand.subset(fitting)
+        part.watchers = operand.watchers
+        arithmetic.COPY.run((part, kept._whole), NO_NUMBERS)
 
     def release(self) -> None:
         """Gives the parameters ordinary storage again. Operations keep working, but `tensor` does not."""
         self._packing.release()
-        self._aliases, self._spare = (None, ()), []
-        self._weights.watchers.clear()
+        for vector in list(self._packing.vectors.values()):
+            vector._spare = []
 
-    def _state(self, holder: Any) -> dict[str, Any]:
-        weights = self._weights
-        keys = list(weights.wanted if isinstance(weights, Named) else weights.named)
+    def __getstate__(self) -> dict[str, Any]:
+        root, weights, whole = self._packing.operand, self._weights, self._whole
+        holder: Any = root.named if not isinstance(root, Named) else root.module
+        # A default torch.load refuses modules, so there the model's own dicts of tensors stand in for it.
+        # If the model is in the same file, they are unpickled as that model's dicts.
+        if isinstance(root, Named) and sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+            holder = skeleton(holder)
         return {
             "format": stored.FORMAT,
             "holder": holder,
-            "keys": keys,
+            "keys": _keys(root),
+            "selected": None if weights is root else _keys(weights),
+            "with_buffers": None if weights is root or whole is None else _keys(whole),
             "covers": self._covers,
-            "align": weights.align,
-            "tick": weights.clock.ticks,
+            "align": root.align,
+            "tick": root.clock.ticks,
         }
-
-    def __getstate__(self) -> dict[str, Any]:
-        if not isinstance(self._weights, Named):
-            return self._state(self._weights.named)
-        # A default torch.load refuses modules, so there the model's own dicts of tensors stand in for it.
-        # If the model is in the same file, they are unpickled as that model's dicts.
-        by_torch = sys._getframe(1).f_globals.get("__name__") == "torch.serialization"
-        return self._state(_skeleton(self._weights.module) if by_torch else self._weights.module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored.require_format(state)
-        holder = state["holder"]
-        weights: Listed
-        if isinstance(holder, dict):
-            weights = _listed(holder, state["align"])
-        else:
-            weights = Named(
-                _fleshed(holder) if isinstance(holder, tuple) else holder, state["keys"], align=state["align"]
-            )
-        weights.clock = Clock(state["tick"])
-        FlatParams.__init__(self, weights, state["covers"])
+        holder, align = state["holder"], state["align"]
+        holder = fleshed(holder) if isinstance(holder, tuple) else holder
+        packing = shared(Packing(_operand(holder, state["keys"], align)))
+        weights, part = (state[key] and _operand(holder, state[key], align) for key in ("selected", "with_buffers"))
+        FlatParams.__init__(self, weights or packing.operand, state["covers"], packing, part)
+        packing.operand.clock.ticks = state["tick"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FlatParams:
         twin = memo[id(self)] = object.__new__(FlatParams)
@@ -239,24 +247,24 @@ class FlatParams(Vector):
         return twin
 
 
-def _skeleton(module: nn.Module) -> tuple[Any, ...]:
-    children = {name: _skeleton(child) for name, child in module._modules.items() if child is not None}
-    return module._parameters, module._buffers, sorted(module._non_persistent_buffers_set), children
+def _has_buffers(given: Operand, whole: Listed) -> bool:
+    """Whether `given` has any of the model's buffers."""
+    own, theirs = whole.check(), given.check()
+    buffers = (segment for segment in own.segments if segment.buffer)
+    return own.derived(("buffers in", theirs), lambda: any(theirs.find(s.name) is not None for s in buffers))
 
 
-def _fleshed(skeleton: tuple[Any, ...]) -> nn.Module:
-    module = nn.Module()
-    module._parameters, module._buffers, transient, children = skeleton
-    module._non_persistent_buffers_set.update(transient)
-    module._modules.update((name, _fleshed(child)) for name, child in children.items())
-    return module
-
-
-def _listed(named: dict[str, Tensor], align: int) -> Listed:
+def _operand(holder: nn.Module | dict[str, Tensor], keys: Iterable[str], align: int) -> Listed:
+    if isinstance(holder, nn.Module):
+        return Named(holder, keys, align=align)
     weights = Listed({})
-    weights.named, weights.align = named, align
+    weights.named, weights.align = {key: holder[key] for key in keys}, align
     weights.rebind()
     return weights
+
+
+def _keys(operand: Listed) -> list[str]:
+    return list(operand.wanted if isinstance(operand, Named) else operand.named)
 
 
 def named_parameters(source: Iterable[Any]) -> dict[str, Tensor]:
@@ -297,9 +305,10 @@ def unpacked(
             )
         if not parameter.is_leaf:
             raise ValueError(f"{name!r} is computed from other tensors, so it is not a parameter.")
-    return FlatParams(
-        Named(model, chosen, align=align) if isinstance(model, nn.Module) else _listed(chosen, align), buffers
-    )
+    if isinstance(model, nn.Module):
+        return FlatParams(_operand(model, chosen, align), buffers)
+    weights = _operand(named, chosen, align)
+    return FlatParams(weights, packing=Packing(weights, [p for name, p in named.items() if name not in chosen]))
 
 
 @untraced
@@ -319,28 +328,14 @@ def flatten(
     >>> model.bias.data
     tensor([3.])
     """
-    flat = unpacked(model, frozen, buffers, align)
-    weights = flat._weights
-    layout = weights.check()
-    for owner in filter(None, dict.fromkeys(map(owner_of, weights.objects))):
-        old = owner.operand
-        same_source = getattr(old, "module", None) is getattr(weights, "module", None) and old.align == align
-        same_keys = (
-            old.wanted == weights.wanted
-            if isinstance(old, Named) and isinstance(weights, Named)
-            else old.named.keys() == weights.named.keys()
-        )
-        if (
-            same_source
-            and same_keys
-            and old.check() is layout
-            and list(map(id, old.objects)) == list(map(id, weights.objects))
-        ):
-            known = owner.vector()
-            flat = known if known is not None and known._covers == buffers else FlatParams(old, buffers, owner)
-            break
-    flat._packing.pack()
-    return flat
+    with moving:
+        flat = unpacked(model, frozen, buffers, align)
+        packing = shared(flat._packing)
+        packing.pack()
+        root = packing.operand
+        known = (each for each in list(packing.vectors.values()) if each._weights is root and each._covers == buffers)
+        found = next(known, None)
+        return FlatParams(root, buffers, packing) if found is None else found
 
 
 torch.serialization.add_safe_globals([FlatParams])

@@ -23,6 +23,14 @@ class Staged(NamedTuple):
     into: tuple[int, int] | None = None  # (operand, entry) of a destination that can take the copy itself
 
 
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """`copy_`, also where the target is expanded: an element that it repeats gets the first of its values."""
+    if 0 in target.stride():
+        once = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
+        target, source = target[once], source[once]
+    target.copy_(source)
+
+
 def _dense(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
 
