@@ -186,6 +186,11 @@ def test_vectorize_false_runs_every_member():
     assert calls_of(ens.members[1], lambda: ens(torch.randn(5))) == 1
 
 
+def test_large_convolutions_run_in_turn_on_a_cpu():
+    ens = fp.Ensemble([nn.Conv2d(256, 256, 2) for _ in range(2)])
+    assert calls_of(ens.members[1], lambda: ens(torch.randn(256, 2, 2))) == 1
+
+
 def test_the_weights_are_not_copied():
     ens = fp.Ensemble([Wrapped(lambda self, x: self.net[0].weight) for _ in range(2)])
     assert ens(None).data_ptr() == ens.tensor.data_ptr()

@@ -150,6 +150,19 @@ def test_a_kept_mixture_follows_the_members_and_the_shares():
         assert_near(mixed(x), reference(ens.members, p, x))
 
 
+def test_memory_is_used_again_only_when_nothing_refers_to_it():
+    ens, x = fp.Ensemble([mlp() for _ in range(2)]), torch.randn(5, requires_grad=True)
+    bias, shares = ens.members[1][2].bias, ([1, 2], [3, 4], [5, 6])
+    outputs = [ens.mixed(p)(x).sum() for p in shares]
+    kept = [torch.autograd.grad(output, (x, bias)) for output in outputs]
+    for p, (by_x, by_bias) in zip(shares, kept):
+        assert_near(by_x, torch.autograd.grad(reference(ens.members, torch.tensor(p), x).sum(), x)[0], scale=100)
+        assert (by_bias == p[1]).all()
+    address = kept[-1][1].data_ptr()
+    del kept, by_bias
+    assert torch.autograd.grad(ens.mixed([1, 1])(x).sum(), bias)[0].data_ptr() == address
+
+
 def test_members_may_be_frozen_and_unfrozen_between_calls():
     ens, x = fp.Ensemble([mlp() for _ in range(3)]), torch.randn(5)
     for frozen in (0, 2):

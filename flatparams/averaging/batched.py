@@ -17,14 +17,18 @@ from ..functional import Substitution
 from ..layout import DIRECT
 from ..operand import Listed, table_of
 from .likeness import Likeness, same
-from .members import Members, Stacks, present, unstacked
+from .members import Members
 from .rows import Rows
+from .scratch import Stacks, present, unstacked
 
 _functorch: Any = torch._C._functorch
 _requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
 _NO_NUMBERS: list[Any] = [{}]
 # Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
 _VERDICTS = 2
+# vmap copies convolution kernels into a grouped one. On a CPU, with more of their elements than this for each weight
+# of the model, that costs more than K calls: 8 ResNet-50s took 3x longer under vmap, and 8 MobileNets 1.7x less.
+_KERNELS_PER_WEIGHT = 1 << 16
 
 
 class _Unbatchable(Exception):
@@ -45,10 +49,10 @@ class _Stack(torch.autograd.Function):
     """What `torch.stack` gives for each weight, from views that already hold the result."""
 
     @staticmethod
-    def forward(ctx: Any, stacks: Sequence[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, batched: Batched, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.count = len(weights) // len(stacks)
-        outputs = tuple(map(Tensor.detach, stacks))
+        ctx.count, ctx.contiguous = batched.members.count, batched.contiguous
+        outputs = tuple(map(Tensor.detach, batched.stacks))
         wanted = map(any, zip(*[iter(ctx.needs_input_grad[1:])] * ctx.count))
         ctx.mark_non_differentiable(*compress(outputs, map(operator.not_, wanted)))
         return outputs
@@ -56,7 +60,9 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         used = present(gradients)
-        return None, *unstacked(compress(gradients, used), used, ctx.count)  # type: ignore[arg-type]
+        stacks: Any = compress(gradients, used)
+        # vmap gives a linear layer's gradient transposed, and autograd would copy that once for each member.
+        return None, *unstacked(map(Tensor.contiguous, stacks) if ctx.contiguous else stacks, used, ctx.count)
 
 
 def _require_unwritten(members: Members, versions: list[int], _: Tensor) -> None:
@@ -93,6 +99,9 @@ class Batched:
     def __init__(self, members: Members, rows: Rows) -> None:
         self.members = members
         self.stacks = list(map(rows.stacked, members.names))
+        self.contiguous = all(map(Tensor.is_contiguous, members.weights))
+        kernels = sum(stack[0].numel() for stack in self.stacks if stack.is_cpu and stack.ndim > 3)
+        self.worthwhile = kernels <= _KERNELS_PER_WEIGHT * len(self.stacks)
         self.ids = torch.empty(members.count, 0, device="cpu")
         self.verdicts: list[Likeness] = []
         self._read_buffers()
@@ -113,6 +122,8 @@ class Batched:
         return self.verdicts[0]
 
     def run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.worthwhile:
+            return in_turn(self.members.models, args, kwargs)
         if self.buffers is not None and not self.buffers.table.refresh():
             self._read_buffers()
         verdict = self._verdict()
@@ -129,9 +140,9 @@ class Batched:
         members, stacks = self.members, self.stacks
         if torch.is_grad_enabled() and any(map(_requires_grad, members.weights)):
             # Function.apply would loop over the arguments in Python, for the sake of torch.func.
-            stacks = super(torch.autograd.Function, _Stack).apply(stacks, *members.weights)
+            stacks = super(torch.autograd.Function, _Stack).apply(self, *members.weights)
         if buffers.objects:
-            scratch, blocks = self.scratch.allocate()
+            scratch, blocks = self.scratch.take()
             arithmetic.COPY.run((scratch, buffers), _NO_NUMBERS)
             stacks = [*stacks, *blocks]
         leaves: list[Any] = []

@@ -19,7 +19,7 @@ from ..routine import Routine
 from ..tracing.functions import ranked_sum
 from ..vector import Vector, like, snapshot_of
 from . import rows
-from .average import average
+from .average import average, checked_weights
 from .batched import Batched, in_turn
 from .members import Members
 from .mixture import Mixer
@@ -202,9 +202,9 @@ class Ensemble(nn.Module):
             )
         shares = shares if shares.is_floating_point() else shares.double()
         # On a GPU, looking would make the host wait.
-        if shares.is_cpu and not torch._C._are_functorch_transforms_active() and not shares.isfinite().all():
-            raise ValueError(f"The shares must be finite; got {shares[~shares.isfinite()][0].item()}.")
-        return shares.reshape(count, -1)
+        if shares.is_cpu and not torch._C._are_functorch_transforms_active():
+            checked_weights(shares if shares.ndim == 1 else shares.detach().sum(1), count)
+        return shares
 
     def mixed(self, p: Any) -> Callable[..., Any]:
         """The model whose weights are sum(p[k] * member k), as a function. Backward reaches the members and `p`.

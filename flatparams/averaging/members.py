@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from .. import _runtime, modules
-from ..layout import Layout, Placement, Segment
-from ..operand import Listed, Owned
-
-_data = operator.attrgetter("data")
+from ..layout import Layout
+from ..operand import Listed
 
 
 def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
@@ -65,52 +60,3 @@ class Members:
     def listed(self, names: Iterable[str], tensors: Iterable[Tensor]) -> Listed:
         """Tensors in the order of `weights`, as one operand."""
         return Listed(dict(zip((f"{k}.{name}" for name in names for k in range(self.count)), tensors)))
-
-
-def views(memory: Owned) -> list[Tensor]:
-    """A tensor over each segment. Autograd takes none for a view, so writing to one does not disturb the others."""
-
-    def columns() -> tuple[Any, ...]:
-        spots, segments = memory.placement.spots, memory.layout.segments
-        return tuple(zip(*((b, s.shape, s.strides, offset) for s, (b, offset) in zip(segments, spots))))
-
-    if not memory.buffers:
-        return []
-    buffers, *geometry = memory.layout.derived(("views", memory.placement), columns)
-    return list(map(_data, map(Tensor.as_strided, map(memory.buffers.__getitem__, buffers), *geometry)))
-
-
-def spaced(values: Iterable[Any], flags: Iterable[bool], filler: Any) -> Iterator[Any]:
-    """The reverse of `compress`: the next of `values` for each true flag, and `filler` for each false one."""
-    return map(next, map((repeat(filler), iter(values)).__getitem__, flags))
-
-
-def present(values: Iterable[Any]) -> list[bool]:
-    return list(map(operator.is_not, values, repeat(None)))
-
-
-def unstacked(stacks: Iterable[Tensor], flags: Sequence[bool], count: int) -> Iterator[Tensor | None]:
-    """The members' parts of the next of `stacks` for each true flag, and Nones for each false one."""
-    return chain.from_iterable(spaced(map(Tensor.unbind, stacks), flags, (None,) * count))
-
-
-class Stacks:
-    """Lays out copies of segments that are in the order of `Members.weights`, as one [K, ...] block for each name."""
-
-    def __init__(self, segments: Sequence[Segment], count: int) -> None:
-        firsts = segments[::count]
-        self.blocks = Layout.of(
-            s._replace(shape=(count, *s.shape), strides=(s.count, *s.strides))
-            for s in Layout.of(firsts).fresh().segments
-        )
-        self.layout = Layout.of(
-            s._replace(strides=firsts[index // count].dense_strides) for index, s in enumerate(segments)
-        ).fresh()
-        whole = self.blocks.placement
-        spots = [(b, offset + k * s.count) for s, (b, offset) in zip(firsts, whole.spots) for k in range(count)]
-        self.placement = Placement(whole.kinds, whole.sizes, spots)
-
-    def allocate(self) -> tuple[Owned, list[Tensor]]:
-        """New memory, as an operand with a segment for each member, and as the blocks."""
-        memory = Owned.allocate(self.blocks)
-        return Owned(self.layout, memory.buffers, self.placement), views(memory)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..functional import Substitution
 from ..layout import Layout
-from ..operand import Operand, Owned, dense, table_of
+from ..operand import Operand, dense, table_of
 from ..plan import Grouping
 from ..routine import Routine
 from ..tracing.trace import Spread
 from ..vector import like
-from .members import Members, Stacks, present, spaced, unstacked, views
+from .members import Members
+from .scratch import Scratch, Stacks, present, spaced, unstacked
 from .statistics import Statistics
 
 
@@ -83,21 +84,21 @@ class _Backward:
         self.stacks = Stacks(list(compress(segments, each)), self.count)
 
     def run(self, shares: Tensor, gradients: Sequence[Any], dots: bool) -> Any:
-        out, blocks = self.stacks.allocate()
-        share = Spread(shares.expand(self.count, len(gradients)).T.reshape(-1, 1), members=False)
+        out, blocks = self.stacks.take()
+        share = Spread(shares.t().expand(len(gradients), -1).double().reshape(-1, 1), members=False)
         numbers = [{"share": share, "wanted": False}, {"share": share, "wanted": True}]
         products = _BACKWARD[dots].run((self.weights, _Incoming(self.incoming, gradients), out), numbers, self.grouping)
         # A weight that the forward did not use has no gradient, as in the model itself.
         used = present(gradients)
         flags = list(map(operator.and_, used, self.wanted))
         parts = unstacked(compress(blocks, compress(used, self.wanted)), flags, self.count)
-        return products.view(-1, self.count).T if dots else None, parts
+        return products.view(-1, self.count) if dots else None, parts
 
 
 def _differentiable_backward(shares: Tensor, weights: Sequence[Tensor], gradients: Sequence[Any]) -> Any:
     """The same in torch operations, for second derivatives and for batches of gradients."""
     count, products, parts = len(shares), [], list[Any]()
-    for index, (gradient, column) in enumerate(zip(gradients, shares.expand(count, len(gradients)).T)):
+    for index, (gradient, column) in enumerate(zip(gradients, shares.t().expand(len(gradients), -1))):
         if gradient is None:
             products.append(torch.zeros_like(column))
             parts += [None] * count
@@ -106,7 +107,7 @@ def _differentiable_backward(shares: Tensor, weights: Sequence[Tensor], gradient
         own = weights[index * count : (index + 1) * count]
         products.append(torch.stack([(gradient * weight).sum() for weight in own]).to(shares))
         parts += [share * gradient for share in column.to(gradient.device)]
-    return torch.stack(products, 1), parts
+    return torch.stack(products), parts
 
 
 class _Mix(torch.autograd.Function):
@@ -114,7 +115,7 @@ class _Mix(torch.autograd.Function):
     def forward(ctx: Any, mixer: Mixer, shares: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(shares, *weights)
-        ctx.mixer, outputs = mixer, views(mixer.mix(shares))
+        ctx.mixer, outputs = mixer, mixer.mixed(shares)
         ctx.backward_pass = mixer.backward_pass(ctx.needs_input_grad[2:])
         flows = spaced(repeat(True) if ctx.needs_input_grad[1] else ctx.backward_pass.wanted, mixer.is_weight, False)
         ctx.mark_non_differentiable(*compress(outputs, map(operator.not_, flows)))
@@ -129,11 +130,13 @@ class _Mix(torch.autograd.Function):
             products, parts = _differentiable_backward(shares, weights, gradients)
         else:
             products, parts = ctx.backward_pass.run(shares, gradients, dots)
-        return None, products.sum_to_size(shares.shape).to(shares) if dots else None, *parts
+        if dots:
+            products = (products.sum(0) if shares.ndim == 1 else products.T).to(shares)
+        return None, products if dots else None, *parts
 
 
 class Mixer:
-    """`shares` are [K, 1], or [K, T] with a column for each weight."""
+    """`shares` are [K], or [K, T] with a column for each weight."""
 
     def __init__(self, members: Members) -> None:
         self.members, layout = members, members.layout
@@ -144,6 +147,7 @@ class Mixer:
         self.columns = [own.get(name, siblings.get(name.rpartition(".")[0], len(own))) for name in layout.names]
         self._columns: dict[torch.device, Tensor] = {}
         self._backward: _Backward | None = None
+        self._scratch = Scratch(like(layout))
         self.statistics = Statistics(members)
 
     @cached_property
@@ -157,23 +161,28 @@ class Mixer:
         return self._columns[device]
 
     def by_segment(self, shares: Tensor) -> Tensor:
-        """[K, 1], or a column for each weight and each buffer."""
-        if shares.shape[1] == 1 or all(self.is_weight):
-            return shares
-        extended = torch.cat([shares, shares.mean(1, keepdim=True)], 1)
-        return extended.index_select(1, self._columns_on(shares.device))
+        """One row of K shares, or a row for each weight and each buffer."""
+        if shares.ndim == 1:
+            return shares.unsqueeze(0)
+        if all(self.is_weight):
+            return shares.T
+        rows = shares.T.double()
+        return torch.cat([rows, rows.mean(0, keepdim=True)]).index_select(0, self._columns_on(shares.device))
 
-    def mix(self, shares: Tensor, out: Operand | None = None, exact: bool = False) -> Any:
+    def mix(self, shares: Tensor, out: Operand, exact: bool = False) -> None:
         layout = self.members.layout
-        out = out or Owned.allocate(like(layout))
-        lead, table = out.check(), self.by_segment(shares.detach().double()).T
+        lead, table = out.check(), self.by_segment(shares.detach())
         if len(table) > 1 and lead.names != layout.names:
             table = table[list(lead.pair(layout))]
         spread = Spread(table, members=True)
         grouping = lead.derived("buffers apart", lambda: Grouping([int(segment.buffer) for segment in lead.segments]))
         numbers = [{"shares": spread, "buffer": False}, {"shares": spread, "buffer": True}]
         _MIX.run((out, *self.members.operands), numbers, grouping, exact=exact)
-        return out
+
+    def mixed(self, shares: Tensor) -> list[Tensor]:
+        memory, tensors = self._scratch.take()
+        self.mix(shares, memory)
+        return tensors
 
     def backward_pass(self, needs: Sequence[bool]) -> _Backward:
         if self._backward is None or self._backward.needs != needs:
@@ -184,7 +193,7 @@ class Mixer:
         """The same in torch operations, which torch.func and forward-mode derivatives can follow."""
         mixed = []
         segments, operands = self.members.layout.segments, self.members.operands
-        columns = self.by_segment(shares).expand(len(shares), len(segments)).T
+        columns = self.by_segment(shares).expand(len(segments), -1)
         for segment, column, own in zip(segments, columns, zip(*(operand.objects for operand in operands))):
             if segment.inert:
                 mixed.append(own[-1].clone())
@@ -204,8 +213,8 @@ class Mixer:
             # Function.apply would loop over the arguments in Python, for the sake of torch.func.
             tensors = super(torch.autograd.Function, _Mix).apply(self, shares, *self.members.weights)
         else:
-            tensors = views(self.mix(shares))
+            tensors = self.mixed(shares)
         model = self.members.models[0]
         if self.statistics.layers and (transformed or (shares.requires_grad and torch.is_grad_enabled())):
-            return self._substitution.run(tensors, self.statistics.run, (self.by_segment(shares), args, kwargs), {})
+            return self._substitution.run(tensors, self.statistics.run, (self.by_segment(shares).T, args, kwargs), {})
         return self._substitution.run(tensors, model, args, kwargs)

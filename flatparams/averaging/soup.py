@@ -13,7 +13,7 @@ from .. import arithmetic, coercion, modules
 from ..dynamo import untraced
 from ..operand import Owned
 from ..routine import Routine
-from ..vector import Snapshot, Vector, _copied, like, snapshot_of
+from ..vector import Snapshot, Vector, copied, like, snapshot_of
 
 
 def stir(out: Tensor, total: Tensor, source: Tensor, *, count: int) -> None:
@@ -63,7 +63,7 @@ def greedy_soup(sources: Iterable[Any], score: Callable[[Any], Any], *, model: n
     for operand in operands:
         target.check().pair(operand.check())
         operand.layout.pair(target.layout)
-    own = _copied(target)
+    own = copied(target)
     total = Owned.allocate(like(target.layout, torch.float64), zero=True)
 
     def trial(index: int, count: int) -> float:
