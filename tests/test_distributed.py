@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -197,6 +198,21 @@ def test_one_ranks_mistake_raises_on_every_rank_and_the_group_goes_on(case, size
     ranks(size).run(_mistake, case)
 
 
+def _in_turn(calls):
+    rank = dist.get_rank()
+    for step, (size, prefixed, broadcasts) in enumerate(calls):
+        state = {"module.w" if prefixed and rank else "w": torch.full((size,), step + 2.0 * rank)}
+        (value,) = (broadcast_ if broadcasts else average_)(state).values()
+        assert (value == step + (not broadcasts)).all()
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([3, 3, 3, 5, 300_000]), st.booleans(), st.booleans()), min_size=4, max_size=8)
+)
+def test_a_call_does_not_depend_on_the_calls_before_it(calls):
+    ranks(2).run(_in_turn, calls)
+
+
 @on_ranks(2)
 def test_no_python_runs_for_each_parameter():
     counts = []
@@ -204,6 +220,14 @@ def test_no_python_runs_for_each_parameter():
         average_(average_(model))
         counts.append(bytecodes(lambda: average_(model)))  # noqa: B023
     assert counts[0] == counts[1]
+
+
+@on_ranks(2)
+def test_the_manual(tmp_path):
+    os.chdir(tmp_path)
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert len(blocks) > 3
+    exec("\n".join(blocks), {})
 
 
 @pytest.mark.slow

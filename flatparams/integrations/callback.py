@@ -22,7 +22,7 @@ class KeepsEMA:
         strict: refuse to resume from a checkpoint that has no average. Otherwise one starts there.
         """
         self.name, self.strict = name, strict
-        self._options = options | {"decay": decay}
+        self._options: dict[str, Any] = options | {"decay": decay}
         self._ema: EMA | None = None
 
     @property

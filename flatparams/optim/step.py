@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..averaging.ema import ema_update
+from ..averaging.tracked import ema_update
 from ..routine import Routine
 from ..rules import Rule
 from ..tracing.functions import total
