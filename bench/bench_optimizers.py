@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.optim import swa_utils
 
 import flatparams as fp
+from examples import published_optimizers as published
 
 from .harness import Contest, agree, flat_of, job
 from .models import Setting, trainable
@@ -42,26 +44,41 @@ def _steps(
     return Contest(ours(flat_of(models["ours"], setting)), calls, check, *traffic)
 
 
-def _forms(optimizer: Any, **options: Any) -> dict[str, Callable[[Any], Any]]:
-    """Every implementation that the peer offers."""
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
+def _forms(setting: Setting, optimizer: Any, **options: Any) -> dict[str, Callable[[Any], Any]]:
+    """Every implementation that the peer offers, and with --compile, its step under torch.compile."""
     flags = inspect.signature(optimizer).parameters
-    forms: dict[str, dict[str, bool]] = (
-        {"foreach": {"foreach": True}, "loop": {"foreach": False}} if "foreach" in flags else {"loop": {}}
-    )
-    forms = {"fused": {"fused": True}} if "fused" in flags and optimizer is not torch.optim.Adagrad else forms
-    if optimizer is torch.optim.Adagrad and not torch.cuda.is_available():
-        forms = {"fused": {"fused": True}}
-    return {name: lambda p, flag=flag: optimizer(p, **options, **flag).step for name, flag in forms.items()}
+    forms = {"foreach": {"foreach": True}, "loop": {"foreach": False}} if "foreach" in flags else {"loop": {}}
+    if "fused" in flags and (optimizer is not torch.optim.Adagrad or setting.device == "cpu"):
+        # Adam's other forms are several times slower on every model.
+        forms = {"fused": {"fused": True}} | ({} if issubclass(optimizer, torch.optim.Adam) else forms)
+    peers = {name: lambda p, flag=flag: optimizer(p, **options, **flag).step for name, flag in forms.items()}
+    if os.environ.get("BENCH_COMPILE") and optimizer.__module__.startswith("torch."):
+        peers["torch.compile"] = lambda p: _compiled(optimizer(p, **options).step)
+    return peers
+
+
+def _heavyball(parameters: list[Tensor]) -> Any:
+    import heavyball
+
+    optimizer = heavyball.AdamW(parameters, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.01, compile_step=True)
+    optimizer.consume_grad = False
+    return optimizer.step
 
 
 def _builtin(setting: Setting, name: str, states: int, **options: Any) -> Contest:
-    peer = {"Lion": timm.optim.Lion}.get(name) or getattr(torch.optim, name)
-    return _steps(
-        setting, lambda flat: getattr(fp.optim, name)(flat, **options).step, _forms(peer, **options), states, states
-    )
+    peers = _forms(setting, timm.optim.Lion if name == "Lion" else getattr(torch.optim, name), **options)
+    if name == "AdamW" and os.environ.get("BENCH_COMPILE") and importlib.util.find_spec("heavyball"):
+        peers["HeavyBall"] = _heavyball
+    return _steps(setting, lambda flat: getattr(fp.optim, name)(flat, **options).step, peers, states, states)
 
 
 job("AdamW step", targets=(4, 12, 2.2, 1.15))(functools.partial(_builtin, name="AdamW", states=2))
+job("Adam step")(functools.partial(_builtin, name="Adam", states=2))
 job("SGD step")(functools.partial(_builtin, name="SGD", states=1, momentum=0.9))
 job("Adagrad step")(functools.partial(_builtin, name="Adagrad", states=1))
 for _name, _states in {"RMSprop": 1, "Adadelta": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Lion": 1}.items():
@@ -71,7 +88,21 @@ for _name, _states in {"RMSprop": 1, "Adadelta": 2, "Adamax": 2, "NAdam": 2, "RA
 @job("LAMB step", targets=(15, 30, 7, 2.5))
 def lamb(setting: Setting) -> Contest:
     """Both sides clip, as timm does by default."""
-    return _steps(setting, lambda flat: fp.optim.LAMB(flat, max_grad_norm=1.0).step, _forms(timm.optim.Lamb), 6, 2)
+    peers = _forms(setting, timm.optim.Lamb)
+    return _steps(setting, lambda flat: fp.optim.LAMB(flat, max_grad_norm=1.0).step, peers, 6, 2)
+
+
+def _example(setting: Setting, rule: Any, peer: Any, reads: int, writes: int, **options: Any) -> Contest:
+    peers = _forms(setting, peer, **options)
+    return _steps(setting, lambda flat: fp.optim.RuleOptimizer(flat, rule).step, peers, reads, writes)
+
+
+for _name, _arguments, _options in [
+    ("Adan", (published.adan, timm.optim.Adan, 4, 4), {}),
+    ("MADGRAD", (published.madgrad, timm.optim.MADGRAD, 3, 2), {}),
+    ("LARS", (published.lars, timm.optim.Lars, 3, 1), {"momentum": 0.9, "weight_decay": 5e-4}),
+]:
+    job(f"a user's optimizer ({_name})")(lambda setting, a=_arguments, o=_options: _example(setting, *a, **o))
 
 
 @job("Muon step", models=("mlp", "transformer"))
@@ -92,7 +123,8 @@ def muon(setting: Setting) -> Contest:
 def _bfloat16(setting: Setting, rounding: str) -> Contest:
     setting = Setting(setting.name, setting.device, torch.bfloat16, setting.flatten)
     options = {"state_dtype": torch.bfloat16, "rounding": rounding}
-    return _steps(setting, lambda flat: fp.optim.AdamW(flat, **options).step, _forms(torch.optim.AdamW), 1, 1)
+    peers = _forms(setting, torch.optim.AdamW)
+    return _steps(setting, lambda flat: fp.optim.AdamW(flat, **options).step, peers, 1, 1)
 
 
 job("bf16 AdamW, nearest", targets=1.5, models=("resnet50",))(functools.partial(_bfloat16, rounding="nearest"))
@@ -125,8 +157,7 @@ def users_rule(setting: Setting) -> Contest:
 
     forms = {"foreach": foreach, "loop": loop}
     if os.environ.get("BENCH_COMPILE"):
-        torch.compiler.reset()
-        forms["torch.compile"] = torch.compile(foreach if setting.device != "cpu" else loop, dynamic=False)
+        forms["torch.compile"] = _compiled(foreach if setting.device != "cpu" else loop)
     peers = {name: lambda weights, form=form: functools.partial(form, *lists(weights)) for name, form in forms.items()}
     return _steps(setting, ours, peers, 1, 1)
 
@@ -171,20 +202,28 @@ def ema_update(setting: Setting) -> Contest:
     return Contest(ours.update, peers, check, size + kept, kept)
 
 
-@job("training step", targets=1)
-def training_step(setting: Setting) -> Contest:
-    models, batch = [setting.model().eval() for _ in range(2)], setting.batch()
-    optimizers = (
-        fp.optim.AdamW(flat_of(models[0], setting), 1e-5),
-        torch.optim.AdamW(trainable(models[1]), 1e-5, fused=True),
-    )
+def training_step(setting: Setting, model: torch.nn.Module, ours: bool) -> Callable[[], None]:
+    """zero_grad, forward, backward and AdamW's step, without dropout."""
+    # cuDNN differentiates an RNN only in training mode.
+    model.train(setting.name == "lstm")
+    torch.manual_seed(0)
+    batch = setting.batch()
+    if ours:
+        optimizer = fp.optim.AdamW(flat_of(model, setting), 1e-5)
+    else:
+        optimizer = torch.optim.AdamW(trainable(model), 1e-5, fused=True)
 
-    def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def step() -> None:
         optimizer.zero_grad()
-        # cuDNN differentiates an RNN only in training mode.
-        output = model.train(isinstance(model, torch.nn.RNNBase))(batch) if setting.name == "lstm" else model(batch)
+        output = model(batch)
         (output if isinstance(output, Tensor) else output[0]).square().mean().backward()
         optimizer.step()
 
-    ours, theirs = (functools.partial(step, *pair) for pair in zip(models, optimizers))
+    return step
+
+
+@job("training step", targets=1)
+def training(setting: Setting) -> Contest:
+    models = setting.model(), setting.model()
+    ours, theirs = (training_step(setting, *pair) for pair in zip(models, (True, False)))
     return Contest(ours, {"fused AdamW": theirs}, lambda: agree(*map(trainable, models), 1e-3))

@@ -55,9 +55,11 @@ def orthogonalize_(batch: Tensor, coefficients: tuple[float, float, float], step
     a, b, c = coefficients
     wide = batch if batch.shape[1] <= batch.shape[2] else batch.mT
     x = wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=eps)
+    # On a CPU, a batch of one is slower than the matrix alone.
+    x, product = (x[0], torch.addmm) if len(x) == 1 else (x, torch.baddbmm)
     for _ in range(steps):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = product(x, product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     wide.copy_(x)
 
 
