@@ -25,7 +25,10 @@ def kthvalue(setting: Setting) -> Contest:
     if setting.device != "cpu":
         peers["torch.sort"] = lambda: vector.sort().values[k - 1]
     return Contest(
-        lambda: flat.kthvalue(k), peers, lambda: agree([flat.kthvalue(k)], [vector.kthvalue(k).values], 0), vector.nbytes
+        lambda: flat.kthvalue(k),
+        peers,
+        lambda: agree([flat.kthvalue(k)], [vector.kthvalue(k).values], 0),
+        vector.nbytes,
     )
 
 
@@ -58,6 +61,21 @@ def prune_(setting: Setting) -> Contest:
     return Contest(lambda: fp.prune_(flat.copy_(dense), 0.8), {"global_unstructured": theirs}, check)
 
 
+@job("apply a pruning mask")
+def apply_mask(setting: Setting) -> Contest:
+    flat, parameters = flat_of(setting.model(), setting), [each.detach() for each in trainable(setting.model())]
+    mask = fp.prune_(flat.clone(), 0.8)
+    masks = [mask[name].to(setting.dtype) for name in flat.names]
+    size = sum(parameter.nbytes for parameter in parameters)
+    return Contest(
+        lambda: flat.mul_(mask),
+        {"_foreach_mul_": lambda: torch._foreach_mul_(parameters, masks)},
+        lambda: agree([flat[name] for name in flat.names], parameters, 0),
+        size + flat.numel(),
+        size,
+    )
+
+
 def _family(setting: Setting, count: int) -> list[nn.Module]:
     """A base, and fine-tunes of it."""
     models = [setting.model() for _ in range(count + 1)]
@@ -80,7 +98,9 @@ def _merge(setting: Setting, method: str, peer: str) -> Contest:
         merged[:] = [start + combine([tune - start for tune in tunes]) for start, *tunes in rows]
 
     def check() -> None:
-        ours, peers = ([a.float() - b.float() for a, b in zip(side, trainable(base))] for side in (trainable(out), merged))
+        ours, peers = (
+            [a.float() - b.float() for a, b in zip(side, trainable(base))] for side in (trainable(out), merged)
+        )
         if method == "task_arithmetic":
             agree(trainable(out), merged)
         elif method == "ties" and setting.dtype == torch.float32:

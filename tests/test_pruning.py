@@ -1,5 +1,7 @@
 import copy
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +102,30 @@ def test_no_python_loop_over_parameters(device):
         return bytecodes(lambda: fp.prune_(flat, 0.5))
 
     assert count(3) == count(100)
+
+
+def peak_bytes(call, device):
+    """How far memory rises during a call."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before, _ = torch.cuda.memory_allocated(), call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        pytest.skip("cannot reset the peak of resident memory")
+    before, _ = peak(), call()
+    return peak() - before
+
+
+def test_the_mask_is_the_only_large_allocation(device):
+    flat = fp.flatten(bag(*[5_000_000] * 5, device=device))
+    fp.prune_(flat, 0.01)
+    assert peak_bytes(lambda: fp.prune_(flat, 0.5), device) < 1.25 * flat.numel()
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 import math
+import mmap
 import multiprocessing
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from support import FLOATS, INTERPRETED, assert_same, bag, convnet
 
 import flatparams as fp
 from flatparams import selection
+from flatparams.operand import Listed
+from flatparams.routine import Routine
 
 SIZES = [0, 1, 63, 2049] if INTERPRETED else [0, 1, 63, 513, 4095, 32769, 70_001]
 DISTRIBUTIONS = {
@@ -60,11 +64,12 @@ def test_any_distribution_against_torch(device, distribution, sizes, share, dtyp
 
 
 def test_every_rank_including_those_that_the_first_sample_misses():
-    # The sample covers equal stretches, and so never sees the few elements after the last.
-    size = 4096 + 31
-    for _ in range(2):
-        vector = vector_of([torch.randperm(size).float()])
-        assert [int(kthvalue(vector, k)) for k in range(1, size + 1)] == list(range(size))
+    # About one sample in a thousand misses, so some of these take a second.
+    values = torch.arange(5000.0)
+    operand = Listed({"values": values})
+    for k in range(1, 5001):
+        values.copy_(torch.randperm(5000))
+        assert selection.kthvalue(operand, k) == k - 1
 
 
 def test_every_float16():
@@ -84,6 +89,24 @@ def test_strided_tensors_missing_gradients_and_buffers(on):
         assert kthvalue(vector, k) == vector.to_vector().kthvalue(k).values
 
 
+def test_a_cut_among_ties_in_a_later_task(on):
+    values = torch.ones(17_000, device=on)
+    limit, last, _ = selection.cut_whole(Listed({"a": values[1:40], "b": values[41:]}), 16_900)
+    assert limit.values == 1 and last.values.tolist() == [[16_899], [16_899 - 39]]
+
+
+@pytest.mark.slow
+def test_ranks_and_positions_beyond_two_to_the_32():
+    # Pages that are only read all map to one page of zeros, so this takes no memory.
+    size = 2**32 + 1000
+    values = torch.frombuffer(mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE), dtype=torch.bfloat16)
+    values[0], values[-1] = 2, -1
+    operand = Listed({"values": values})
+    assert [selection.kthvalue(operand, k) for k in (1, size - 1, size)] == [-1, 0, 2]
+    count = Routine(lambda x, *, cut: selection.beyond(x, *cut).sum())
+    assert count.run((operand,), [{"cut": selection.cut_whole(operand, size - 500)}]) == 500
+
+
 @pytest.mark.parametrize("k", [0, -1, 7])
 def test_a_rank_out_of_range_is_refused(k):
     with pytest.raises(ValueError, match="counts from 1, and there are 6"):
@@ -100,7 +123,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     vector = vector_of([torch.randn(300_000)])
     expected = kthvalue(vector, 1000).item()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: exit(kthvalue(vector, 1000).item() != expected), daemon=True
+        target=lambda: sys.exit(kthvalue(vector, 1000).item() != expected), daemon=True
     )
     child.start()
     child.join(300)

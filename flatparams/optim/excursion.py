@@ -134,7 +134,9 @@ class Evaluations:
 
 def require_closure(closure: Any, optimizer: str, task: str) -> None:
     if not callable(closure):
-        raise TypeError(f"{optimizer} evaluates the loss twice a step. Call step(closure), with a function that {task}.")
+        raise TypeError(
+            f"{optimizer} evaluates the loss twice a step. Call step(closure), with a function that {task}."
+        )
 
 
 def loss_value(loss: Any) -> float:

@@ -52,11 +52,21 @@ def descend(
 _AHEAD, _BEHIND, _DESCEND = map(Routine, (ahead, behind, descend))
 
 
-def _generators(layout: Layout) -> list[tuple[Callable[..., Tensor], Callable[..., None], tuple[Any, ...]]]:
-    """How to read and to set each generator that dropout may use."""
-    devices = {segment.device for segment in layout.segments if segment.device.type != "cpu"}
-    modules = [(torch, ()), *((torch.get_device_module(device), (device,)) for device in devices)]
-    return [(module.get_rng_state, module.set_rng_state, arguments) for module, arguments in modules]
+def _replaying(closure: Callable[[], Any], layout: Layout) -> Callable[[], Any]:
+    """`closure` under no_grad, with the generators that dropout may use set back to their present state each time."""
+    devices = layout.derived("accelerators", lambda: [*{s.device for s in layout.segments if s.device.type != "cpu"}])
+    host = torch.get_rng_state()
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def replay() -> Any:
+        # Set before the first run too: cuDNN seeds its RNN dropout anew only after that.
+        torch.set_rng_state(host)
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        with torch.no_grad():
+            return closure()
+
+    return replay
 
 
 @untraced
@@ -93,7 +103,7 @@ class MeZO(RuleOptimizer):
     ) -> None:
         self._device, self._frozen_too = device and torch.device(device), isinstance(params, FlatParams)
         seed = int(torch.randint((1 << 63) - 1, (), device="cpu")) if seed is None else operator.index(seed)
-        progress = {"seed": seed, "steps": 0, "format": stored.FORMAT}
+        progress: dict[str, Any] = {"seed": seed, "steps": 0, "format": stored.FORMAT}
         super().__init__(params, descend, lr=lr, eps=eps, weight_decay=weight_decay, **progress, **common)
 
     def _other_options(self) -> set[str]:
@@ -119,16 +129,7 @@ class MeZO(RuleOptimizer):
         operands = moving.parameters, moving.kept.prepare()
         moving.parameters.clock.ticks = 3 * first["steps"]
         layout = moving.parameters.layout
-        generators = layout.derived("generators", lambda: _generators(layout))
-        states = [(set_state, get_state(*device), device) for get_state, set_state, device in generators]
-
-        def replayed() -> Any:
-            # Set before the first run too: cuDNN seeds its RNN dropout anew only after that.
-            for set_state, state, device in states:
-                set_state(state, *device)
-            with torch.no_grad():
-                return closure()
-
+        replayed = _replaying(closure, layout)
         try:
             _AHEAD.run(operands, numbers, moving.grouping)
             loss = evaluations.first(replayed, moving.parameters)
