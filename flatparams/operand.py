@@ -338,7 +338,9 @@ class Gradients(Operand):
         if parameters.distributed:
             parameters.pair(layout)
             guard = _placed_alike(self.source.objects, parameters, guard)
-        self.layout, self.table = layout, table_of(layout, self.source.objects, guard)
+        table = table_of(layout, self.source.objects, guard)
+        table.refresh()
+        self.layout, self.table = layout, table
 
     def check(self) -> Layout:
         if self.source.check() is not self.layout.parameters or not self.table.refresh():

@@ -1,4 +1,4 @@
-"""What FSDP2 and ZeroRedundancyOptimizer do to parameters without saying so. Torch has no public way to ask."""
+"""What FSDP2, ZeroRedundancyOptimizer and distributed checkpoints do unannounced. Torch has no public way to ask."""
 
 from __future__ import annotations
 
@@ -47,12 +47,21 @@ def reshard_owners(shards: Iterable[Tensor]) -> _runtime.Guard:
     return _runtime.Guard([], watched, None)
 
 
-def called_by_zero() -> bool:
-    """Whether a ZeroRedundancyOptimizer is making the optimizer for its rank's share of the parameters."""
-    frame: Any = sys._getframe() if _ZERO in sys.modules else None
-    while frame is not None and frame.f_globals.get("__name__") != _ZERO:
+def _called_from(module: str) -> bool:
+    frame: Any = sys._getframe() if module in sys.modules else None
+    while frame is not None and frame.f_globals.get("__name__") != module:
         frame = frame.f_back
     return frame is not None
+
+
+def called_by_zero() -> bool:
+    """Whether a ZeroRedundancyOptimizer is making the optimizer for its rank's share of the parameters."""
+    return _called_from(_ZERO)
+
+
+def called_to_create_state() -> bool:
+    """Whether this is the step, at a learning rate of zero, with which a distributed checkpoint fills an optimizer."""
+    return _called_from("torch.distributed.checkpoint.state_dict")
 
 
 def zero_bucketed() -> set[int]:

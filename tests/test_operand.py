@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Tied, assert_same, bag, bytecodes, state_of
+from support import Tied, assert_same, bag, bytecodes, give_gradients, state_of
 
 import flatparams as fp
 
@@ -25,6 +25,13 @@ def test_tied_and_untied_state_dicts_with_the_same_keys_take_turns(keep_vars):
         fp.average([state_of(source)], out=tied.state_dict(keep_vars=keep_vars))
         assert_same(tied, source)
         assert_same(fp.average([untied], out=out), untied)
+
+
+def test_gradients_are_found_after_the_model_changes_dtype():
+    flat = fp.flatten(model := bag((2,)))
+    flat.grad.sum()
+    give_gradients(model.double())
+    assert_same(flat.grad[flat.index({"0": slice(None)})], model[0].grad)
 
 
 def test_a_view_that_was_put_in_a_graph_is_not_handed_out_again():

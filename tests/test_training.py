@@ -45,7 +45,8 @@ def check(train, device="cpu"):
     train(second, range(3, 6))
     train(stock, range(6))
     assert_all_near(second.model, stock.model, steps=6)
-    assert_all_near(second.ema.weights, stock.ema.average, steps=6)
+    with second.ema.applied():
+        assert_all_near(second.model, stock.ema.average, steps=6)
     assert_same(second.flat.tensor.clone(), torch.nn.utils.parameters_to_vector(second.model.parameters()))
     return second, stock
 

@@ -106,6 +106,16 @@ def test_ddp_replicas_stay_identical_under_stochastic_rounding():
     assert_same(model, fp.distributed.broadcast_(state_of(model)))
 
 
+def test_filling_an_optimizer_for_a_distributed_checkpoint_is_no_update_of_its_ema():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    ema = fp.EMA(model := convnet())
+    before = state_of(ema.weights.fill_(7))
+    assert get_optimizer_state_dict(model, fp.optim.AdamW(model, ema=ema))["state"]["0.weight"]["exp_avg"].ndim == 4
+    assert ema.count == 0
+    assert_same(ema.weights, before)
+
+
 def zero(model, **options):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

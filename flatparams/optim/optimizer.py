@@ -82,7 +82,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords."
             )
-        defaults = {name: value for name, value in rule.keywords.items() if name != "step"} | options.COMMON
+        defaults = options.COMMON | {name: value for name, value in rule.keywords.items() if name != "step"}
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
         self._names: dict[Tensor, str] = {}
@@ -239,9 +239,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         bound = self._bind()
         if bound.on_gpu and not bound.device_counts and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("A step in a CUDA graph needs capturable=True, so that its count lies on the GPU.")
-        weights = [ema._next_weight() for ema in self._emas]
-        self._update(bound, weights)
-        for ema in self._emas:
+        emas = self._emas if self.state or not wrappers.called_to_create_state() else ()
+        self._update(bound, [ema._next_weight() for ema in emas])
+        for ema in emas:
             ema._advance()
         return loss
 
