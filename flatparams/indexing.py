@@ -141,7 +141,7 @@ class Gathered(Tensor):
     __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
     __imul__, __itruediv__ = _rounded(Tensor.mul_), _rounded(Tensor.div_)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self.detach())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -317,4 +317,5 @@ def copied(operand: Operand, dtype: torch.dtype | None = None, device: Any = Non
     return memory
 
 
+_copied = copied
 torch.serialization.add_safe_globals([Vector, Snapshot])
