@@ -28,6 +28,19 @@ class Shortcut {
     return differs || !storage[data_] || offset + form.reach > storage[bytes_] ? 0 : storage[data_] + offset;
   }
 
+  // Brings a tensor's objects into the cache. Each is found through the one before, so this goes in two stages.
+  void prefetch_body(PyObject* tensor) const {
+    if (!usable_ || !host.trusts(tensor)) return;
+    for (int word : {storage_, sizes_ + kSizes, sizes_ + kKeys}) __builtin_prefetch(body_of(tensor) + word);
+  }
+  void prefetch_parts(PyObject* tensor, bool autograd) const {
+    if (!usable_ || !host.trusts(tensor)) return;
+    // The autograd record follows the storage. If it does not, a useless hint does no harm.
+    const Word* part = reinterpret_cast<const Word*>(body_of(tensor)[storage_ + autograd]);
+    __builtin_prefetch(part + data_);
+    __builtin_prefetch(part + bytes_);
+  }
+
   // Call this when DLPack has found that the tensor fits `form` and lies at `address`.
   void vouch(PyObject* tensor, const Form& form, uintptr_t address);
 

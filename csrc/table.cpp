@@ -10,6 +10,15 @@ constexpr uintptr_t kNoMemory = 16;
 // Freed storage reads as a null pointer plus the tensor's offset.
 constexpr uintptr_t kLowestAddress = 1 << 16;
 
+// A kernel or a forward pass has pushed the tensors' objects out of the cache, and waiting for them is most of a check.
+template <class At>
+void prefetch(At at, size_t i, size_t count, bool autograd) {
+  constexpr size_t kAhead = 6;
+  if (i + 3 * kAhead < count) __builtin_prefetch(at(i + 3 * kAhead));
+  if (i + 2 * kAhead < count) shortcut.prefetch_body(at(i + 2 * kAhead));
+  if (i + kAhead < count) shortcut.prefetch_parts(at(i + kAhead), autograd);
+}
+
 }  // namespace
 
 Forms::Forms(nb::list rows) {
@@ -92,10 +101,16 @@ std::optional<uintptr_t> Table::examine(const Form& form, PyObject* tensor) cons
 bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {
   if (!tensors) return true;
   if (guard_ && !guard_->holds(call)) return false;
-  for (size_t i = 0; i < pointers.size(); ++i) {
-    PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
-    if (gradients) tensor = held.emplace_back(checked(PyObject_GetAttr(tensor, host.grad.ptr()))).ptr();
-    std::optional<uintptr_t> pointer = locate(i, tensor);
+  size_t count = pointers.size(), first = held.size();
+  auto own = [&](size_t i) { return PyTuple_GET_ITEM(tensors.ptr(), i); };
+  auto located = [&](size_t i) { return gradients ? held[first + i].ptr() : own(i); };
+  for (size_t i = 0; gradients && i < count; ++i) {
+    prefetch(own, i, count, true);
+    held.emplace_back(checked(PyObject_GetAttr(own(i), host.grad.ptr())));
+  }
+  for (size_t i = 0; i < count; ++i) {
+    prefetch(located, i, count, false);
+    std::optional<uintptr_t> pointer = locate(i, located(i));
     if (!pointer) return false;
     if (*pointer == pointers[i]) continue;
     // Gradients move at every step. Anything else that moved may now share memory, which Python works out.

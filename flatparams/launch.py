@@ -175,4 +175,4 @@ class Launch:
         # In reverse, so that memory under several names ends with the first one's value.
         for item, copy in reversed(list(zip(self.staged, copies))):
             if copy is not None and item.operand in self.compiled[rows[row_of[item.segment]][0]].written:
-                tensors[item.operand][item.entry].detach().copy_(copy)
+                staging.copy_into(tensors[item.operand][item.entry].detach(), copy)

@@ -107,6 +107,7 @@ class Plan:
         self.staged: list[Staged] = []
         classes: dict[_Class, int] = {}
         places: dict[Any, Place] = {}
+        shapes: dict[Branches, tuple[int, ...]] = {}
         table = []
         for index, (segment, row, slots) in enumerate(zip(lead, rows, signatures)):
             device = self._device(row)
@@ -115,7 +116,9 @@ class Plan:
                 place = places[device, slots] = Place(engines.choose(device, (slot.dtype for slot in slots)), device)
             place.segments.append(index)
             place.host_memory |= self._stage(routine, index, row, layouts, slots, place)
-            site = Site(segment.whole_shape if traits.shaped else (), device, self.members)
+            # Until a branch looks at shapes, one stands for all. Then the plan is outgrown before anything runs.
+            shape = segment.whole_shape if traits.shaped else shapes.setdefault(trees[index], segment.whole_shape)
+            site = Site(shape, device, self.members)
             number = classes.setdefault(_Class(trees[index], sets[index], site, place), len(classes))
             origin, numel = (
                 (segment.shard.origin, int(np.prod(segment.shard.shape))) if segment.shard else (0, segment.count)

@@ -11,11 +11,11 @@ from typing import Any
 
 from . import _runtime, engines
 from .branches import Branches
-from .kernels import cpu, cuda
 from .kernels.ir import Slot
 from .layout import OPAQUE
 from .operand import Gradients, Operand
 from .plan import Grouping, Plan
+from .report import report
 from .tracing.errors import RuleError
 from .tracing.trace import Trace
 
@@ -225,30 +225,4 @@ class Routine:
                 break
         for number, id in enumerate(ids):
             plan.resolve(number, id)
-        lines = [f"{self.name}: {len(plan.lead.segments)} tensors, {plan.lead.numel} elements"]
-        listings: list[str] = []
-        for passes, place, _, _ in plan.compiled.values():
-            count = f"{len(passes)} pass{'' if len(passes) == 1 else 'es'}"
-            moved = sum(work.bytes_per_element for work in passes)
-            lines += [f"{place.engine} engine on {place.device}: {count}, {moved} bytes per element"] if passes else []
-            for number, work in enumerate(passes, 1):
-                reads, writes = (
-                    ", ".join(
-                        f"#{slot.position + 1} {str(slot.dtype)[6:]}"
-                        for slot in sorted(slots, key=lambda slot: slot.position)
-                    )
-                    for slots in (work.reads, [store.slot for store in work.stores])
-                )
-                lines.append(
-                    f"  pass {number}: reads {reads or 'nothing'}; writes {writes or 'nothing'}; "
-                    f"{len(work.reductions)} reductions"
-                )
-                if place.engine != "eager":
-                    listings += (
-                        [cpu.source(work, cpu.current_target(), cpu.Stack.of(work, plan.members))]
-                        if place.engine == "cpu"
-                        else cuda.sources(work, len(plan.traits.ready))
-                    )
-        if plan.staged:
-            lines.append(f"{len(plan.staged)} tensors are copied first, such as {plan.staged[0].form.name!r}")
-        return "\n\n".join(["\n".join(lines), *listings])
+        return report(plan)

@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from . import ops, rounding
+from . import noise, ops, rounding
 from .cpu_stacks import Stack, StackSource
 from .ir import ELEMENT, QUAD
 from .schedule import Pass
@@ -61,16 +61,22 @@ def current_target() -> Target:
 
 
 def _lowered(work: Pass, cpu: Target) -> Pass:
-    return work.lowered(ops.COMPILED | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+    return work.lowered(ops.COMPILED | noise.WIDE_LANES | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+
+
+def _registers(work: Pass, cpu: Target) -> int:
+    """How many registers of float32 make a tile."""
+    if work.has("ranked"):
+        return 1 if cpu.lanes == 16 else 2
+    if work.has("quad"):
+        # A counter serves four elements, and Philox's rounds wait for each other unless two sets of them interleave.
+        return 8 if cpu.lanes == 16 else 4
+    return 4 if work.has("fold") else 2
 
 
 def source(work: Pass, cpu: Target, stack: Stack) -> str:
     work = _lowered(work, cpu)
-    # Noise fills a register with counters, each for four elements. A fold reads whole cache lines of a member.
-    registers = 4 if work.has("quad", "fold") and not work.has("ranked") else 2
-    if cpu.lanes == 16 and work.has("ranked"):
-        registers = 1
-    return StackSource(work, cpu.lanes * registers, stack).render("kernel")
+    return StackSource(work, cpu.lanes * _registers(work, cpu), stack).render("kernel")
 
 
 def _machine(cpu: Target) -> Any:

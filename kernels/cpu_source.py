@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 
 from . import frame
-from .ir import BITS, BOOL, ELEMENT, F32, F64, FLOATS, I32, I64, QUAD, Node, Store, const, node
+from .ir import BITS, BOOL, ELEMENT, F32, F64, FLOATS, I32, I64, QUAD, Node, Store, const
 from .llvm_text import Builder, Typed, lane_numbers, llvm_type, overload
 from .schedule import Pass, Reduction
 
@@ -207,16 +207,9 @@ class CpuSource(Builder):
     def _where(self, value: Node) -> str:
         return self._do("select " + ", ".join(" ".join(argument) for argument in self._arguments(value)))
 
-    def _mulhi(self, value: Node) -> str:
-        a, b = (node("unsigned", I64, arg) for arg in value.args)
-        return self.emit(((a * b) >> 32).to(I32))
-
     def _convert(self, instruction: str, value: Node) -> str:
         source = " ".join(self._arguments(value)[0])
         return self._do(f"{instruction} {source} to {llvm_type(value.type, self._width(value))}")
-
-    def _unsigned(self, value: Node) -> str:
-        return self._convert("zext", value)
 
     def _bitcast(self, value: Node) -> str:
         return self._convert("bitcast", value)

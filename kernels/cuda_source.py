@@ -7,6 +7,7 @@ Any other takes a masked loop, since a mask makes Triton access one element at a
 from __future__ import annotations
 
 import math
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ from .emitter import Emitter
 from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
 from .schedule import Pass
 
-import os
 CHUNK = int(os.environ.get("CHUNK", 2048))
 WARPS = int(os.environ.get("WARPS", 8))
 _MASKED_TILE = 1024

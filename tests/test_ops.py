@@ -7,7 +7,7 @@ import torch
 from support import INTERPRETED
 
 import flatparams as fp
-from flatparams.kernels import cpu_source, cuda_source, eager, ops
+from flatparams.kernels import cpu_source, cpu_stacks, cuda_source, eager, ops
 
 PRIMITIVE = {name for name, op in ops.OPS.items() if not op.lowering}
 
@@ -17,7 +17,8 @@ def methods(engine):
 
 
 def test_each_compiled_engine_has_a_row_for_each_primitive():
-    assert PRIMITIVE - {*cpu_source.INSTRUCTIONS, *cpu_source.INTRINSICS} - methods(cpu_source.CpuSource) == set()
+    # Only noise takes the high word of a product, and on a CPU it multiplies in wide lanes.
+    assert PRIMITIVE - {*cpu_source.INSTRUCTIONS, *cpu_source.INTRINSICS} - methods(cpu_stacks.StackSource) == {"mulhi"}
     assert PRIMITIVE - set(cuda_source.EXPRESSIONS) - methods(cuda_source.PassSource) == set()
 
 
@@ -35,7 +36,7 @@ def test_each_engine_has_each_structural_op():
         and list(getattr(method, "__annotations__", {}).items()) == [("value", "Node"), ("return", "Tensor")]
     } - {"arithmetic", "decode", "encode"}
     assert {"read", "fold", "weave"} < structural
-    assert structural - methods(cpu_source.CpuSource) == set()
+    assert structural - methods(cpu_stacks.StackSource) == set()
     assert structural - methods(cuda_source.PassSource) - set(cuda_source.EXPRESSIONS) == set()
 
 

@@ -141,7 +141,6 @@ def test_branches_on_numbers_and_shapes(on):
         assert_means_its_loop(body, vectors(2, device=on), decay=decay, step=step)
 
 
-@pytest.mark.xfail(strict=True, reason="the plan passes no shape until a branch has looked at one")
 def test_a_late_branch_may_be_the_first_to_look_at_shapes():
     @fp.rule
     def body(p, *, step):

@@ -108,7 +108,9 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     if not sources:
         raise ValueError("There is nothing to average: the list of sources is empty.")
     numbers = _numbers((1.0,) * len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
-    operands = tuple(map(_source, sources))
+    operands = tuple(map(coercion.source, sources))
+    if Gradients in map(type, operands):
+        operands = tuple(map(_source, sources))
     if out is None:
         lead = next((o for o, s in zip(operands, sources) if isinstance(s, Vector) and s._whole is None), operands[0])
         target: Operand = Owned.allocate(like(lead.check()))
