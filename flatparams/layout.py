@@ -62,7 +62,7 @@ class Segment(NamedTuple):
 
     @property
     def span(self) -> int:
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)) if self.count else 0
+        return _span(self.shape, self.strides)
 
     @property
     def inert(self) -> bool:
@@ -88,6 +88,11 @@ def is_computed(dtype: torch.dtype) -> bool:
 @functools.lru_cache(maxsize=4096)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,10 @@ _grad = operator.attrgetter("grad")
 _slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
 
+# Part of a buffer: which buffer, and the offset, span, shape and strides in elements.
+Piece = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
+
+
 class Clock:
     """Counts the calls that round stochastically, so that each has new random bits and every rank has the same."""
 
@@ -134,21 +138,32 @@ class Owned(Operand):
         part.clock, part._handed_out = self.clock, self._handed_out
         return part
 
-    def carve(self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-        """A new tensor over part of a buffer. Its own storage object makes savers write that part alone."""
-        owner = self.buffers[buffer]
+    def carve(self, pieces: Iterable[Piece]) -> list[Tensor]:
+        """A new tensor over each piece. Its own storage object makes savers write that piece alone."""
+        owners = [(owner, owner.untyped_storage(), owner.is_cpu or owner.is_cuda) for owner in self.buffers]
+        carved = []
         with torch.inference_mode(False):
-            if not span:
-                return owner.new_empty_strided(shape, strides)
-            if owner.device.type not in ("cpu", "cuda"):
-                return owner[offset:].as_strided(shape, strides)
-            start, size = owner.storage_offset() + offset, owner.element_size()
-            storage = _slice_storage(owner.untyped_storage(), slice(start * size, (start + span) * size))
-            return owner.new_empty(0).set_(storage, 0, shape, strides)
+            for buffer, offset, span, shape, strides in pieces:
+                owner, storage, sliceable = owners[buffer]
+                if not span:
+                    carved.append(owner.new_empty_strided(shape, strides))
+                elif not sliceable:
+                    carved.append(owner[offset:].as_strided(shape, strides))
+                else:
+                    start, size = owner.storage_offset() + offset, owner.element_size()
+                    part = _slice_storage(storage, slice(start * size, (start + span) * size))
+                    carved.append(owner.new_empty(0).set_(part, 0, shape, strides))
+        return carved
+
+    def _piece(self, index: int) -> Piece:
+        segment = self.layout.segments[index]
+        return *self.placement.spots[index], segment.span, segment.shape, segment.strides
 
     def carve_segment(self, index: int) -> Tensor:
-        segment = self.layout.segments[index]
-        return self.carve(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
+        return self.carve([self._piece(index)])[0]
+
+    def carve_segments(self) -> list[Tensor]:
+        return self.carve(map(self._piece, range(len(self.layout.segments))))
 
     def _hand_out(
         self, buffer: int, offset: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -159,16 +174,14 @@ class Owned(Operand):
         if view is None or view.grad_fn or (view.data_ptr(), view.shape, view.stride()) != (address, shape, strides):
             if view is not None:
                 self.watchers[:] = [watcher for watcher in self.watchers if watcher is not view]
-            view = self.carve(buffer, offset, span, shape, strides)
+            (view,) = self.carve([(buffer, offset, span, shape, strides)])
             self._handed_out[key] = view, view.data_ptr()
             self.watchers.append(view)
         return view
 
     def view(self, index: int) -> Tensor:
         """A segment for users, as a DTensor if it is a shard: autograd notices when a kernel writes under it."""
-        segment = self.layout.segments[index]
-        view = self._hand_out(*self.placement.spots[index], segment.span, segment.shape, segment.strides)
-        return distribute(view, segment.shard)
+        return distribute(self._hand_out(*self._piece(index)), self.layout.segments[index].shard)
 
     def stretches(self) -> list[tuple[int, int, int]]:
         """(buffer, offset, length) of the stretch that the segments fill in each buffer."""
@@ -296,10 +309,10 @@ def _ties(named: Mapping[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
     return (*named, *map(numbers.__getitem__, ids)), tuple(objects.values())
 
 
-def dense(segment: Segment) -> Segment:
+def dense(segment: Segment, **changes: Any) -> Segment:
     """The segment of a new tensor like this one."""
     access = segment.access if segment.access != OPAQUE or segment.device.type not in ("cpu", "cuda") else DIRECT
-    return segment._replace(strides=segment.dense_strides, access=access, shares=None)
+    return segment._replace(strides=segment.dense_strides, access=access, shares=None, **changes)
 
 
 def _placed_alike(parameters: Sequence[Any], layout: Layout, outer: _runtime.Guard | None) -> _runtime.Guard | None:

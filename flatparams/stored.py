@@ -21,7 +21,7 @@ def dump(memory: Owned) -> dict[str, Any]:
     memory.layout.require_whole("pickling", "Save state_dict() with torch.distributed.checkpoint.")
     return {
         "format": FORMAT,
-        "tensors": {segment.name: memory.carve_segment(index) for index, segment in enumerate(segments)},
+        "tensors": dict(zip(memory.layout.names, memory.carve_segments())),
         "ties": {segment.name: list(segment.aliases) for segment in segments if segment.aliases},
         "buffers": [segment.name for segment in segments if segment.buffer],
         "align": {segment.name: segment.align for segment in segments if segment.align > 1},

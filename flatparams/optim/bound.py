@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,13 +27,16 @@ def state_dtype(parameter_dtype: torch.dtype, group: Mapping[str, Any], single: 
 class State(Operand):
     """One entry of every parameter's state. `blank` describes the tensors of those that have none yet."""
 
-    def __init__(self, key: str, objects: Sequence[Any], blank: Sequence[Segment], versioned: bool = False) -> None:
+    def __init__(self, key: str, objects: Sequence[Any], blank: Layout, versioned: bool = False) -> None:
         self.key, self.objects, self.blank, self.versioned = key, tuple(objects), blank, versioned
-        self.rebind()
+        self.layout, self.table = blank, table_of(blank, self.objects, versioned=versioned)
+        # The runtime finds overlaps for itself, but not how a DTensor is placed.
+        if blank.distributed or not self.table.refresh():
+            self.rebind()
 
     def rebind(self) -> None:
         segments = []
-        for blank, tensor in zip(self.blank, self.objects):
+        for blank, tensor in zip(self.blank.segments, self.objects):
             segments.append(blank if tensor is None else describe(blank.name, tensor))
             if segments[-1].whole_shape != blank.whole_shape:
                 raise ValueError(
@@ -73,7 +77,8 @@ class Bound:
     def describe_parameters(self) -> None:
         self.layout = self.parameters.layout
         self.on_gpu = any(segment.device.type == "cuda" for segment in self.layout.segments)
-        self._blanks = {key: self._blank(key) for key in (*self.keys, "step")}
+        blank = functools.cache(self._blank)
+        self._blanks = {key: blank(key == "step", key in self.singles) for key in (*self.keys, "step")}
         self.read_state()
 
     def uncounted(self) -> Operand | None:
@@ -82,31 +87,36 @@ class Bound:
             self._uncounted = State("step", self.steps.objects, self.steps.blank)
         return self._uncounted
 
-    def _blank(self, key: str) -> list[Segment]:
+    def _blank(self, counts: bool, single: bool) -> Layout:
         blanks = []
         for segment, index in zip(self.layout.segments, self.grouping.indices):
-            if key == "step":
+            if counts:
                 device = segment.device if self.device_counts else _CPU
                 blanks.append(Segment(segment.name, (), (), torch.float32, device))
-            elif key in self.singles:
+            elif single:
                 access = OPAQUE if segment.access == OPAQUE else 0
                 blanks.append(
                     Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access)
                 )
             else:
-                blanks.append(
-                    dense(segment)._replace(dtype=state_dtype(segment.dtype, self.groups[index], False), aliases=())
-                )
-        return blanks
+                dtype = state_dtype(segment.dtype, self.groups[index], False)
+                blanks.append(dense(segment, dtype=dtype, aliases=()))
+        return Layout.of(blanks)
+
+    def _adopt_counts(self, entries: Sequence[dict[str, Any]]) -> None:
+        """Makes each count that came from elsewhere a tensor that the runtime can advance."""
+        blanks, counts = self._blanks["step"], [entry.get("step") for entry in entries]
+        regular = all(type(count) is Tensor or count is None for count in counts) and table_of(blanks, counts).refresh()
+        for entry, count, blank in zip(entries, counts, blanks.segments):
+            if count is None and entry and any(entry.get(key) is not None for key in self.keys):
+                count = 1  # torch.optim.SGD keeps no count. A momentum buffer shows that the first step is behind it.
+            if count is not None and not (type(count) is Tensor and (regular or describe(blank.name, count) == blank)):
+                with torch.inference_mode(False):
+                    entry["step"] = torch.tensor(float(count), dtype=blank.dtype, device=blank.device)
 
     def read_state(self) -> None:
         entries = [self.state.get(parameter, {}) for parameter in self.parameters.objects]
-        for entry, blank in zip(entries, self._blanks["step"]):
-            # torch.optim.SGD keeps no count. A momentum buffer shows that the first step is behind it.
-            count = entry.get("step", 1 if any(entry.get(key) is not None for key in self.keys) else None)
-            if count is not None and not (type(count) is Tensor and describe(blank.name, count) == blank):
-                with torch.inference_mode(False):
-                    entry["step"] = torch.tensor(float(count), dtype=blank.dtype, device=blank.device)
+        self._adopt_counts(entries)
         *state, counts = (
             State(key, [entry.get(key) for entry in entries], blank, key == "step")
             for key, blank in self._blanks.items()
@@ -130,16 +140,20 @@ class Bound:
         """Creates the state `key` of the parameters `wanted[key]`, in one buffer, as `initial(key, group)`."""
         made = []
         for key, indices in wanted.items():
-            blanks = self._blanks[key]
+            blank, values = self._blanks[key], [initial(key, group) for group in self.groups]
             indices = [index for index in indices if self.by_key[key].objects[index] is None]
-            memory = Owned.allocate(Layout.of(blanks[index] for index in indices), zero=True)
-            for position, index in enumerate(indices):
-                tensor, parameter = memory.carve_segment(position), self.parameters.objects[index]
-                if value := initial(key, self.groups[self.grouping.indices[index]]):
+            whole = indices == list(range(len(blank.segments)))
+            layout = blank if whole else Layout.of(blank.segments[index] for index in indices)
+            tensors = Owned.allocate(layout, zero=True).carve_segments()
+            for index, tensor in zip(indices, tensors):
+                if value := values[self.grouping.indices[index]]:
                     tensor.fill_(value)
-                made.append((parameter, key, distribute(tensor, blanks[index].shard)))
-        for parameter, key, tensor in made:
-            self.state[parameter][key] = tensor
-        for parameter, _, _ in made:
-            self.state[parameter].setdefault("step", 0)
+            made.append((key, indices, map(distribute, tensors, (segment.shard for segment in layout.segments))))
+        touched = {index for _, indices, _ in made for index in indices}
+        entries = {index: self.state[self.parameters.objects[index]] for index in sorted(touched)}
+        for key, indices, placed in made:
+            for index, tensor in zip(indices, placed):
+                entries[index][key] = tensor
+        for entry in entries.values():
+            entry.setdefault("step", 0)
         self.read_state()
