@@ -29,7 +29,7 @@ FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)  # Kind i
 Cut = tuple[Spread, Spread, bool]
 # Gives a piece of a source's flat elements, by the source's index, or of the base's for None.
 Reader = Callable[[int | None, slice], Tensor]
-_check = operator.methodcaller("check")
+_check, _pointers = operator.methodcaller("check"), operator.attrgetter("table.pointers")
 
 
 def difference(value: Tensor, base: Tensor) -> Tensor:
@@ -55,8 +55,8 @@ def _is_wide(segments: Iterable[Segment]) -> bool:
     return wide
 
 
-def _table(results: bytearray) -> Tensor:
-    return torch.frombuffer(results, dtype=torch.float64).view(2, -1)
+def _on_cpu(parts: np.ndarray, ranks: np.ndarray, magnitude: bool, wide: bool, load: Any = None) -> Tensor:
+    return torch.frombuffer(_runtime.select_ranks(parts.ravel(), ranks, magnitude, wide, load), dtype=torch.float64)
 
 
 class _Batch:
@@ -91,18 +91,15 @@ class _Batch:
                     form = segment._replace(strides=own.dense_strides, device=device)
                     self.staged.append(staging.Staged(position, index, entry, form))
                     self.staged_at.append(places[-1])
-            self.places[rows, 0], self.parts[rows, 2], self.parts[rows, 4] = (
-                places[:members],
-                kinds[:members],
-                own.count,
-            )
+            self.parts[rows, 4] = own.count
+            self.places[rows, 0], self.parts[rows, 2] = places[:members], kinds[:members]
             if self.each:
                 self.places[rows, 1], self.parts[rows, 3] = places[-1], kinds[-1]
         self.counts = self.parts[:, 4]
         self.radix: Any = None
 
     def run(self, operands: Sequence[Operand], ranks: np.ndarray, magnitude: bool, ties: bool) -> Tensor:
-        """A row of values and a row of positions, in float64, with a column for each rank."""
+        """In float64, the value for each rank, and then the position for each."""
         engine = engines.choose(self.device, ())
         tensors = dict(enumerate(each.tensors() for each in operands)) if self.staged or engine == "eager" else {}
         copies = staging.stage(self.staged, tensors) if self.staged else []
@@ -111,18 +108,20 @@ class _Batch:
             for place, copy in zip(self.staged_at, copies):
                 found[place] = copy
             return self._run_eagerly(found, ranks, magnitude)
-        addresses = np.concatenate([*(operand.table.pointers for operand in operands), [0]])
-        addresses[self.staged_at] = [0 if copy is None else copy.data_ptr() for copy in copies]
+        pointers = [*itertools.chain.from_iterable(map(_pointers, operands)), 0]
+        for place, copy in zip(self.staged_at, copies):
+            pointers[place] = 0 if copy is None else copy.data_ptr()
+        addresses = np.array(pointers).take(self.places)
         if engine == "cuda":
             from .kernels.radix import Radix
 
             if self.radix is None:
                 dtypes = [(FLOATS[own], FLOATS[base] if self.each else None) for own, base in self.parts[:, 2:4]]
                 self.radix = Radix(self.counts, dtypes, len(ranks), self.wide, self.device)
-            return self.radix(addresses[self.places], ranks, magnitude, ties)
+            return self.radix(addresses, ranks, magnitude, ties).view(-1)
         parts = self.parts.copy()
-        parts[:, :2] = addresses[self.places]
-        return _table(_runtime.select_ranks(parts.ravel(), ranks, magnitude, self.wide))
+        parts[:, :2] = addresses
+        return _on_cpu(parts, ranks, magnitude, self.wide)
 
     def _run_eagerly(self, tensors: Sequence[Tensor | None], ranks: np.ndarray, magnitude: bool) -> Tensor:
         dtype = torch.float64 if self.wide else torch.float32
@@ -143,7 +142,7 @@ class _Batch:
             limit = values.kthvalue(rank).values.item() if rank else -math.inf
             ties = (values == limit).nonzero()[: rank - int((values < limit).sum())]
             cuts.append((limit, int(ties[-1]) if len(ties) else -1))
-        return torch.tensor(cuts, dtype=torch.float64, device="cpu").T.contiguous()
+        return torch.tensor(cuts, dtype=torch.float64, device="cpu").T.flatten()
 
 
 def _whole(layout: Layout) -> _Batch:
@@ -164,19 +163,19 @@ def kthvalue(operand: Operand, k: int, magnitude: bool = False) -> Tensor:
     batch = _whole(layout)
     if not 1 <= operator.index(k) <= layout.numel:
         raise ValueError(f"k={k} is out of range: it counts from 1, and there are {layout.numel} elements.")
-    value = batch.run([operand], np.array([k], dtype=np.int64), magnitude, ties=False)[0, 0]
-    return value.to(torch.float64 if batch.wide else torch.float32, copy=True).to(batch.device)
+    value = batch.run([operand], np.array([k], dtype=np.int64), magnitude, ties=False)[0]
+    return value.to(batch.device, torch.float64 if batch.wide else torch.float32, copy=True)
 
 
 def cut_whole(operand: Operand, k: int) -> Cut:
     """Cuts off the `k` smallest magnitudes of all the segments together."""
     layout = operand.check()
     batch = _whole(layout)
-    limit, last = batch.run([operand], np.array([k], dtype=np.int64), magnitude=True, ties=True)
+    limit, last = batch.run([operand], np.array([k], dtype=np.int64), magnitude=True, ties=True).view(2, 1, 1)
     starts = layout.derived(
         ("starts", last.device), lambda: torch.from_numpy(batch.counts.cumsum() - batch.counts)[:, None].to(last)
     )
-    return Spread(limit[None], False), Spread(last - starts, False), batch.wide
+    return Spread(limit, False), Spread(last - starts, False), batch.wide
 
 
 def _batches(lead: Layout, layouts: Sequence[Layout]) -> list[_Batch]:
@@ -224,6 +223,6 @@ def cut_pieces(read: Reader, pieces: Sequence[slice], members: int, density: flo
     counts = np.array([piece.stop - piece.start for piece in pieces], dtype=np.int64)
     ranks, tables = _dropped(counts.sum(keepdims=True), density), []
     for member, kind in enumerate(kinds):
-        parts = np.array([(0, 0, kind, base_kind, count) for count in counts], dtype=np.int64).ravel()
-        tables.append(_table(_runtime.select_ranks(parts, ranks, True, wide, functools.partial(load, member))))
-    return _per_member(torch.cat(tables, dim=1), members)
+        parts = np.array([(0, 0, kind, base_kind, count) for count in counts], dtype=np.int64)
+        tables.append(_on_cpu(parts, ranks, True, wide, functools.partial(load, member)))
+    return _per_member(torch.stack(tables, dim=1), members)

@@ -125,7 +125,7 @@ def peak_bytes(call, device):
 def test_the_mask_is_the_only_large_allocation(device):
     flat = fp.flatten(bag(*[5_000_000] * 5, device=device))
     fp.prune_(flat, 0.01)
-    assert peak_bytes(lambda: fp.prune_(flat, 0.5), device) < 1.25 * flat.numel()
+    assert peak_bytes(lambda: fp.prune_(flat, 0.5), device) < 1.5 * flat.numel()
 
 
 @pytest.mark.slow

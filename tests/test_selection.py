@@ -29,8 +29,7 @@ DISTRIBUTIONS = {
 }
 
 
-def kthvalue(vector, k, magnitude=False):
-    return selection.kthvalue(vector._weights, k, magnitude)
+
 
 
 def vector_of(tensors):
@@ -42,7 +41,7 @@ def test_every_dtype_against_a_sort(on, dtypes):
     vector = vector_of(torch.randn(size).to(on, dtypes[index % len(dtypes)]) for index, size in enumerate(SIZES))
     ordered = vector.to_vector().double().sort().values
     for k in [700] if INTERPRETED else [1, 2, 700, len(ordered) // 2, len(ordered)]:
-        found = kthvalue(vector, k)
+        found = vector.kthvalue(k)
         assert found.dtype == (torch.float64 if torch.float64 in dtypes else torch.float32)
         assert found.shape == () and found.device.type == on and found == ordered[k - 1]
 
@@ -50,8 +49,8 @@ def test_every_dtype_against_a_sort(on, dtypes):
 def test_special_values(on):
     values = torch.tensor([-math.inf, -1e-40, 0, 1e-40, math.inf, -math.nan], device=on)
     vector = vector_of([values.flip(0)])
-    assert_same(torch.stack([kthvalue(vector, k) for k in range(1, 7)]), values)
-    assert kthvalue(vector, 3, magnitude=True) == values[3] and kthvalue(vector, 6, magnitude=True) == math.inf
+    assert_same(torch.stack([vector.kthvalue(k) for k in range(1, 7)]), values)
+    assert vector.kthvalue(3, magnitude=True) == values[3] and vector.kthvalue(6, magnitude=True) == math.inf
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
@@ -60,7 +59,7 @@ def test_any_distribution_against_torch(device, distribution, sizes, share, dtyp
     vector = vector_of(DISTRIBUTIONS[distribution](size).to(device, dtype) for size in [5, *sizes])
     values, k = vector.to_vector().cpu().double(), max(1, round(share * vector.numel()))
     values = values.abs().nan_to_num(math.inf, math.inf) if magnitude else values
-    assert_same(kthvalue(vector, k, magnitude).double(), values.kthvalue(k).values)
+    assert_same(vector.kthvalue(k, magnitude=magnitude).double(), values.kthvalue(k).values)
 
 
 def test_every_rank_including_those_that_the_first_sample_misses():
@@ -76,7 +75,7 @@ def test_every_float16():
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     vector, ordered = vector_of([values]), values.float().sort().values
     for k in range(1, len(values), 257):
-        assert_same(kthvalue(vector, k), ordered[k - 1])
+        assert_same(vector.kthvalue(k), ordered[k - 1])
 
 
 def test_strided_tensors_missing_gradients_and_buffers(on):
@@ -86,7 +85,7 @@ def test_strided_tensors_missing_gradients_and_buffers(on):
     model[0].weight.grad = torch.randn(4, 3, 3, 6, device=on)[..., ::2]
     for vector in (flat.snapshot(), flat.grad, flat.select("*.bias")):
         k = vector.numel() // 5
-        assert kthvalue(vector, k) == vector.to_vector().kthvalue(k).values
+        assert vector.kthvalue(k) == vector.to_vector().kthvalue(k).values
 
 
 def test_a_cut_among_ties_in_a_later_task(on):
@@ -110,20 +109,20 @@ def test_ranks_and_positions_beyond_two_to_the_32():
 @pytest.mark.parametrize("k", [0, -1, 7])
 def test_a_rank_out_of_range_is_refused(k):
     with pytest.raises(ValueError, match="counts from 1, and there are 6"):
-        kthvalue(fp.flatten(bag((2, 3))), k)
+        fp.flatten(bag((2, 3))).kthvalue(k)
 
 
 def test_booleans_are_refused():
     with pytest.raises(TypeError, match="'0' is torch.bool"):
-        kthvalue(fp.flatten(bag(3)) > 0, 1)
+        (fp.flatten(bag(3)) > 0).kthvalue(1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     vector = vector_of([torch.randn(300_000)])
-    expected = kthvalue(vector, 1000).item()
+    expected = vector.kthvalue(1000).item()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(kthvalue(vector, 1000).item() != expected), daemon=True
+        target=lambda: sys.exit(vector.kthvalue(1000).item() != expected), daemon=True
     )
     child.start()
     child.join(300)

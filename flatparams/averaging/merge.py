@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import coercion, selection
 from ..dynamo import untraced
@@ -24,7 +24,6 @@ from ..tracing.trace import Spread, split_seed
 from ..vector import Snapshot, Vector, like, snapshot_of
 from .average import _destination, _source, checked_weights
 
-METHODS = ("task_arithmetic", "ties", "dare", "dare_ties", "slerp")
 _OPTIONS = {
     "task_arithmetic": ("weights",),
     "ties": ("weights", "density"),
@@ -32,6 +31,7 @@ _OPTIONS = {
     "dare_ties": ("weights", "density", "seed"),
     "slerp": ("t",),
 }
+METHODS = tuple(_OPTIONS)
 _DEFAULT_DENSITY = 0.2
 # Closer to parallel than this, SLERP is a straight line, as in mergekit.
 _PARALLEL = 0.9995
@@ -234,8 +234,7 @@ def merge(
     >>> fp.merge([a, b], "ties", base=base, density=0.5)["w"]
     tensor([ 3., -5.,  0.,  0.])
     """
-    if isinstance(sources, (Vector, Mapping, Tensor, nn.Module)) and not isinstance(sources, nn.ModuleList):
-        raise TypeError(f"merge takes a list of sources, not one {type(sources).__name__}.")
+    coercion.require_several(sources, "merge")
     if isinstance(sources, Iterator):
         # It may yield one model, trained again each time.
         sources = ((Vector if _lacks_buffers(source) else Snapshot)(source) for source in sources)

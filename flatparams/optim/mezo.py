@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import stored
 from ..dynamo import untraced
 from ..layout import Layout
 from ..params import FlatParams
@@ -103,14 +102,13 @@ class MeZO(RuleOptimizer):
     ) -> None:
         self._device, self._frozen_too = device and torch.device(device), isinstance(params, FlatParams)
         seed = int(torch.randint((1 << 63) - 1, (), device="cpu")) if seed is None else operator.index(seed)
-        progress: dict[str, Any] = {"seed": seed, "steps": 0, "format": stored.FORMAT}
+        progress: dict[str, Any] = {"seed": seed, "steps": 0}
         super().__init__(params, descend, lr=lr, eps=eps, weight_decay=weight_decay, **progress, **common)
 
     def _other_options(self) -> set[str]:
-        return {"steps", "format"}
+        return {"steps"}
 
     def _check(self, group: Mapping[str, Any]) -> None:
-        stored.require_format(dict(group))
         super()._check(group)
         options.check_builtin(group)
         if not 0 < group["eps"] < math.inf:
