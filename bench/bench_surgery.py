@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor, nn
@@ -128,12 +129,14 @@ job("merge of 3: DARE-TIES")(functools.partial(_merge, method="dare_ties", peer=
 
 def _slerp(a: Tensor, b: Tensor, t: float, out: Tensor) -> None:
     x, y = a.flatten(), b.flatten()
-    cosine = x.dot(y) / (x.dot(x) * y.dot(y)).sqrt()
-    if not cosine.abs() <= 0.9995:
+    dot, x_squared, y_squared = (u.dot(v).item() for u, v in ((x, y), (x, x), (y, y)))
+    length = math.sqrt(x_squared * y_squared)
+    if abs(dot) >= 0.9995 * length:
         torch.lerp(a, b, t, out=out)
     else:
-        angle = cosine.acos()
-        torch.mul(a, ((1 - t) * angle).sin() / angle.sin(), out=out).add_(b, alpha=(t * angle).sin() / angle.sin())
+        angle = math.acos(dot / length)
+        first, second = (math.sin(share * angle) / math.sin(angle) for share in (1 - t, t))
+        torch.mul(a, first, out=out).add_(b, alpha=second)
 
 
 @job("merge of 2: SLERP")

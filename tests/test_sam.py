@@ -82,6 +82,7 @@ def test_batchnorm_learns_from_the_first_pass_alone_with_gradient_accumulation(d
     assert_models_near(model, twin, 3)
 
 
+@pytest.mark.filterwarnings("ignore:.*global hooks")
 def test_finds_modules_that_are_compiled_or_first_called_in_a_later_step():
     first, later, batch = convnet(), convnet(), torch.randn(4, 3, 5, 5)
     optimizer = SAM([*first.parameters(), *later.parameters()], fp.optim.SGD, lr=0.1)

@@ -29,9 +29,6 @@ DISTRIBUTIONS = {
 }
 
 
-
-
-
 def vector_of(tensors):
     return fp.Vector({str(index): tensor for index, tensor in enumerate(tensors)})
 

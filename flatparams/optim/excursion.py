@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import arithmetic
+from ..arithmetic import COPY, NO_NUMBERS
 from ..dynamo import untraced
 from ..modules import Named
 from ..operand import Clock, Gradients, Listed, Operand, Owned
 from ..plan import Grouping
 from ..vector import like
 
-_NO_NUMBERS: list[Any] = [{}]
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -46,11 +45,11 @@ class Kept:
     def save(self) -> None:
         memory = self.prepare()
         if self.layout.segments:
-            arithmetic.COPY.run((memory, self.source), _NO_NUMBERS)
+            COPY.run((memory, self.source), NO_NUMBERS)
 
     def restore(self) -> None:
         if self._witness._version != self._version:
-            arithmetic.COPY.run((self.source, self.memory), _NO_NUMBERS)
+            COPY.run((self.source, self.memory), NO_NUMBERS)
 
 
 class Moving:
