@@ -14,6 +14,8 @@ UNROLLED = 16
 @functools.lru_cache(maxsize=32)
 def network(count: int, low: int, high: int) -> tuple[tuple[int, int], ...]:
     """Batcher's merge exchange, less the comparisons that cannot reach the ranks from `low` up to `high`."""
+    if high - low == count:
+        return ()
     pairs: list[tuple[int, int]] = []
     top = 1 << (count - 1).bit_length() >> 1
     p = top

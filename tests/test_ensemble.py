@@ -159,7 +159,7 @@ def test_members_that_differ_are_refused_before_anything_moves(make, message):
 
 @pytest.mark.parametrize("members", [mlp(), mlp().state_dict(), [mlp().state_dict()]])
 def test_only_a_list_of_modules_is_taken(members):
-    with pytest.raises(TypeError, match="module"):
+    with pytest.raises(TypeError, match="takes a list|not a module"):
         fp.Ensemble(members)
 
 

@@ -1,5 +1,7 @@
 import copy
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,3 +81,12 @@ def test_the_model_is_whole_after_an_exception():
 def test_bad_sources_are_refused_before_any_scoring(sources, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fp.greedy_soup(sources, pytest.fail)
+
+
+@pytest.mark.slow
+def test_the_example_on_a_pretrained_model():
+    pytest.importorskip("timm")
+    try:
+        runpy.run_path(str(Path(__file__).parents[1] / "examples/model_soups.py"), run_name="__main__")
+    except OSError as error:
+        pytest.skip(f"needs the Hugging Face hub: {error}")

@@ -23,7 +23,6 @@ from .scratch import Stacks, present, unstacked
 
 _functorch: Any = torch._C._functorch
 _requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
-_NO_NUMBERS: list[Any] = [{}]
 # Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
 _VERDICTS = 2
 # vmap copies convolution kernels into a grouped one. On a CPU, with more of their elements than this for each weight
@@ -143,7 +142,7 @@ class Batched:
             stacks = super(torch.autograd.Function, _Stack).apply(self, *members.weights)
         if buffers.objects:
             scratch, blocks = self.scratch.take()
-            arithmetic.COPY.run((scratch, buffers), _NO_NUMBERS)
+            arithmetic.COPY.run((scratch, buffers), arithmetic.NO_NUMBERS)
             stacks = [*stacks, *blocks]
         leaves: list[Any] = []
         structure: list[Any] = []
@@ -167,7 +166,7 @@ class Batched:
         if stored:
             raise _Unbatchable
         if buffers.objects:
-            arithmetic.COPY.run((buffers, scratch), _NO_NUMBERS)
+            arithmetic.COPY.run((buffers, scratch), arithmetic.NO_NUMBERS)
         if differentiable := list(filter(_requires_grad, outputs)):
             check = functools.partial(_require_unwritten, members, list(map(_version, members.weights)))
             for output in differentiable:

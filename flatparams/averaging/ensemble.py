@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,7 +35,8 @@ def middle_mean(out: Tensor, members: Tensor, *, cut: int, count: int, nans: int
     """
     lost = members.isnan()
     kept = ranked_sum(torch.where(lost, math.inf, members), int(cut), int(count - cut)) / (count - 2 * cut)
-    out.copy_(torch.where(lost.sum(0) > nans, math.nan, kept))
+    # A sum over all ranks needs no sorting, and reads the members while they are at hand.
+    out.copy_(torch.where(ranked_sum(lost, 0, int(count)) > nans, math.nan, kept))
 
 
 _MIDDLE_MEAN = Routine(middle_mean, stack=1, carry=1, rounding="nearest")
@@ -76,10 +77,7 @@ class Ensemble(nn.Module):
     __module__ = "flatparams"
 
     def __init__(self, members: Iterable[nn.Module], vectorize: bool = True) -> None:
-        if isinstance(members, (Vector, Mapping)) or (
-            isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList)
-        ):
-            raise TypeError(f"An Ensemble takes a list of modules, not one {type(members).__name__}.")
+        coercion.require_several(members, "Ensemble")
         models = tuple(members)
         for index, model in enumerate(models):
             if not isinstance(model, nn.Module):
@@ -100,10 +98,11 @@ class Ensemble(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_state": None, "_flats": {}, "_rows": None, "_aliases": ()}
 
-    def _current(self) -> _State:
+    def _current(self, checked: int | None = None) -> _State:
+        """Looks at the first `checked` members, by default all. A kernel checks those that it reads by itself."""
         state = self._state
         models: tuple[Any, ...] = tuple(self.members._modules.values())
-        if state is None or state.members.models != models or not state.members.holds():
+        if state is None or state.members.models != models or not state.members.holds(checked):
             state = self._state = _State(models)
             # A FlatParams keeps the names that it was made with.
             kept = models if state.members.names == self._names else ()
@@ -227,7 +226,7 @@ class Ensemble(nn.Module):
 
     def average(self, p: Any = None, *, out: Any = None) -> Any:
         """The weights and buffers that `mixed(p)` runs on, or the plain mean, as a Snapshot or in `out`."""
-        state = self._current()
+        state = self._current(checked=1)
         if p is None:
             return average(list(state.members.models), out=out)
         mix = functools.partial(state.mixer.mix, self._shares(p, state.members))
@@ -245,7 +244,7 @@ class Ensemble(nn.Module):
         return self._middle_mean(cut, cut, out)
 
     def _middle_mean(self, cut: int, nans: int, out: Any) -> Any:
-        members = self._current().members
+        members = self._current(checked=1).members
         if members.count > MAX_RANKED:
             raise ValueError(f"There are {members.count} members; the limit for ranking them is {MAX_RANKED}.")
         numbers = [{"cut": cut, "count": members.count, "nans": nans}]

@@ -53,9 +53,9 @@ class Members:
                     f"{self.names[position // self.count]!r}. Each needs its own: use copy.deepcopy."
                 )
 
-    def holds(self) -> bool:
-        """Whether every name still points to the same tensor and memory."""
-        return all(map(_runtime.Table.refresh, self._tables))
+    def holds(self, checked: int | None = None) -> bool:
+        """Whether every name of the first `checked` members still points to the same tensor and memory."""
+        return all(map(_runtime.Table.refresh, self._tables[:checked]))
 
     def listed(self, names: Iterable[str], tensors: Iterable[Tensor]) -> Listed:
         """Tensors in the order of `weights`, as one operand."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from .. import arithmetic, coercion, modules
 from ..dynamo import untraced
 from ..operand import Owned
 from ..routine import Routine
-from ..vector import Snapshot, Vector, copied, like, snapshot_of
+from ..vector import Snapshot, copied, like, snapshot_of
 
 
 def stir(out: Tensor, total: Tensor, source: Tensor, *, count: int) -> None:
@@ -48,10 +48,7 @@ def greedy_soup(sources: Iterable[Any], score: Callable[[Any], Any], *, model: n
     >>> soup.kept, soup.weights["weight"]
     ([1, 2], tensor([[0.5000]]))
     """
-    if isinstance(sources, (Vector, Mapping, Tensor)) or (
-        isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)
-    ):
-        raise TypeError(f"greedy_soup takes a list of sources, not one {type(sources).__name__}.")
+    coercion.require_several(sources, "greedy_soup")
     # An iterator may yield one model, trained again each time.
     sources = list(map(Snapshot, sources) if isinstance(sources, Iterator) else sources)
     if not sources:
@@ -73,7 +70,7 @@ def greedy_soup(sources: Iterable[Any], score: Callable[[Any], Any], *, model: n
             return float(value.detach() if isinstance(value, Tensor) else value)
         finally:
             # A source may be the model itself.
-            arithmetic.COPY.run((target, own), [{}])
+            arithmetic.COPY.run((target, own), arithmetic.NO_NUMBERS)
 
     alone = {index: trial(index, 1) for index in range(len(sources))}
     order = sorted((index for index in alone if not math.isnan(alone[index])), key=lambda index: -alone[index])

@@ -36,7 +36,7 @@ UPDATE = Routine(ema_update, carry=1, rounding="nearest")
 
 
 def _copy(target: Operand, source: Operand) -> None:
-    arithmetic.COPY.run((target, source), [{}])
+    arithmetic.COPY.run((target, source), arithmetic.NO_NUMBERS)
 
 
 def _part(whole: Operand, layout: Layout) -> Operand:
