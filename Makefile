@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint test-slow demo bench
+.PHONY: test lint test-slow test-gpu demo bench
 
 $(VENV)/installed: pyproject.toml $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -23,6 +23,15 @@ test: lint
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -q -m slow tests
+
+# This one downloads nothing: it uses $(PYTHON), which must have the build tools and the test extra's packages.
+test-gpu:
+	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --editable .
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto -k cuda tests
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(PYTHON) -m pytest -q -k 'cuda and not random' tests/test_engines.py
+	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py

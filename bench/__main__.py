@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .harness import jobs, measure
+from .harness import HEADLINE, jobs, measure
 from .models import MODELS, Setting
 
 
@@ -33,6 +33,7 @@ def line(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["*"], help="globs over the jobs' names")
+    parser.add_argument("--headline", action="store_true", help="only the jobs of the README's chart")
     parser.add_argument("--list", action="store_true", help="print the jobs' names")
     parser.add_argument("--models", nargs="+", choices=MODELS, help="by default, each job's own")
     parser.add_argument("--device", default="cpu")
@@ -45,7 +46,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
-    chosen = [job for name, job in jobs().items() if any(fnmatch.fnmatchcase(name, glob) for glob in options.jobs)]
+    globs = HEADLINE if options.headline else options.jobs
+    chosen = [job for glob in globs for name, job in jobs().items() if fnmatch.fnmatchcase(name, glob)]
     if options.list or not chosen:
         parser.exit(not options.list, "\n".join(jobs()) + "\n")
     torch.set_num_threads(options.threads)

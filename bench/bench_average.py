@@ -29,7 +29,7 @@ def _average(setting: Setting, given: str) -> Contest:
         agree([tensor for tensor in out.state_dict().values() if tensor.is_floating_point()], mean)
 
     size = sum(tensor.nbytes for tensor in mean)
-    return Contest(lambda: fp.average(sources, out=out), {"_foreach_add_": theirs}, check, 8 * size, size)
+    return Contest(lambda: fp.average(sources, out=out), {"_foreach_add_": theirs}, check, 8 * size, size, False)
 
 
 job("average of 8", targets=(5, 10, 2.5, 1.5))(functools.partial(_average, given="modules"))

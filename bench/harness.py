@@ -21,6 +21,10 @@ from flatparams.params import unpacked
 from .models import STANDARD, Setting
 
 Call = Callable[[], Any]
+HEADLINE = (
+    *("AdamW step", "clip + AdamW + EMA", "a user's rule (Lion)", "LAMB step"),
+    *("EMA update", "snapshot + restore", "average of 8", "seeded noise"),
+)
 _SAMPLE_SECONDS = 0.01
 # Below this a job's data stays in cache, and a share of the memory bandwidth means nothing.
 _BEYOND_CACHE = 150 << 20
@@ -33,6 +37,7 @@ class Contest:
     check: Call  # raises unless the results agree; it runs after each side has been called once
     reads: int = 0  # the bytes that our call must move
     writes: int = 0
+    in_place: bool = True  # whether it writes where it has just read
 
 
 @dataclass(frozen=True)
@@ -104,21 +109,21 @@ def interleave(calls: Mapping[str, Call], device: str, seconds: float) -> dict[s
 
 
 @functools.cache
-def _streams(device: str) -> dict[str, Call]:
-    a, b = (torch.rand(1 << (28 if device.startswith("cuda") else 26), device=device) for _ in range(2))
-    size = a.nbytes
+def _arrays(device: str) -> tuple[Tensor, ...]:
+    return tuple(torch.rand(1 << (28 if device.startswith("cuda") else 26), device=device) for _ in range(2))
+
+
+def _streams(contest: Contest, device: str) -> dict[str, tuple[float, Call]]:
+    """Plain streaming calls, and how many of each would move what the contest does.
+
+    On a GPU that is a copy. On a CPU the writes are those of `add_` or of `copy_`, and `dot` makes up the reads.
+    """
+    a, b = _arrays(device)
+    reads, writes = contest.reads / a.nbytes, contest.writes / a.nbytes
     if device.startswith("cuda"):
-        return {f"{size} {size}": lambda: a.copy_(b)}
-    return {f"{2 * size} 0": lambda: torch.dot(a, b), f"{2 * size} {size}": lambda: a.add_(b, alpha=1e-9)}
-
-
-def _streaming_seconds(reads: int, writes: int, times: Mapping[str, float]) -> float:
-    """What plain streaming would take: on a GPU at the rate of a copy, on a CPU at the rates of `dot` and `add_`."""
-    (first, first_time), *rest = ((tuple(map(int, name.split())), seconds) for name, seconds in times.items())
-    per_read = per_write = first_time / sum(first)
-    for (read, written), seconds in rest:
-        per_write = max(0.0, seconds - read * per_read) / written
-    return reads * per_read + writes * per_write
+        return {"(copy_)": ((reads + writes) / 2, lambda: a.copy_(b))}
+    writer, its_reads = (lambda: a.add_(b, alpha=1e-9), 2) if contest.in_place else (lambda: a.copy_(b), 1)
+    return {"(writer)": (writes, writer), "(dot)": ((reads - its_reads * writes) / 2, lambda: torch.dot(a, b))}
 
 
 def measure(job: Job, setting: Setting, seconds: float) -> dict[str, Any]:
@@ -126,12 +131,12 @@ def measure(job: Job, setting: Setting, seconds: float) -> dict[str, Any]:
     calls = {"ours": contest.ours, **contest.peers}
     first = {name: _seconds(call, 1, setting.device) for name, call in calls.items()}
     contest.check()
-    streams = _streams(setting.device) if contest.reads + contest.writes > _BEYOND_CACHE else {}
-    samples = interleave(calls | streams, setting.device, seconds)
+    streams = _streams(contest, setting.device) if contest.reads + contest.writes > _BEYOND_CACHE else {}
+    samples = interleave(calls | {name: call for name, (_, call) in streams.items()}, setting.device, seconds)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     peer = min(contest.peers, key=medians.__getitem__)
     low, _, high = statistics.quantiles([b / a for a, b in zip(samples["ours"], samples[peer])], n=4)
-    floor = streams and _streaming_seconds(contest.reads, contest.writes, {name: medians[name] for name in streams})
+    floor = sum(count * medians[name] for name, (count, _) in streams.items())
     standard = setting.device == "cpu" and setting.dtype == torch.float32
     return {
         "job": job.name,

@@ -100,6 +100,7 @@ def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[P
     last = max([depth[store.raw] for store in pending] + [at for at, r in work if r.elementwise], default=-1)
     # Every task of a segment reads its single values, so those are stored when no element pass is left.
     final = max([at for at, _ in work] + [max(depth[store.raw], last + 1) for store in singles] + [last])
+    _postpone(work, known, [(last, store.raw) for store in pending] + [(final, store.raw) for store in singles])
     passes = []
     for index in range(final + 1):
         reductions = tuple(reduction for at, reduction in work if at == index)
@@ -113,6 +114,21 @@ def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[P
         pending = [store for store in pending if store not in stores]
         known |= _reloads(stores)
     return tuple(passes)
+
+
+def _postpone(work: list[tuple[int, Reduction]], known: dict[Node, Node], stores: list[tuple[int, Node]]) -> None:
+    """Moves a reduction to the last pass before its use, if that reads its inputs anyway."""
+    nodes = {stand_in.attr: value for value, stand_in in known.items() if stand_in.op == "reduced"}
+
+    def reads(roots: Iterable[Node]) -> set[Node]:
+        return {value for value in _inputs(roots, known) if value.op == "read"}
+
+    for index, (at, reduction) in enumerate(work):
+        if reduction.slot in nodes and reduction.elementwise:
+            users = [*stores, *((when, other.value) for when, other in work)]
+            latest = min(when for when, root in users if nodes[reduction.slot] in _inputs([root], known)) - 1
+            if latest > at and reads([reduction.value]) <= reads(r.value for when, r in work if when == latest):
+                work[index] = latest, reduction
 
 
 def _reloads(stores: Iterable[Store]) -> dict[Node, Node]:

@@ -223,3 +223,17 @@ def test_buffers_of_any_dtype_are_copied_exactly(on):
     model.register_buffer("large", torch.tensor([2**62 + 1], device=on))
     assert_same(fp.flatten(model).snapshot(), model)
     assert_same(fp.average([model, model]), model)
+
+
+def test_a_reduction_waits_for_a_pass_that_reads_its_input_anyway(on):
+    def body(p, g, total=fp.total):
+        scaled = g / total(g * g)
+        p -= scaled * p.norm() / (p + scaled).norm()
+
+    p, g = vectors([(70,)], torch.float32, on, 2)
+    expected = p["0"].clone()
+    body(expected, g["0"], torch.sum)
+    fused = fp.rule(lambda p, g: body(p, g))
+    assert "3 passes, 24 bytes per element" in fused.explain(p, g)
+    fused(p, g)
+    assert_near(p["0"], expected)
