@@ -1,3 +1,4 @@
+import itertools
 import math
 import mmap
 import multiprocessing
@@ -146,3 +147,16 @@ def test_the_gpu_kernels_compile_with_wide_loads(stored, base, bits, ties):
         return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": radix.WARPS}).asm["ptx"]
 
     assert "ld.global.v4" in ptx(radix.count_digits) and "st.global" in ptx(radix.narrow)
+
+
+@pytest.mark.parametrize("failing_read", [2, 9, 13])
+def test_an_error_in_reading_a_piece_reaches_the_caller(failing_read):
+    values, reads = torch.randn(200_000), itertools.count()
+
+    def read(member, piece):
+        if next(reads) == failing_read:
+            raise KeyboardInterrupt
+        return values[piece] * (member is None)
+
+    with pytest.raises(KeyboardInterrupt):
+        selection.cut_pieces(read, [slice(at, at + 50_000) for at in range(0, 200_000, 50_000)], 1, 0.2)
