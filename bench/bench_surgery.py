@@ -118,6 +118,7 @@ def _merge(setting: Setting, method: str, peer: str) -> Contest:
         check,
         size * (1 + len(sources)) * (2 if method == "ties" else 1),
         size,
+        in_place=False,
     )
 
 
@@ -157,4 +158,5 @@ def slerp(setting: Setting) -> Contest:
         lambda: agree(trainable(out), merged, 1e-4),
         4 * size,
         size,
+        in_place=False,
     )
