@@ -160,10 +160,16 @@ class Entry(NamedTuple):
             return self._typed(self.file.read(self.offset + start * size, (stop - start) * size))
         row = math.prod(shape[1:])
         first, last = start // row, -(-stop // row)
-        form = Form(self.form.dtype, (last - first, *shape[1:]))
-        rows = self._replace(form=form, offset=self.offset + first * self.strides[0] * size)
-        values = self._typed(self.file.read(rows.offset, rows.end - rows.offset)).as_strided(form.shape, self.strides)
-        return values.reshape(-1)[start - first * row : stop - first * row].contiguous()
+        offset, step = self.offset + first * self.strides[0] * size, self.strides[0] * size
+        start, stop = start - first * row, stop - first * row
+        if last - first <= 2:
+            # Rows may be far longer than the range, so only the parts of them that it covers are read.
+            inner = Entry(Form(self.form.dtype, shape[1:]), self.strides[1:], self.file, offset)
+            tail = inner._replace(offset=offset + step).read(0, max(0, stop - row))
+            return torch.cat([inner.read(start, min(stop, row)), tail])
+        rows = Entry(Form(self.form.dtype, (last - first, *shape[1:])), self.strides, self.file, offset)
+        values = self._typed(self.file.read(offset, rows.end - offset)).as_strided(rows.form.shape, self.strides)
+        return values.reshape(-1)[start:stop].contiguous()
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -177,7 +183,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.key: str | None = None  # where the weights are, in a file that holds more
         self.config: dict[str, Any] | None = None  # a Hugging Face model's
         # Names that stand for another name's tensor. safetensors' save_model records those that it leaves out.
-        self.ties = {name: kept for name, kept in self.metadata.items() if kept in entries and name not in entries}
+        self.ties = {name: kept for name, kept in self.metadata.items() if str(kept) in entries and name not in entries}
         self._tensors: dict[Entry, Tensor] = {}
         firsts: dict[Entry, str] = {}
         for name, entry in entries.items():

@@ -82,14 +82,16 @@ def _modules(folder: Path) -> list[Path]:
     return [sub for sub in dict.fromkeys([Path(), *subs]) if (folder / sub).is_dir()]
 
 
-def find_weights(folder: Path) -> Path | None:
+def _find_weights(folder: Path) -> Path | None:
     """The file that holds or lists a folder's weights."""
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
     for name in _STANDARD:
         if name in files:
             return files[name]
     indexes = [path for name, path in files.items() if name.endswith(INDEX)]
-    found = indexes or [path for name, path in files.items() if name.endswith(".safetensors")]
+    found = indexes or [
+        path for name, path in files.items() if name.endswith(".safetensors") and "config.json" in files
+    ]
     if not indexes and any(SHARD.search(name) and is_weights(path) for name, path in files.items()):
         raise ValueError(f"{folder}: it has shards, but no *{INDEX} that lists them.")
     return found[0] if len(found) == 1 else None
@@ -121,7 +123,7 @@ def read(path: Path, read_file: Reader) -> Folder:
     folder = path if path.is_dir() else path.parent
     parts = {}
     for sub in _modules(folder):
-        found = find_weights(folder / sub) if sub.parts or path is folder else path
+        found = _find_weights(folder / sub) if sub.parts or path is folder else path
         if found:
             parts[sub] = _read_shards(found, read_file) if found.name.lower().endswith(INDEX) else read_file(found)
     if not parts:
@@ -136,9 +138,8 @@ def read(path: Path, read_file: Reader) -> Folder:
 def stale(folder: Path) -> Iterator[Path]:
     """The weights in a folder that an output replaces."""
     for sub in _modules(folder):
-        found = find_weights(folder / sub)
         for path in (folder / sub).iterdir():
-            if path == found or path.name.lower() in _STANDARD or (is_weights(path) and SHARD.search(path.name)):
+            if SHARD.sub(".", path.name) in _STANDARD and not path.name.startswith("adapter"):
                 yield path
 
 

@@ -14,6 +14,7 @@ from .replacing import SCRATCH, aside
 PathLike = str | os.PathLike[str]
 SUFFIXES = {".safetensors": "safetensors", ".index": "tensorflow"}
 SUFFIXES |= dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar"), "torch")
+_UNSUPPORTED = (".gguf", ".h5", ".keras", ".msgpack", ".npz", ".onnx", ".pkl")
 _WRITERS: dict[str, Callable[[Output, Path], list[str]]] = {
     "safetensors": safetensors_file.write,
     "torch": torch_file.write,
@@ -87,6 +88,8 @@ class Destination(NamedTuple):
         path = Path(os.path.expanduser(out))
         suffix = suffix_of(path)
         format = SUFFIXES.get(suffix, first.format)
+        if path.suffix.lower() in _UNSUPPORTED:
+            raise ValueError(f"{path}: that format cannot be written; the suffixes are {', '.join(SUFFIXES)}.")
         if first.format == "tensorflow" and suffix == ".ckpt":
             format = first.format
         if format == "tensorflow":
@@ -96,6 +99,8 @@ class Destination(NamedTuple):
             raise FileExistsError(
                 f"{path}: it exists, and the output is {wanted}, which it is not. Choose another name."
             )
+        if format != "huggingface" and os.fspath(out).endswith(("/", os.sep)):
+            raise IsADirectoryError(f"{out}: this names a folder, but the first input is not one. Name a file.")
         if not (home := next(each for each in path.absolute().parents if each.exists())).is_dir():
             raise NotADirectoryError(f"{path}: {home} is not a folder.")
         stale = tensorflow_files.files(path) if format == "tensorflow" else []

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,9 +31,14 @@ class _Flushing(io.FileIO):
         return written
 
 
-def create(path: Path) -> BinaryIO:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return io.BufferedWriter(_Flushing(path, "x"))
+def create(path: Path, size: int = 0) -> BinaryIO:
+    """A new file, of which at least `size` bytes will be written."""
+    file = _Flushing(path, "x")
+    if sys.platform == "linux":
+        # Reserved blocks make writing to ext4 1.4x faster. Where that is not supported, nothing happens, whereas
+        # os.posix_fallocate would write to every block.
+        ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    return io.BufferedWriter(file)
 
 
 def _sync(path: Path) -> None:

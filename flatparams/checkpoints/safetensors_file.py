@@ -60,10 +60,11 @@ def read(path: Path) -> Safetensors:
     except (LookupError, TypeError) as error:
         raise ValueError(f"{path}: the header's entry for {name!r} is malformed ({error}).") from None
     entries = dict(sorted(entries.items(), key=lambda item: item[1].offset))
-    Checkpoint(path, entries)  # names the tensor that a truncated file lacks, which the library does not
+    # This comes first because it names the tensor that a truncated file lacks, and the library does not.
+    checkpoint = Safetensors(path, entries, metadata if isinstance(metadata, dict) else None)
     try:
         with safetensors.safe_open(path, framework="numpy"):
-            return Safetensors(path, entries, metadata)
+            return checkpoint
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: it is not a valid safetensors file ({error}).") from None
 
@@ -83,7 +84,7 @@ def write(output: Output, path: Path, names: dict[str, str] | None = None) -> li
         header[names[name]] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
-    with create(path) as stream:
+    with create(path, end) as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         for _, data in output.pieces(order):
             stream.write(data)

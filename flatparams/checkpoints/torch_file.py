@@ -180,7 +180,8 @@ def write(output: Output, path: Path) -> list[str]:
     pickler = _Pickler(pickled, computed)
     pickler.dump(tree)
     keys = {mark.name: key for mark, key in pickler.keys.items() if isinstance(mark, _Computed)}
-    with create(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    size = sum(mark.form.nbytes for mark in pickler.keys)
+    with create(path, size) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, data in {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}.items():
             _add(archive, stream, name, len(data), [data])
         for name, pieces in itertools.groupby(output.pieces(keys), operator.itemgetter(0)):

@@ -162,7 +162,7 @@ def test_replacing_a_folder_removes_its_old_weights_and_nothing_else(tmp_path):
     paths = [sharded(state, run / f"checkpoint-{step}") for step, state in enumerate(contents[:2])]
     save(contents[2], run / "model-00001-of-00001.safetensors")
     (run / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(contents[2], "model-00001-of-00001.safetensors")}))
-    (run / "notes.txt").write_text("mine")
+    save(contents[2], run / "mine.safetensors")
     before = tree(run)
     with pytest.raises(FileExistsError, match="--force"):
         fp.checkpoints.average(paths, run)

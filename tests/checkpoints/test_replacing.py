@@ -26,6 +26,10 @@ def test_an_output_is_replaced_only_by_force(tmp_path):
     refused(paths, tmp_path, "already exists", "--force", error=FileExistsError)
     with pytest.raises(FileExistsError, match="a file"):
         fp.checkpoints.average(paths, tmp_path, force=True)
+    with pytest.raises(IsADirectoryError, match="names a folder"):
+        fp.checkpoints.average(paths, f"{tmp_path}/new/")
+    with pytest.raises(ValueError, match="cannot be written"):
+        fp.checkpoints.average(paths, tmp_path / "out.gguf")
     with pytest.raises(NotADirectoryError):
         fp.checkpoints.average(paths, tmp_path / "out" / "below")
     fp.checkpoints.average(paths, tmp_path / "out", force=True)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from files import mean, refused, save, save_all, states
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import assert_same, convnet
 
@@ -171,6 +173,15 @@ def test_every_kind_of_tensor_is_read_as_torch_reads_it(tmp_path, options):
     loaded = torch.load(tmp_path / "out.pt")
     assert loaded.pop("layer._extra_state")["name"] == "x"
     assert_same(loaded, state)
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())
+def test_any_range_of_a_strided_tensor(tmp_path_factory, shape, data):
+    tensor = torch.randn(*shape, 2)[..., 1].permute(data.draw(st.permutations(range(len(shape)))))
+    entry = fp.checkpoints.open(save({"w": tensor}, tmp_path_factory.mktemp("case") / "in.pt")).entries["w"]
+    for start in range(0, tensor.numel(), 7):
+        for stop in range(start, tensor.numel() + 1, 5):
+            assert_same(entry.read(start, stop), tensor.flatten()[start:stop])
 
 
 def test_a_saved_snapshot_is_a_checkpoint(tmp_path):
