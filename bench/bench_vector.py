@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
 import flatparams as fp
+from flatparams.gradient import assign
 
 from .harness import Contest, agree, flat_of, job
 from .models import Setting, trainable
@@ -18,16 +22,184 @@ def _pair(setting: Setting) -> tuple[fp.FlatParams, list[torch.Tensor], list[tor
 
 
 def _weights(flat: fp.Vector) -> list[torch.Tensor]:
-    return [flat[name] for name in flat.names]
+    state = flat.state_dict()
+    return [state[name] for name in flat.names]
+
+
+def _agreement(flat: fp.Vector, weights: list[torch.Tensor]) -> Callable[[], None]:
+    return lambda: agree(_weights(flat), weights)
+
+
+def _versus(
+    name: str, ours: Callable[..., Any], peer: str, theirs: Callable[..., Any], reads: int, writes: int
+) -> None:
+    """A job on the weights and another Vector. Each side returns its result, and moves so many times their bytes."""
+
+    @job(name)
+    def build(setting: Setting) -> Contest:
+        flat, weights, _, size = _pair(setting)
+        others = [p.detach() for p in trainable(setting.model(seed=1))]
+        other = flat.clone().copy_(others)
+
+        def check() -> None:
+            # An in-place foreach function may return its list or None.
+            results = ours(flat, other), theirs(weights, others) or weights
+            agree(*(_weights(each) if isinstance(each, fp.Vector) else each for each in results), 1e-3)
+
+        return Contest(
+            lambda: ours(flat, other), {peer: lambda: theirs(weights, others)}, check, reads * size, writes * size
+        )
+
+
+def _total(parts: Any) -> list[torch.Tensor]:
+    return [torch.stack(list(parts)).float().sum()]
+
+
+def _clamp(weights: list[torch.Tensor], _: Any) -> None:
+    torch._foreach_clamp_min_(weights, -0.1)
+    torch._foreach_clamp_max_(weights, 0.1)
+
+
+_versus(
+    "vector add_",
+    lambda x, y: x.add_(y, alpha=1e-3),
+    "_foreach_add_",
+    lambda x, y: torch._foreach_add_(x, y, alpha=1e-3),
+    2,
+    1,
+)
+_versus("vector mul_", lambda x, y: x.mul_(-1.0), "_foreach_mul_", lambda x, y: torch._foreach_mul_(x, -1.0), 1, 1)
+_versus(
+    "vector lerp_", lambda x, y: x.lerp_(y, 0.01), "_foreach_lerp_", lambda x, y: torch._foreach_lerp_(x, y, 0.01), 2, 1
+)
+_versus("vector copy_", lambda x, y: x.copy_(y), "_foreach_copy_", lambda x, y: torch._foreach_copy_(x, y), 1, 1)
+_versus("vector zero_", lambda x, y: x.zero_(), "_foreach_zero_", lambda x, y: torch._foreach_zero_(x), 0, 1)
+_versus("vector clamp_", lambda x, y: x.clamp_(-0.1, 0.1), "_foreach_clamp_", _clamp, 1, 1)
+_versus("vector x - y", lambda x, y: x - y, "_foreach_sub", torch._foreach_sub, 0, 0)
+_versus("vector abs", lambda x, y: x.abs(), "_foreach_abs", lambda x, y: torch._foreach_abs(x), 0, 0)
+_versus("vector x > y", lambda x, y: x > y, "gt", lambda x, y: list(map(torch.gt, x, y)), 0, 0)
+_versus("vector clone", lambda x, y: x.clone(), "clone", lambda x, y: list(map(torch.clone, x)), 0, 0)
+_versus(
+    "vector zeros_like", lambda x, y: x.zeros_like(), "zeros_like", lambda x, y: list(map(torch.zeros_like, x)), 0, 0
+)
+_versus("vector sum", lambda x, y: [x.sum()], "sum", lambda x, y: _total(map(torch.sum, x)), 1, 0)
+_versus(
+    "vector norms", lambda x, y: [x.norms()], "_foreach_norm", lambda x, y: [torch.stack(torch._foreach_norm(x))], 1, 0
+)
+
+
+@job("vector dot")
+def dot(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    other, views = flat.clone(), [weight.view(-1) for weight in weights]
+    others = [view.clone() for view in views]
+
+    def theirs() -> list[torch.Tensor]:
+        return _total(map(torch.dot, views, others))
+
+    return Contest(lambda: flat.dot(other), {"dot": theirs}, lambda: agree([flat.dot(other)], theirs(), 1e-3), 2 * size)
+
+
+@job("vector masked_fill_")
+def masked_fill(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    mask, masks = flat < 0, [weight < 0 for weight in weights]
+
+    def theirs() -> None:
+        for weight, each in zip(weights, masks):
+            weight.masked_fill_(each, 0)
+
+    return Contest(lambda: flat.masked_fill_(mask, 0), {"masked_fill_": theirs}, _agreement(flat, weights), size, size)
+
+
+@job("vector swap_")
+def swap(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    other, others, spare = 2 * flat, torch._foreach_mul(weights, 2), torch._foreach_mul(weights, 0)
+
+    def theirs() -> None:
+        torch._foreach_copy_(spare, weights)
+        torch._foreach_copy_(weights, others)
+        torch._foreach_copy_(others, spare)
+
+    return Contest(lambda: flat.swap_(other), {"_foreach_copy_": theirs}, _agreement(flat, weights), 2 * size, 2 * size)
+
+
+@job("vector lerp_ to a state dict")
+def state_dict_operand(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    state, names = setting.model(seed=1).state_dict(), flat.names
+    peers = {"_foreach_lerp_": lambda: torch._foreach_lerp_(weights, [state[name] for name in names], 0.01)}
+    return Contest(lambda: flat.lerp_(state, 0.01), peers, _agreement(flat, weights), 2 * size, size)
+
+
+@job("vector select")
+def select(setting: Setting) -> Contest:
+    """Ours selects anew at every call, and the peer keeps its list."""
+    flat, weights, _, _ = _pair(setting)
+    biases = [weight for name, weight in zip(flat.names, weights) if "bias" in name]
+    peers = {"_foreach_add_": lambda: torch._foreach_add_(biases, 1e-3)}
+    return Contest(lambda: flat.select("*bias*").add_(1e-3), peers, _agreement(flat, weights))
+
+
+@job("vector edit by name")
+def edit_by_name(setting: Setting) -> Contest:
+    flat, model = flat_of(setting.model(), setting), setting.model()
+    name = flat.names[-1]
+
+    def ours() -> None:
+        flat[name] += 1
+
+    def theirs() -> None:
+        with torch.no_grad():
+            model.get_parameter(name).add_(1)
+
+    return Contest(ours, {"get_parameter, add_": theirs}, _agreement(flat, trainable(model)))
+
+
+@job("vector tensor")
+def through_the_tensor(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    peers = {"_foreach_neg_": lambda: torch._foreach_neg_(weights)}
+    return Contest(lambda: flat.tensor.neg_(), peers, _agreement(flat, weights), size, size)
+
+
+@job("vector grad.tensor")
+def gradient_tensor(setting: Setting) -> Contest:
+    """Each call starts from separate gradients, as backward leaves them, and ends with views of one tensor."""
+    flat, parameters = flat_of(model := setting.model(), setting), trainable(setting.model(gradients=True))
+    own, gradients = trainable(model), [parameter.grad for parameter in parameters]
+
+    def ours() -> torch.Tensor:
+        assign(own, gradients)
+        return flat.grad.tensor
+
+    def theirs() -> torch.Tensor:
+        assign(parameters, gradients)
+        tensor = torch._utils._flatten_dense_tensors(gradients)
+        assign(parameters, torch._utils._unflatten_dense_tensors(tensor, gradients))
+        return tensor
+
+    return Contest(ours, {"flatten, unflatten": theirs}, lambda: agree([flat.grad.to_vector()], [theirs()]))
+
+
+@job("vector load_vector")
+def load_vector(setting: Setting) -> Contest:
+    flat, weights, _, size = _pair(setting)
+    vector, views = 2 * flat.to_vector(), [weight.view(-1) for weight in weights]
+    sizes = list(map(len, views))
+    peers = {
+        "split_with_sizes_copy": lambda: torch.split_with_sizes_copy(vector, sizes, out=views),
+        "_foreach_copy_": lambda: torch._foreach_copy_(views, vector.split_with_sizes(sizes)),
+    }
+    return Contest(lambda: flat.load_vector(vector), peers, _agreement(flat, weights), size, size)
 
 
 @job("manual step")
 def manual_step(setting: Setting) -> Contest:
     flat, weights, gradients, size = _pair(setting)
     peers = {"_foreach_add_": lambda: torch._foreach_add_(weights, gradients, alpha=-1e-3)}
-    return Contest(
-        lambda: flat.add_(flat.grad, alpha=-1e-3), peers, lambda: agree(_weights(flat), weights), 2 * size, size
-    )
+    return Contest(lambda: flat.add_(flat.grad, alpha=-1e-3), peers, _agreement(flat, weights), 2 * size, size)
 
 
 @job("manual step, operators")
@@ -38,16 +210,15 @@ def operator_step(setting: Setting) -> Contest:
         flat.__isub__(1e-3 * flat.grad)
 
     peers = {"_foreach_mul, sub_": lambda: torch._foreach_sub_(weights, torch._foreach_mul(gradients, 1e-3))}
-    return Contest(ours, peers, lambda: agree(_weights(flat), weights))
+    return Contest(ours, peers, _agreement(flat, weights))
 
 
-@job("snapshot + restore", targets=(1, 2, 1.5, 1.25))
-def snapshot_restore(setting: Setting) -> Contest:
-    flat, model = flat_of(setting.model(), setting), setting.model()
+def _copy_out_and_back(model: nn.Module) -> tuple[dict[str, Callable[[], None]], int]:
+    """The peer of a snapshot and a restore, and the bytes that they read."""
     live = [tensor.detach() for tensor in (*trainable(model), *model.buffers())]
     # One list for each dtype, since a mixed one takes _foreach_copy_ off its fast path on a GPU.
     lists = [[t for t in live if t.dtype == dtype] for dtype in dict.fromkeys(t.dtype for t in live)]
-    pairs, snapshot = [(part, [t.clone() for t in part]) for part in lists], flat.snapshot()
+    pairs = [(part, [t.clone() for t in part]) for part in lists]
 
     def theirs() -> None:
         for part, kept in pairs:
@@ -55,15 +226,32 @@ def snapshot_restore(setting: Setting) -> Contest:
         for part, kept in pairs:
             torch._foreach_copy_(part, kept)
 
-    size = 2 * sum(tensor.nbytes for tensor in live)
-    peers = {"_foreach_copy_": theirs}
-    return Contest(
-        lambda: flat.restore(flat.snapshot(out=snapshot)),
-        peers,
-        lambda: agree(_weights(snapshot), trainable(model)),
-        size,
-        size,
-    )
+    return {"_foreach_copy_": theirs}, 2 * sum(tensor.nbytes for tensor in live)
+
+
+@job("snapshot + restore", targets=(1, 2, 1.5, 1.25))
+def snapshot_restore(setting: Setting) -> Contest:
+    flat, model = flat_of(setting.model(), setting), setting.model()
+    snapshot, (peers, size) = flat.snapshot().zero_(), _copy_out_and_back(model)
+    check = _agreement(snapshot, trainable(model))
+    return Contest(lambda: flat.restore(flat.snapshot(out=snapshot)), peers, check, size, size)
+
+
+@job("preserved")
+def preserved(setting: Setting) -> Contest:
+    flat, model = flat_of(setting.model(), setting), setting.model()
+    peers, size = _copy_out_and_back(model)
+
+    def ours() -> None:
+        with flat.preserved():
+            pass
+
+    def check() -> None:
+        with flat.preserved():
+            flat.zero_()
+        agree(_weights(flat), trainable(model))
+
+    return Contest(ours, peers, check, size, size)
 
 
 @job("seeded noise", targets=(5, 6, 6, 6))
@@ -122,4 +310,4 @@ def indexed_edit(setting: Setting) -> Contest:
         for weight, index, piece in zip(weights, indices, pieces):
             weight.index_put_(index, piece, accumulate=True)
 
-    return Contest(ours, {"index_put_": theirs}, lambda: agree(_weights(flat), weights))
+    return Contest(ours, {"index_put_": theirs}, _agreement(flat, weights))

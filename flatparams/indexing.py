@@ -15,8 +15,8 @@ from . import arithmetic
 from .coercion import is_scalar
 from .dynamo import untraced
 from .kernels.ir import NARROW
-from .layout import OPAQUE, Layout, Segment, contiguous_strides
-from .operand import Clock, Given, Gradients, Listed, Operand
+from .layout import OPAQUE, Layout, Segment, contiguous_strides, describe
+from .operand import Clock, Gradients, Listed, Operand, Owned
 
 # An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
 _REMEMBERED = 4
@@ -115,19 +115,27 @@ def _spanning(like: Segment, first: int, last: int) -> Tensor:
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
 
 
+@functools.lru_cache(maxsize=64)
+def _list_of(count: int, dtype: torch.dtype, device: torch.device) -> Layout:
+    return Layout.of([describe("values", torch.empty(1, dtype=dtype, device=device))._replace(shape=(count,))])
+
+
 def _store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
-    target = Given({"values": narrow})
+    """Rounds one contiguous tensor into another."""
+    target, source = (Owned(_list_of(each.numel(), each.dtype, each.device), [each]) for each in (narrow, wide))
     target.clock = clock
-    arithmetic.STORE.run((target, Given({"values": wide})), [{"rounding": rounding}])
+    arithmetic.STORE.run((target, source), [{"rounding": rounding}])
     return narrow
 
 
 def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
     @untraced
     def method(self: Gathered, other: Any) -> Tensor:
-        if torch.is_grad_enabled() and (self.requires_grad or getattr(other, "requires_grad", False)):
+        if self.requires_grad or not self.is_contiguous():
             return function(self, other)
-        _store(self.detach(), function(self.float(), other), self.clock)
+        with torch.no_grad():
+            _store(self, function(self.float(), other), self.clock)
+        torch.autograd.graph.increment_version(self)
         return self
 
     return method

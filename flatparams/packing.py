@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import weakref
@@ -25,6 +26,10 @@ _packings: weakref.WeakValueDictionary[Hashable, Packing] = weakref.WeakValueDic
 # Held while parameters move. A fork waits for it, so that no child gets a half-moved model or a lock that stays shut.
 moving = threading.RLock()
 os.register_at_fork(before=moving.acquire, after_in_parent=moving.release, after_in_child=moving.release)
+
+# glibc keeps freed blocks of up to 32 MB for itself, which doubled the resident memory of flattening a loaded model.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+_MAX_TRIMS, _MIN_TRIM_BYTES = 64, 2 << 20
 
 
 def _source(operand: Listed) -> Hashable:
@@ -58,6 +63,7 @@ def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Se
     clusters: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for segment, pair in zip(segments, zip(parameters, targets)):
         clusters.setdefault(segment.shares[0] if segment.shares else segment.name, []).append(pair)
+    freed, batch = 0, max(_MIN_TRIM_BYTES, sum(target.nbytes for target in targets) // _MAX_TRIMS)
     with torch.inference_mode(False):
         for cluster in clusters.values():
             for parameter, target in cluster:
@@ -65,14 +71,17 @@ def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Se
                     copy_into(target, parameter.detach())
             for parameter, target in cluster:
                 parameter.data = target
+                freed += target.nbytes if target.is_cpu else 0
+            if freed >= batch:
+                _trim_heap(0)
+                freed = 0
 
 
 def _gaps(memory: Owned) -> Iterable[Tensor]:
-    """The stretches of the buffers that moving the segments in does not fill."""
+    """The stretches of the buffers that lie between the segments."""
     filled = [(buffer, size, size) for buffer, size in enumerate(memory.placement.sizes)]
     for segment, (buffer, offset) in zip(memory.layout.segments, memory.placement.spots):
-        if segment.count and segment.strides == segment.dense_strides:
-            filled.append((buffer, offset, offset + segment.count))
+        filled.append((buffer, offset, offset + segment.span))
     reached = [0] * len(memory.buffers)
     for buffer, start, end in sorted(filled):
         if start > reached[buffer]:
@@ -185,10 +194,11 @@ class Packing:
             if into is None and self._holds_just(layout.names):
                 return obstacles
             home = into or Owned.allocate(layout, zero=None)
-            for gap in _gaps(home) if into is None else ():
-                gap.zero_()
             parameters = [operand.objects[index] for index in indices]
             targets = list(map(home.carve_segment, range(len(indices))))
+            for segment, target in zip(layout.segments, targets):
+                if segment.strides != segment.dense_strides:
+                    target.as_strided((segment.span,), (1,)).zero_()
             _to_the_end(lambda: self._settle(home, parameters, targets))
             return obstacles
 
@@ -203,6 +213,9 @@ class Packing:
         self._slices = {}
         self.forget()
         _move(home.layout.segments, parameters, targets)
+        # Only now, since touching a gap commits the whole page around it.
+        for gap in _gaps(home):
+            gap.zero_()
         self._slices = {id(p): (weakref.ref(p.untyped_storage(), left), p.data_ptr()) for p in parameters}
         _owners.update(dict.fromkeys(self._slices, self))
         _packings[_source(self.operand)] = self

@@ -230,15 +230,17 @@ class Vector(Algebra):
         return self.clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Vector:
-        return self.clone()
+        twin = self.clone()
+        twin._weights.clock.ticks = self._weights.clock.ticks
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         operand = self._covered
         assert isinstance(operand, Owned)
-        return stored.dump(operand)
+        return stored.dump(operand) | {"tick": operand.clock.ticks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._adopt(stored.load(state))
+        self._adopt(stored.load(state))._weights.clock.ticks = state["tick"]
 
 
 @untraced

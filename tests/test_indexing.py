@@ -50,7 +50,7 @@ def test_values_are_in_dict_order_then_row_major(vector):
     vector[where] += values.to(total.device)
     assert_near(picked(weights(vector)).float(), picked(start) + values.to(total.device))
     vector.index_add_(where, values, alpha=-0.5)
-    assert_near(vector.sum(), total + values.sum() / 2, scale=200)
+    assert_near(vector.sum().float(), total + values.sum() / 2, scale=200)
     vector[where] = values.tolist()
     assert picked(weights(vector)).tolist() == values.tolist()
     vector[where] = 3
@@ -112,7 +112,7 @@ def test_16_bit_weights_keep_small_updates(route, device):
     where = flat.index({"0": slice(1, None)})
     for _ in range(200):
         if route == "+=":
-            flat[where] += 1e-3
+            flat[where] += torch.tensor(1e-3, requires_grad=True)
         else:
             flat.index_add_(where, 1e-3)
     # The mean's standard deviation is at most sqrt(200) / 256 / 64.
@@ -129,8 +129,6 @@ def test_16_bit_values_compute_and_save_as_a_plain_tensor():
         assert type(each) is torch.Tensor
         assert_same(each, flat.to_vector())
     assert repr(values) == repr(flat.to_vector())
-    values *= torch.ones(3, requires_grad=True)
-    assert values.requires_grad
 
 
 def test_one_index_serves_many_vectors_and_follows_the_model():
