@@ -107,7 +107,7 @@ def test_the_wheel_passes_the_tests_on_another_torch_without_triton(wheel, tmp_p
     run(python, "-m", "pip", "install", wheel, "hypothesis", "pytest", "pytest-benchmark", cwd=tmp_path)
     run(python, "-m", "pip", "uninstall", "--yes", "triton", cwd=tmp_path)
     run_main_job(python, tmp_path)
-    for name in ("tests", "examples", "docs"):
+    for name in ("tests", "bench", "examples", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)

@@ -334,6 +334,55 @@ def test_averages_and_selections_of_sharded_models():
         assert vector.select(where=lambda _, tensor: tensor.numel() > 20).names == ("0", "1", "4")
 
 
+@pytest.mark.parametrize("name", ["SAM", "MeZO"])
+@on_ranks(3)
+def test_optimizers_that_perturb_and_evaluate(name):
+    models, x = (sharded(), network()), torch.randn(4, 5)
+    for model in models:
+
+        def closure(model=model):
+            loss = model(x).square().mean()
+            if loss.requires_grad:
+                loss.backward()
+            return loss
+
+        options = {"base_optimizer": fp.optim.SGD} if name == "SAM" else {"eps": 0.1, "seed": 1}
+        optimizer = getattr(fp.optim, name)(model, lr=0.01, **options)
+        for _ in range(3):
+            optimizer.step(closure)
+    assert_all_near(*models, steps=3)
+
+
+@on_ranks(3)
+def test_mixed_precision_and_accumulation_as_torch_under_fsdp():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    models = [sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)) for _ in range(2)]
+    batches = torch.randn(3, 2, 3, 4, 5)[:, :, dist.get_rank()]
+    for model, optim in zip(models, (fp.optim, torch.optim)):
+        optimizer = optim.SGD(model.parameters(), lr=0.125, momentum=0.5)
+        for pair_of_batches in batches:
+            for last, batch in enumerate(pair_of_batches):
+                model.set_requires_gradient_sync(bool(last))
+                model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    assert_all_near(*models, steps=3)
+
+
+@on_ranks(3)
+def test_swa_and_merges_of_sharded_models():
+    results = []
+    for first, second, base in zip(pair(), pair(), pair()):
+        swa = fp.SWA(first)
+        swa.update()
+        swa.update(second, weight=3)
+        dare = fp.merge([first, second], "dare", base=base, density=0.5, seed=1)
+        results.append([swa.weights, dare, fp.merge([first, second], "slerp", t=0.3)])
+    for actual, expected in zip(*results):
+        assert_all_near(actual, expected)
+
+
 # Checkpoints
 
 
@@ -404,6 +453,7 @@ REFUSED = {
     "another model's index": lambda model, flat: flat[fp.Vector(whole(model)).index({"2": [0]})],
     "pickling": lambda model, flat: torch.save(flat.snapshot(), io.BytesIO()),
     "an operand that is whole": lambda model, flat: flat.select("2").add_({"2": torch.ones(1, 5)}),
+    "call": lambda model, flat: flat.call(torch.ones(flat.numel())),
     "kthvalue": lambda model, flat: flat.kthvalue(3),
     "prune_": lambda model, flat: fp.prune_(flat, amount=0.5),
     "TIES": lambda model, flat: fp.merge([model, model], method="ties", base=flat.zeros_like(), density=0.5, out=model),

@@ -1,9 +1,12 @@
 """The Hugging Face Trainer, peft and accelerate: a run that is stopped and resumed ends where stock PyTorch's does."""
 
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from ranks import on_ranks
 from stock import PlainEMA, assert_all_near
 from support import assert_same, mlp
 
@@ -78,6 +81,29 @@ def test_the_trainer_trains_saves_and_resumes(tmp_path, lora):
         for run in ("stock", "second")
     ]
     assert sizes[0] and sizes[0] == sizes[1]
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_trainer_on_two_ranks(tmp_path):
+    rank = str(torch.distributed.get_rank())
+    launched = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    stock, plain, model, callback = language_model(), PlainCallback(), language_model(), EMACallback(0.5)
+    with mock.patch.dict(os.environ, launched):
+        trainer_of(stock, tmp_path / "stock", torch.optim, [plain]).train()
+        trainer_of(language_model(), tmp_path, fp.optim, [EMACallback(0.5)]).train()
+        fp.flatten(model)
+        trainer = trainer_of(model, tmp_path / "second", fp.optim, [callback])
+        trainer.train(str(tmp_path / "checkpoint-3"))
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    assert_all_near(model, stock, STEPS)
+    assert_all_near(callback.ema.weights, plain.ema.average, STEPS)
 
 
 def test_a_stock_checkpoint_resumes_here_if_the_missing_average_is_accepted(tmp_path):
