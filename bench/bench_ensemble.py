@@ -141,7 +141,7 @@ def _ranked(setting: Setting, count: int, median: bool) -> Contest:
         agree([tensor.flatten()[::97] for tensor in _floats(out)], map(trimmed, samples))
 
     ours = functools.partial(ens.median, out=out) if median else functools.partial(ens.trimmed_mean, 1 / 8, out=out)
-    return Contest(ours, peers, check, count * size, size)
+    return Contest(ours, peers, check, count * size, size, in_place=False)
 
 
 for _count, _models in ((8, STANDARD), (100, _SMALLEST)):
@@ -162,7 +162,9 @@ def _average(setting: Setting, weighted: bool) -> Contest:
 
     size = sum(tensor.nbytes for tensor in lists[0])
     peers = {"_foreach_add_": theirs}
-    return Contest(lambda: ens.average(p, out=out), peers, lambda: agree(_floats(out), mean), 100 * size, size)
+    return Contest(
+        lambda: ens.average(p, out=out), peers, lambda: agree(_floats(out), mean), 100 * size, size, in_place=False
+    )
 
 
 job("ensemble average of 100", models=_SMALLER)(functools.partial(_average, weighted=False))

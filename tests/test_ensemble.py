@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import FLOATS, INTERPRETED, Tied, assert_near, assert_same, bag, bytecodes, convnet, mlp, state_of
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector
 
 import flatparams as fp
@@ -64,6 +65,17 @@ def test_the_members_are_the_truth():
     models[0].float()
     with pytest.raises(ValueError, match="'0.weight' has dtype torch.float32 in member 0"):
         ens.median()
+
+
+def test_to_frees_the_old_rows_and_keeps_the_flatparams():
+    ens = fp.Ensemble([mlp() for _ in range(2)])
+    held, flat = ens.tensor, ens[0]
+    assert ens.float().tensor is held
+    old = StorageWeakRef(held.untyped_storage())
+    del held
+    ens.double()
+    assert ens[0] is flat and flat.tensor.dtype == torch.float64
+    assert old.expired()
 
 
 def test_members_that_cannot_move_still_work():
@@ -179,7 +191,9 @@ def middle(values, cut):
     return values.sort(0).values[cut : len(values) - cut].mean(0)
 
 
-@pytest.mark.parametrize("count", [2, 5, 17] if INTERPRETED else [1, 2, 5, 16, 17, 40])
+@pytest.mark.parametrize(
+    "count", [2, 5, pytest.param(17, marks=pytest.mark.slow)] if INTERPRETED else [1, 2, 5, 16, 17, 40]
+)
 def test_median_and_trimmed_mean_agree_with_sorting(on, count):
     models = [bag((37,), (0,), (), (3, 5), device=on) for _ in range(count)]
     ens = fp.Ensemble(models)
@@ -252,6 +266,16 @@ def test_out_may_be_a_member_a_subset_or_a_state_dict(combine):
 def test_a_bad_proportion_is_refused(proportion):
     with pytest.raises(ValueError, match="below 0.5"):
         fp.Ensemble([mlp()]).trimmed_mean(proportion)
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_combining_allocates_no_copy_of_a_member(count):
+    ens, out = fp.Ensemble([bag((5000,)) for _ in range(count)]), bag((5000,))
+    calls = [ens.median, ens.trimmed_mean, ens.average, lambda out: ens.average([1.0] * count, out=out)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        for call in calls:
+            call(out=out)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < out[0].nbytes
 
 
 def test_no_python_loop_runs_over_parameters():

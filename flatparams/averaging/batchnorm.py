@@ -41,7 +41,8 @@ def _recompute(loader: Iterable[Any], model: nn.Module, device: Any, forward: Ca
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-        model.eval()
+            # Not eval(): some modules override it to change their weights.
+            module.training = False
         for layer in layers:
             undo.callback(setattr, layer, "momentum", layer.momentum)
             undo.enter_context(layer.register_forward_pre_hook(weigh, with_kwargs=True))

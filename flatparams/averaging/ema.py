@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from ..dynamo import untraced
 from ..operand import Listed, Operand, Owned
 from .tracked import UPDATE, Tracked, require_uncaptured
-from .tracked import ema_update as ema_update
 
 
 def _checked_decay(value: Any) -> float:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class Ensemble(nn.Module):
         super().__init__()
         self.members, self.vectorize = nn.ModuleList(models), vectorize
         self._state: _State | None = None
-        self._flats: dict[nn.Module, FlatParams] = {}
+        self._flats: MutableMapping[nn.Module, FlatParams] = {}
         self._rows: rows.Rows | None = None
         self._aliases: tuple[Tensor, ...] = ()
         self._names: tuple[str, ...] = ()
@@ -97,6 +98,14 @@ class Ensemble(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_state": None, "_flats": {}, "_rows": None, "_aliases": ()}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Ensemble:
+        """Lets go of the old rows after `to()`, which may have been called to free a GPU."""
+        super()._apply(*args, **kwargs)
+        if self._state is None or not self._state.members.holds():
+            self._state, self._rows, self._aliases = None, None, ()
+            self._flats = weakref.WeakValueDictionary(self._flats)
+        return self
 
     def _current(self, checked: int | None = None) -> _State:
         """Looks at the first `checked` members, by default all. A kernel checks those that it reads by itself."""
@@ -161,21 +170,11 @@ class Ensemble(nn.Module):
             raise RuntimeError(f"No one tensor holds the members' weights: {obstacle}. Use ens[k].to_vector().")
         return self._aliases
 
-    @property
-    def tensor(self) -> Tensor:
-        """The [K, N] tensor whose row k is `ens[k].tensor`. Writing to it writes to the members."""
-        tensors = self.tensors
-        if len(tensors) != 1:
-            kinds = " and ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
-            raise RuntimeError(f"The weights are {kinds}, so no one tensor holds them. Use .tensors.")
-        return tensors[0]
-
-    @tensor.setter
-    def tensor(self, value: Tensor) -> None:
-        if value is not (tensor := self.tensor):
-            if not isinstance(value, Tensor) or value.shape != tensor.shape:
-                raise ValueError(f"Expected a tensor of shape {tuple(tensor.shape)}.")
-            tensor.copy_(value.detach())
+    tensor: Any = property(
+        vars(Vector)["tensor"].fget,
+        vars(Vector)["tensor"].fset,
+        doc="The [K, N] tensor whose row k is `ens[k].tensor`. Writing to it writes to the members.",
+    )
 
     def release(self) -> None:
         """Gives every member ordinary storage again. All but `tensor` keeps working, and calls run them one by one."""

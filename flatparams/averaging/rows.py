@@ -8,13 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..alias import Alias, Link
-from ..layout import Layout, Segment
+from ..layout import Layout, Placement, Segment
 from ..operand import Owned
 from ..packing import owner_of
 from ..params import FlatParams, flatten, unpacked
-
-# In bytes. Wide accesses on a GPU need every row to start on such a boundary.
-_GPU_ALIGNMENT = 16
 
 
 def flat_of(model: nn.Module) -> FlatParams:
@@ -47,8 +44,9 @@ class Rows(Link):
         placement = layout.placement
         matrices = []
         for index, ((device, dtype, _), size) in enumerate(zip(placement.kinds, placement.sizes)):
-            align = max(1, _GPU_ALIGNMENT // dtype.itemsize) if device.type == "cuda" else 1
-            pitch = -(-size // align) * align
+            # Each row starts where a second tensor of its size would: on a GPU, at an aligned address.
+            row = Segment("first", (size,), (1,), dtype, device)
+            _, pitch = Placement.of([row, row._replace(name="second")]).spots[1]
             matrices.append(Segment(f"rows {index}", (len(flats), size), (pitch, 1), dtype, device))
         # Segments with strides that skip or repeat elements leave gaps, as alignment does.
         gaps = sum(placement.sizes) != layout.numel or any(s.span != s.count for s in layout.segments)
@@ -57,7 +55,7 @@ class Rows(Link):
         self.packings = [flat._packing for flat in flats]
         with torch.inference_mode(False):
             rows = zip(*(matrix.unbind() for matrix in memory.tensors()))
-            self.homes = [Owned(layout, list(row), watchers=list(self.matrices)) for row in rows]
+            self.homes = [Owned(layout, list(each), watchers=list(self.matrices)) for each in rows]
         for packing, home in zip(self.packings, self.homes):
             packing.pack(into=home)
             packing.operand.watchers[:] = self.matrices
