@@ -11,6 +11,7 @@ from support import assert_near, bag
 
 import flatparams as fp
 from flatparams.kernels import cpu
+from flatparams.tracing.trace import Trace
 
 SHAPES = [(3, 5), (7,), (), (2, 3, 2, 2), (4, 1)]
 
@@ -35,7 +36,7 @@ def assert_means_its_loop(rule, operands=None, steps=1, **keywords):
     """Calls the rule, and compares what it writes and returns with the plain loop's."""
     rule = rule if isinstance(rule, fp.Rule) else fp.rule(rule)
     operands = operands or vectors(rule.vectors)
-    names, wide = operands[0].names, lambda x: x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    names, wide = operands[0].names, lambda x: x.to("cpu", torch.promote_types(x.dtype, torch.float32), copy=True)
     copies = {id(vector): {name: wide(vector[name].detach()) for name in names} for vector in operands}
     function = inspect.unwrap(rule, stop=lambda each: not isinstance(each, fp.Rule))
     expected = [_listed(function(*(copies[id(each)][name] for each in operands), **keywords)) for name in names]
@@ -59,8 +60,6 @@ def nothing_compiles():
 
 def traces(monkeypatch):
     """A list that grows whenever a rule is traced."""
-    from flatparams.tracing.trace import Trace
-
     seen, enter = [], Trace.__enter__
     monkeypatch.setattr(Trace, "__enter__", lambda self: (seen.append(self), enter(self))[1])
     return seen

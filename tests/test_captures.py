@@ -123,13 +123,28 @@ def test_a_helper_in_another_module_sees_the_types_of_the_plain_loop():
 
 def side_effects():
     norms, counts, recent, config, calls, tally = [], {"n": 0}, collections.deque(), Config(), 0, torch.zeros(())
-    holder = types.SimpleNamespace(norms=norms)
+    table = {"norms": norms}
+
+    class Recorder:
+        def __init__(self):
+            self.norms = norms
+
+        def record(self, value):
+            self.norms.append(value)
+
+    holder = Recorder()
 
     def appends(p):
         norms.append(p.norm())
 
     def appends_through_an_object(p):
         holder.norms.append(p.norm())
+
+    def appends_through_a_dict(p):
+        table["norms"].append(p.norm())
+
+    def appends_in_a_method(p):
+        holder.record(p.norm())
 
     def queues(p):
         recent.append(p.norm())

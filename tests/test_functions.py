@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from meaning import SHAPES, assert_means_its_loop, vectors, written
 from support import INTERPRETED, assert_same
 
@@ -30,7 +32,7 @@ EXPRESSIONS = {
     "casts": "p.double() / 3, p.to(torch.float64), p.to(dtype=torch.float16), p.type(torch.int64), (p * 9).int() * 2, "
     "(p * 9).long() ** 2, (p * 9).long() / 2, p.relu().bool(), (p > 0).to(g.dtype), (p > 0).type_as(g), (p > 0).to(g), "
     "p.to(g.device), p.to(device=g.device, dtype=torch.float64), p.view(-1) * g.double().sum(), p.double() * g.max(), "
-    "p.sum().long(), (p * 9).to(torch.int8) + 1",
+    "p.sum().long(), (p * 9).to(torch.int8) * 50, (p > 0).to(torch.uint8) - 1",
     "16 bits": "p.bfloat16() * g.bfloat16(), p.half() + g.half(), p.bfloat16() * g, p.half() * g.bfloat16(), "
     "p.bfloat16() * k, p.view(-1).bfloat16() * g.norm(), p.bfloat16().sum(), p.half().mean(), p.bfloat16().norm(), "
     "(p.half() * 1e5).isinf(), torch.full_like(p.bfloat16(), 0.1) == 0.1, (p.bfloat16() + 256).float() - 256",
@@ -51,13 +53,15 @@ EXPRESSIONS = {
     "p.sum().ndim, p.sum().numel(), p.flatten().float().clone().shape[0]",
     "numbers": "math.sqrt(k) * p, math.cos(math.pi * step / 7), math.log(step, 2), math.floor(k * 10), max(k, 0.5), "
     "min(1, step / 10, k), abs(-k), round(k * 7), step // 2, step % 2, divmod(step, 2)[0], 1 << step, float(step), "
-    "int(k * 10), bool(k), pow(k, 2), np.sqrt(k), np.float32(2) * k, sum([k, step]), max((k, step)), k > 0 and step",
+    "int(k * 10), bool(k), pow(k, 2), np.sqrt(k), np.float32(2) * k, sum([k, step]), max((k, step)), k > 0 and step, "
+    "np.mean([k, step]), np.clip(k, 0, 0.1), step.bit_length()",
     "reduced numbers": "math.sqrt(p.abs().sum()), max(p.norm(), 2.0), min(1.0, p.sum().log()), p.norm().item() * 2, "
-    "float(p.mean()) * g, int(p.sum()), math.fabs(p.sum()), abs(p.sum().item()), math.isfinite(p.sum().log())",
+    "float(p.mean()) * g, int(p.sum()), math.fabs(p.sum()), abs(p.sum().item()), math.isfinite(p.sum().log()), "
+    "(p.norm().item() > 0) + (p.norm().item() > 1)",
     "types": "isinstance(p, torch.Tensor), torch.is_tensor(p), torch.is_tensor(k), isinstance(k, float), "
     "isinstance(step, (int, float)), isinstance(k, int | str), isinstance(k, numbers.Real), type(k) is float, "
     "type(p) is torch.Tensor, isinstance(p.sum().item(), float), p.dtype == torch.float32, p.is_floating_point(), "
-    "torch.is_complex(p), p.is_sparse, p.device.type == 'cpu', p.is_cuda, torch.finfo(p.dtype).eps",
+    "torch.is_complex(p), p.is_sparse, p.is_cuda == (p.device.type == 'cuda'), torch.finfo(p.dtype).eps",
     "exact powers": "(2 ** (p * 30).round()).log2().floor(), (10 ** (p * 3).round().abs()).log10().floor(), "
     "(p * 9).round().exp2(), p.atan(), torch.special.expit(p), F.tanh(p), (p * 9).frac(), p.fix()",
 }
@@ -77,7 +81,7 @@ STATEMENTS = [
     "a = g.norm();; b = a;; b += 1;; p *= a",
     "a = g.norm().item() * 2;; b = a;; b += 1;; p *= a",
     "a = k;; a *= 2;; p *= a + k",
-    "total = torch.zeros((), device=p.device);; total += g.sum();; total += m.sum();; p += total",
+    "total = torch.zeros((), device=p.device);; total += g.sum();; total += torch.ones(1).item();; p += total",
     "p -= p.mean();; p /= p.norm() + 1;; m += p.max();; g.copy_(m - m.min())",
     "p.lerp_(g, k);; m.copy_(p.clone().sub_(g).norm());; g += m",
     "for _ in range(step):;;     p.lerp_(g, 0.5)",
@@ -99,6 +103,26 @@ def test_expressions(on, group):
 @pytest.mark.parametrize("source", STATEMENTS)
 def test_statements(device, source, dtype):
     assert_means_its_loop(written(source), vectors(dtype=dtype, device=device))
+
+
+NAMES = st.sampled_from("pgmxy")
+SHARING = ["{}", "{}.data", "{}.detach()", "{}.clone()", "{}.float()", "{}.view(-1).view_as(p)", "{}[...]", "({} / 2)"]
+WRITES = ["{} += {}", "{}.copy_({})", "{}.data.lerp_({}, 0.25)", "{}.sub_({}.mean())", "torch.neg({1}, out={0})"]
+sources = st.builds(str.format, st.sampled_from(SHARING), NAMES)
+bindings = st.builds("{} = {}".format, st.sampled_from("xy"), sources)
+writes = st.builds(str.format, st.sampled_from(WRITES), NAMES, sources)
+
+
+@given(st.lists(bindings | writes, max_size=6), st.sampled_from([(0, 1, 2), (0, 0, 1), (0, 1, 0), (0, 1, 1)]))
+def test_views_copies_and_repeated_vectors(lines, positions):
+    """One Vector passed twice may be refused, but nothing may differ from the loop."""
+    torch.manual_seed(0)
+    operands = vectors(shapes=[(3, 5), (7,)])
+    try:
+        body = written(";; ".join(["x, y = p * g, m", *lines, "return x"]))
+        assert_means_its_loop(body, [operands[position] for position in positions], steps=6)
+    except ValueError as error:
+        assert len(set(positions)) < 3 and "share memory" in str(error)
 
 
 UNARY = "abs neg sign sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p tanh sigmoid atan floor ceil"

@@ -5,7 +5,6 @@ import io
 from pathlib import Path
 
 import pytest
-import timm.optim
 import torch
 from optimizing import SHAPES, assert_agree, every_case, groups, reference, torch_cases, train, twins
 from support import assert_same, bag, mlp, state_of
@@ -102,14 +101,16 @@ def test_a_copied_optimizer_drives_the_copied_model():
     assert_same(twin, model)
 
 
-def test_lamb_takes_its_count_from_timms_groups():
+@pytest.mark.parametrize("name", ["LAMB", "Lion"])
+def test_timms_state_dicts_load(name):
+    """Its LAMB keeps the count in the groups."""
     ours, theirs = twins()
-    first, straight = timm.optim.Lamb(groups(ours)), timm.optim.Lamb(groups(theirs))
+    first, straight = reference(name)(groups(ours)), reference(name)(groups(theirs))
     train([(ours, first), (theirs, straight)], range(3))
-    resumed = fp.optim.LAMB(groups(ours))
+    resumed = getattr(fp.optim, name)(groups(ours))
     resumed.load_state_dict(first.state_dict())
     train([(ours, resumed), (theirs, straight)], range(3, 5))
-    assert_agree("LAMB", ours, theirs, 2)
+    assert_agree(name, ours, theirs, 2)
 
 
 def test_loading_copies_the_state():

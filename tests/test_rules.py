@@ -264,7 +264,7 @@ def test_total_outside_a_rule_is_an_error():
     ("source", "passes", "moved"),
     [
         ("p -= k * g", 1, 12),
-        ("p -= k * g;; return p.sum(), g.max(), fp.total(g)", 1, 12),
+        ("p -= k * g;; return p.norm(), g.max(), fp.total(g)", 1, 12),
         ("p -= g * p.norm() / g.norm()", 2, 20),
         ("p -= g / (g.norm() + fp.total(g * g))", 2, 16),
         ("m.lerp_(g, k);; p -= m / m.norm()", 2, 24),
@@ -276,8 +276,7 @@ def test_explain_shows_the_fewest_passes_and_changes_nothing(source, passes, mov
     operands = vectors()
     before, state = [vector.clone() for vector in operands], torch.get_rng_state()
     text = fp.rule(written(source)).explain(*operands)
-    assert len(re.findall(r"pass \d: reads #", text)) == passes
-    assert f"{moved} bytes per element" in text
+    assert re.search(rf" {passes} pass(es)?, {moved} bytes per element", text)
     assert "define void" in text
     assert_same([vector.tensor for vector in operands], [vector.tensor for vector in before])
     assert torch.equal(state, torch.get_rng_state())

@@ -25,6 +25,7 @@ _NOT_HELPERS = ("torch.", "numpy.", "flatparams.tracing.", "flatparams.kernels."
 _IMPURE_BUILTINS = ("globals", "eval", "open", "input", "__import__")
 _CONSTANTS = (int, float, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, torch.finfo)
 _CONTAINERS = (dict, list, set, collections.deque)
+_NESTED = 256  # a container inside another is watched up to this size, since watching it takes a copy at every call
 
 
 def _constant(value: object) -> bool:
@@ -57,8 +58,14 @@ def _helper(value: Any) -> types.FunctionType | None:
     return function if traced else None
 
 
+def _container(holder: Any) -> Any:
+    """It, or the dict of its attributes, or None. Importing a submodule changes a module, so those are left out."""
+    container = holder if isinstance(holder, _CONTAINERS) else getattr(holder, "__dict__", None)
+    return container if isinstance(container, _CONTAINERS) and not isinstance(holder, types.ModuleType) else None
+
+
 def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    return [*container.values(), *container] if isinstance(container, dict) else list(container)
 
 
 class Captures:
@@ -135,9 +142,11 @@ class Captures:
             self._stand_in(value)
         else:
             self.recorder.volatile = True
-        for holder in path:
-            container = holder if isinstance(holder, _CONTAINERS) else getattr(holder, "__dict__", None)
-            if isinstance(container, _CONTAINERS) and not isinstance(holder, types.ModuleType):
+            # As in stats["norms"].append(x), or a method that appends to self.norms.
+            inner = _contents(_container(getattr(value, "__self__", value)) or ())[:_NESTED]
+            path += [item for item in inner if isinstance(item, _CONTAINERS) and len(item) <= _NESTED]
+        for container in map(_container, path):
+            if container is not None:
                 self._containers.setdefault(id(container), (container, function, use))
 
     @contextlib.contextmanager

@@ -111,6 +111,9 @@ class Number:
             return NotImplemented
         return self.recorder.let("{}(" + "{}, " * len(args) + ").item()", ufunc, *args)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.concrete(), dtype)
+
     def __bool__(self) -> bool:
         self.recorder.branch("{}" if self.value else "not {}", self)
         return bool(self.value)
@@ -149,6 +152,8 @@ class Number:
 
     def __getattr__(self, name: str) -> Any:
         """A 0-d tensor among the keywords arrives as a Number, and still has a tensor's methods."""
+        if not name.startswith("_") and hasattr(self.value, name):
+            return getattr(self.concrete(), name)
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'Number' object has no attribute {name!r}")
         if name.endswith("_"):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import ir
-from ..kernels.ir import F64, I64, MEMBER, NARROW, OTHER, STORAGE, Node
+from ..kernels.ir import F64, I64, MEMBER, OTHER, STORAGE, Node
 from .errors import FALLBACK, Unfusable
 from .numbers import Number
 
@@ -159,9 +159,14 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Value, *others: Any) -> Any:
         sources = (*others, self) if reflected else (self, *others)
-        result = call(name.removesuffix("_") if self.number else name, *sources)
-        numbers = self.number and all(as_value(other).number for other in others)
-        return result.as_number() if numbers else result
+        if not self.number:
+            return call(name, *sources)
+        values = [as_value(source) for source in sources]
+        if not all(value.number for value in values):
+            return call(name.removesuffix("_"), *sources)
+        if name.startswith(("add", "sub", "neg")) and all(value.dtype == torch.bool for value in values):
+            sources = tuple(typed(value.node, torch.int64, False) for value in values)  # True + True is 2
+        return call(name.removesuffix("_"), *sources).as_number()
 
     return method
 
@@ -216,8 +221,9 @@ def _computed_in(dtype: torch.dtype, elementwise: bool) -> str:
 
 
 def typed(node: Node, dtype: torch.dtype, elementwise: bool) -> Value:
-    """`node` as a tensor of `dtype`. 0-d floats keep float64's precision, unless they are 16-bit."""
-    if dtype in NARROW:
+    """`node` as a tensor of `dtype`, rounded or wrapped to it. A 0-d float32 keeps float64's precision."""
+    raw, computed = STORAGE[dtype]
+    if raw != computed and dtype != torch.bool:
         node = ir.decode(ir.encode(node, dtype), dtype)
     return Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise)
 

@@ -41,9 +41,7 @@ def cast(input: Any, *targets: Any, dtype: torch.dtype | None = None, copy: bool
         if chosen not in STORAGE:
             raise Unfusable(f"converts to {chosen}", f"Name a real dtype, such as torch.float32. {FALLBACK}")
         promote(value)
-        raw, computed = STORAGE[chosen]
-        node = value.node.to(computed) if raw == computed else ir.decode(ir.encode(value.node, chosen), chosen)
-        result = typed(node, chosen, value.elementwise)
+        result = typed(value.node.to(STORAGE[chosen][1]), chosen, value.elementwise)
     result.flat = value.flat
     return result
 

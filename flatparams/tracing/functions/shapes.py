@@ -43,7 +43,7 @@ def numel(input: Value) -> Any:
 def shaped(sizes: Any) -> tuple[bool, bool]:
     """Whether a tensor of these sizes is elementwise, and whether it is flat."""
     sizes = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-    if not sizes and not isinstance(sizes, Size):
+    if not isinstance(sizes, Size) and all(is_literal(size, 1) for size in sizes):
         return False, False
     if len(sizes) == 1 and (is_literal(sizes[0], -1) or sizes[0] is current.trace.measure(math.prod)):
         return True, True
