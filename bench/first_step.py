@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[*STANDARD, "moe"])
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would write between the rows
     for columns, row in map(TABLES.get, options.tables):
         print("\n| " + " | ".join(["Model", *columns]) + " |\n" + "|---" * (1 + len(columns)) + "|")
         for name in options.models:
