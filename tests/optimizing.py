@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import timm.optim
 import torch
 from support import assert_near, bag, give_gradients
 
@@ -40,7 +39,9 @@ torch_cases = pytest.mark.parametrize(("name", "options"), [case for case in CAS
 
 
 def reference(name):
-    return {"Lion": timm.optim.Lion, "LAMB": timm.optim.Lamb}.get(name) or getattr(torch.optim, name)
+    if name in ("Lion", "LAMB"):
+        return getattr(pytest.importorskip("timm.optim"), name.capitalize())
+    return getattr(torch.optim, name)
 
 
 def twins(*shapes, **options):

@@ -1,7 +1,6 @@
 """The rules of examples/published_optimizers.py against timm's and their authors' implementations."""
 
 import pytest
-import timm.optim
 import torch
 from optimizing import assert_agree, groups, train, twins
 
@@ -10,19 +9,20 @@ from examples import published_optimizers as published
 
 # Our rule and options, then the reference and the options that make it the paper's algorithm.
 CASES = {
-    "adan": ({"weight_decay": 0.1}, timm.optim.Adan, {"weight_decay": 0.1}),
-    "adopt": ({}, timm.optim.Adopt, {"clip_exp": 0.25}),
-    "adabelief": ({"eps": 1e-6}, timm.optim.AdaBelief, {"eps": 1e-6, "rectify": False}),
+    "adan": ({"weight_decay": 0.1}, "Adan", {"weight_decay": 0.1}),
+    "adopt": ({}, "Adopt", {"clip_exp": 0.25}),
+    "adabelief": ({"eps": 1e-6}, "AdaBelief", {"eps": 1e-6, "rectify": False}),
     # timm adds eps to the learning rate too.
-    "madgrad": ({"eps": 0}, timm.optim.MADGRAD, {"eps": 0}),
-    "lars": ({"trust": 0.1}, timm.optim.Lars, {"trust_coeff": 0.1, "momentum": 0.9, "weight_decay": 5e-4, "eps": 0}),
-    "cautious_adamw": ({}, timm.optim.AdamWLegacy, {"caution": True}),
+    "madgrad": ({"eps": 0}, "MADGRAD", {"eps": 0}),
+    "lars": ({"trust": 0.1}, "Lars", {"trust_coeff": 0.1, "momentum": 0.9, "weight_decay": 5e-4, "eps": 0}),
+    "cautious_adamw": ({}, "AdamWLegacy", {"caution": True}),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_timm(on, name):
-    options, reference, its_options = CASES[name]
+    options, its_name, its_options = CASES[name]
+    reference = getattr(pytest.importorskip("timm.optim"), its_name)
     ours, theirs = twins(device=on)
     optimizer = fp.optim.RuleOptimizer(groups(ours), getattr(published, name), lr=0.1, **options)
     train([(ours, optimizer), (theirs, reference(groups(theirs), lr=0.1, **its_options))], range(8))
