@@ -57,7 +57,7 @@ def ulps(actual, exact):
     """Over the results that are finite and not subnormal."""
     info = torch.finfo(actual.dtype)
     normal = (exact.abs() >= info.tiny) & (exact.abs() <= info.max)
-    spacing = torch.ldexp(torch.tensor(info.eps, dtype=torch.float64), torch.frexp(exact).exponent - 1)
+    spacing = info.eps * (torch.frexp(exact).exponent - 1).double().exp2()
     return ((actual.cpu().double() - exact).abs() / spacing)[normal].max().item()
 
 
