@@ -3,6 +3,9 @@
 namespace flatparams {
 namespace {
 
+// How many containers ahead to prefetch. The word after an object's header is next to a dict's tag.
+constexpr size_t kAhead = 16;
+
 // Up to Python 3.13 a dict carries a tag that changes with every write. Zero means unknown.
 uint64_t version_of([[maybe_unused]] PyObject* container) {
 #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
@@ -72,7 +75,9 @@ bool Guard::unchanged(const Watched& watched) const {
 
 bool Guard::holds(uint64_t call) {
   if (checked_in_ == call) return true;
-  for (Watched& watched : watched_) {
+  for (size_t i = 0; i < watched_.size(); ++i) {
+    Watched& watched = watched_[i];
+    if (i + kAhead < watched_.size()) __builtin_prefetch(watched_[i + kAhead].container + 1);
     uint64_t version = version_of(watched.container);
     if (version && version == watched.version) continue;
     if (!unchanged(watched)) return false;

@@ -259,7 +259,7 @@ class PassSource(_Source):
             self.lanes, self.mask = (self._do(f"{name}[:, None]") for name in flat)
             padded = f"tl.where({ranks} < {count}, {self.emit(term)}, {self.emit(const(math.inf, term.type))})"
         self.lanes, self.mask = flat
-        ordered = self._do(f"tl.sort({padded}).to(tl.float64)")
+        ordered = self._do(f"({padded if high - low == count else f'tl.sort({padded})'}).to(tl.float64)")
         return self._do(f"tl.sum(tl.where(({ranks} >= {low}) & ({ranks} < {high}), {ordered}, 0.0), axis=1)")
 
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import coercion
 from ..dynamo import untraced
-from ..operand import Gradients, Operand, Owned
+from ..operand import Owned
 from ..routine import Routine
 from ..tracing.trace import Spread
 from ..vector import Vector, like, snapshot_of
+from .sources import checked_weights, combining, destination, readable
 
 
 def weighted_mean(
@@ -44,15 +45,6 @@ _ADD_SOURCE = Routine(add_source, carry=2, rounding="nearest")
 _FINISH_MEAN = Routine(finish_mean, carry=1, rounding="nearest")
 
 
-def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
-    values = tuple(map(float, weights.tolist() if hasattr(weights, "tolist") else weights))
-    if count is not None and len(values) != count:
-        raise ValueError(f"There are {len(values)} weights for {count} sources.")
-    if not all(map(math.isfinite, values)):
-        raise ValueError(f"The weights must be finite; got {next(v for v in values if not math.isfinite(v))}.")
-    return values
-
-
 def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
     total = math.fsum(weights)
     # Weights such as (0.1, 0.2, -0.3) cancel only up to rounding.
@@ -64,21 +56,10 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def _numbers(weights: tuple[float, ...], normalize: bool) -> list[Any]:
+def mean_numbers(weights: tuple[float, ...], normalize: bool) -> list[Any]:
     divisor = _divisor(weights, normalize)
     column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
     return [{"weights": column, "divisor": divisor, "convex": min(weights) > 0, "normalized": normalize}]
-
-
-def _source(value: Any) -> Operand:
-    operand = coercion.source(value)
-    return value.clone()._weights if isinstance(operand, Gradients) else operand
-
-
-def _destination(out: Any, sources: Sequence[Any]) -> Operand:
-    if isinstance(out, Vector) and any(isinstance(source, Vector) and source._whole is None for source in sources):
-        return out._weights
-    return coercion.source(out)
 
 
 @untraced
@@ -98,27 +79,17 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     tensor([[2.]])
     """
     if type(sources) is not list:
-        if isinstance(sources, (Vector, Mapping, Tensor)) or (
-            isinstance(sources, nn.Module) and not isinstance(sources, nn.ModuleList)
-        ):
-            raise TypeError(f"average takes a list of sources, not one {type(sources).__name__}.")
+        coercion.require_several(sources, "average")
         if isinstance(sources, Iterator):
             return _streamed(sources, weights, out, normalize)
         sources = list(sources)
     if not sources:
         raise ValueError("There is nothing to average: the list of sources is empty.")
-    numbers = _numbers((1.0,) * len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
-    operands = tuple(map(coercion.source, sources))
-    if Gradients in map(type, operands):
-        operands = tuple(map(_source, sources))
-    if out is None:
-        lead = next((o for o, s in zip(operands, sources) if isinstance(s, Vector) and s._whole is None), operands[0])
-        target: Operand = Owned.allocate(like(lead.check()))
-    else:
-        target = _destination(out, sources)
-    # A Vector may be a subset by intent. Whole models must agree on every name.
-    whole = not isinstance(sources[0] if out is None else out, Vector) and (out is not None or lead is operands[0])
-    WEIGHTED_MEAN.run((target, *operands), numbers, exact=whole)
+    numbers = mean_numbers(
+        (1.0,) * len(sources) if weights is None else checked_weights(weights, len(sources)), normalize
+    )
+    target, operands, exact = combining(sources, out)
+    WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
     return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
 
 
@@ -130,11 +101,11 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
     for count, source in enumerate(sources, 1):
         if given is not None and count > len(given):
             raise ValueError(f"There are {len(given)} weights, and more sources than that.")
-        operand = _source(source)
+        operand = readable(source)
         if count == 1:
             layout, whole = like(operand.check()), not isinstance(source, Vector)
             if out is not None:
-                target = _destination(out, [source])
+                target = destination(out, [source])
                 target.check().pair(layout)
             total, common = Owned.allocate(like(layout, torch.float64)), Owned.allocate(layout)
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}

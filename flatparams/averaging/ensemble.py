@@ -20,10 +20,11 @@ from ..routine import Routine
 from ..tracing.functions import ranked_sum
 from ..vector import Vector, like, snapshot_of
 from . import rows
-from .average import average, checked_weights
+from .average import average
 from .batched import Batched, in_turn
 from .members import Members
 from .mixture import Mixer
+from .sources import checked_weights
 
 # A GPU sorts one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
 MAX_RANKED = 4096

@@ -15,14 +15,14 @@ from torch import Tensor
 from .. import coercion, selection
 from ..dynamo import untraced
 from ..layout import Layout
-from ..operand import Listed, Operand, Owned
+from ..operand import Listed, Operand
 from ..plan import Grouping
 from ..routine import Routine
 from ..selection import beyond, difference
 from ..tracing import values
 from ..tracing.trace import Spread, split_seed
-from ..vector import Snapshot, Vector, like, snapshot_of
-from .average import _destination, _source, checked_weights
+from ..vector import Snapshot, Vector, snapshot_of
+from .sources import checked_weights, combining, lacks_buffers
 
 _OPTIONS = {
     "task_arithmetic": ("weights",),
@@ -202,10 +202,6 @@ class Recipe(NamedTuple):
         _ROUTINES[self.method].run(operands, [{**for_weights, **(measured or {})}, for_buffers], grouping, exact=exact)
 
 
-def _lacks_buffers(source: Any) -> bool:
-    return isinstance(source, Vector) and source._whole is None
-
-
 @untraced
 def merge(
     sources: Iterable[Any],
@@ -237,15 +233,9 @@ def merge(
     coercion.require_several(sources, "merge")
     if isinstance(sources, Iterator):
         # It may yield one model, trained again each time.
-        sources = ((Vector if _lacks_buffers(source) else Snapshot)(source) for source in sources)
+        sources = ((Vector if lacks_buffers(source) else Snapshot)(source) for source in sources)
     sources = list(sources)
     recipe = Recipe.of(method, len(sources), base is not None, weights, density, t, seed)
-    inputs = sources if base is None else [base, *sources]
-    operands = list(map(_source, inputs))
-    lead = next(filter(_lacks_buffers, inputs), inputs[0]) if out is None else out
-    target = Owned.allocate(like(coercion.source(lead).check())) if out is None else _destination(out, inputs)
-    # A Vector may be a subset by intent. Whole models must agree on every name.
-    recipe.run(
-        target, None if base is None else operands[0], operands[-len(sources) :], exact=not isinstance(lead, Vector)
-    )
+    target, operands, exact = combining(sources if base is None else [base, *sources], out)
+    recipe.run(target, None if base is None else operands[0], operands[-len(sources) :], exact=exact)
     return snapshot_of(target) if out is None else out  # type: ignore[arg-type]

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import __version__
-from ..averaging.average import WEIGHTED_MEAN, _numbers, checked_weights
+from ..averaging.average import WEIGHTED_MEAN, mean_numbers
 from ..averaging.merge import Recipe
+from ..averaging.sources import checked_weights
 from ..dynamo import untraced
 from ..operand import Given
 from . import formats, matching, runs, streaming
@@ -45,7 +46,7 @@ class _Mean:
     hides = False
 
     def __init__(self, weights: tuple[float, ...], normalize: bool) -> None:
-        self.numbers = _numbers(weights, normalize)
+        self.numbers = mean_numbers(weights, normalize)
 
     def run(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         # Named by position, the batches of a model's repeated layers share a plan.
