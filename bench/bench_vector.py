@@ -30,12 +30,10 @@ def _agreement(flat: fp.Vector, weights: list[torch.Tensor]) -> Callable[[], Non
     return lambda: agree(_weights(flat), weights)
 
 
-def _versus(
-    name: str, ours: Callable[..., Any], peer: str, theirs: Callable[..., Any], reads: int, writes: int
-) -> None:
-    """A job on the weights and another Vector. Each side returns its result, and moves so many times their bytes."""
+def _versus(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], moved: tuple[int, int] = (0, 0)) -> None:
+    """A job on the weights and another Vector. It reads and writes `moved` times the weights' bytes."""
 
-    @job(name)
+    @job(f"vector {name}")
     def build(setting: Setting) -> Contest:
         flat, weights, _, size = _pair(setting)
         others = [p.detach() for p in trainable(setting.model(seed=1))]
@@ -46,9 +44,9 @@ def _versus(
             results = ours(flat, other), theirs(weights, others) or weights
             agree(*(_weights(each) if isinstance(each, fp.Vector) else each for each in results), 1e-3)
 
-        return Contest(
-            lambda: ours(flat, other), {peer: lambda: theirs(weights, others)}, check, reads * size, writes * size
-        )
+        peers = {"foreach or map": lambda: theirs(weights, others)}
+        reads, writes = (passes * size for passes in moved)
+        return Contest(lambda: ours(flat, other), peers, check, reads, writes, in_place=name != "copy_")
 
 
 def _total(parts: Any) -> list[torch.Tensor]:
@@ -60,32 +58,19 @@ def _clamp(weights: list[torch.Tensor], _: Any) -> None:
     torch._foreach_clamp_max_(weights, 0.1)
 
 
-_versus(
-    "vector add_",
-    lambda x, y: x.add_(y, alpha=1e-3),
-    "_foreach_add_",
-    lambda x, y: torch._foreach_add_(x, y, alpha=1e-3),
-    2,
-    1,
-)
-_versus("vector mul_", lambda x, y: x.mul_(-1.0), "_foreach_mul_", lambda x, y: torch._foreach_mul_(x, -1.0), 1, 1)
-_versus(
-    "vector lerp_", lambda x, y: x.lerp_(y, 0.01), "_foreach_lerp_", lambda x, y: torch._foreach_lerp_(x, y, 0.01), 2, 1
-)
-_versus("vector copy_", lambda x, y: x.copy_(y), "_foreach_copy_", lambda x, y: torch._foreach_copy_(x, y), 1, 1)
-_versus("vector zero_", lambda x, y: x.zero_(), "_foreach_zero_", lambda x, y: torch._foreach_zero_(x), 0, 1)
-_versus("vector clamp_", lambda x, y: x.clamp_(-0.1, 0.1), "_foreach_clamp_", _clamp, 1, 1)
-_versus("vector x - y", lambda x, y: x - y, "_foreach_sub", torch._foreach_sub, 0, 0)
-_versus("vector abs", lambda x, y: x.abs(), "_foreach_abs", lambda x, y: torch._foreach_abs(x), 0, 0)
-_versus("vector x > y", lambda x, y: x > y, "gt", lambda x, y: list(map(torch.gt, x, y)), 0, 0)
-_versus("vector clone", lambda x, y: x.clone(), "clone", lambda x, y: list(map(torch.clone, x)), 0, 0)
-_versus(
-    "vector zeros_like", lambda x, y: x.zeros_like(), "zeros_like", lambda x, y: list(map(torch.zeros_like, x)), 0, 0
-)
-_versus("vector sum", lambda x, y: [x.sum()], "sum", lambda x, y: _total(map(torch.sum, x)), 1, 0)
-_versus(
-    "vector norms", lambda x, y: [x.norms()], "_foreach_norm", lambda x, y: [torch.stack(torch._foreach_norm(x))], 1, 0
-)
+_versus("add_", lambda x, y: x.add_(y, alpha=1e-3), lambda x, y: torch._foreach_add_(x, y, alpha=1e-3), (2, 1))
+_versus("mul_", lambda x, y: x.mul_(-1.0), lambda x, y: torch._foreach_mul_(x, -1.0), (1, 1))
+_versus("lerp_", lambda x, y: x.lerp_(y, 0.01), lambda x, y: torch._foreach_lerp_(x, y, 0.01), (2, 1))
+_versus("copy_", lambda x, y: x.copy_(y), torch._foreach_copy_, (1, 1))
+_versus("zero_", lambda x, y: x.zero_(), lambda x, y: torch._foreach_zero_(x))
+_versus("clamp_", lambda x, y: x.clamp_(-0.1, 0.1), _clamp, (1, 1))
+_versus("x - y", lambda x, y: x - y, torch._foreach_sub)
+_versus("abs", lambda x, y: x.abs(), lambda x, y: torch._foreach_abs(x))
+_versus("x > y", lambda x, y: x > y, lambda x, y: list(map(torch.gt, x, y)))
+_versus("clone", lambda x, y: x.clone(), lambda x, y: list(map(torch.clone, x)))
+_versus("zeros_like", lambda x, y: x.zeros_like(), lambda x, y: list(map(torch.zeros_like, x)))
+_versus("sum", lambda x, y: [x.sum()], lambda x, y: _total(map(torch.sum, x)), (1, 0))
+_versus("norms", lambda x, y: [x.norms()], lambda x, y: [torch.stack(torch._foreach_norm(x))], (1, 0))
 
 
 @job("vector dot")
@@ -192,7 +177,7 @@ def load_vector(setting: Setting) -> Contest:
         "split_with_sizes_copy": lambda: torch.split_with_sizes_copy(vector, sizes, out=views),
         "_foreach_copy_": lambda: torch._foreach_copy_(views, vector.split_with_sizes(sizes)),
     }
-    return Contest(lambda: flat.load_vector(vector), peers, _agreement(flat, weights), size, size)
+    return Contest(lambda: flat.load_vector(vector), peers, _agreement(flat, weights), size, size, in_place=False)
 
 
 @job("manual step")
@@ -234,7 +219,7 @@ def snapshot_restore(setting: Setting) -> Contest:
     flat, model = flat_of(setting.model(), setting), setting.model()
     snapshot, (peers, size) = flat.snapshot().zero_(), _copy_out_and_back(model)
     check = _agreement(snapshot, trainable(model))
-    return Contest(lambda: flat.restore(flat.snapshot(out=snapshot)), peers, check, size, size)
+    return Contest(lambda: flat.restore(flat.snapshot(out=snapshot)), peers, check, size, size, in_place=False)
 
 
 @job("preserved")
@@ -251,7 +236,7 @@ def preserved(setting: Setting) -> Contest:
             flat.zero_()
         agree(_weights(flat), trainable(model))
 
-    return Contest(ours, peers, check, size, size)
+    return Contest(ours, peers, check, size, size, in_place=False)
 
 
 @job("seeded noise", targets=(5, 6, 6, 6))

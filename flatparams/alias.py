@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,8 +17,18 @@ from .dynamo import untraced
 _METADATA = frozenset(
     {"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"}
 )
-# `_base` and `grad`. A linked `_base` would have a `_base` in turn, without end.
-_UNLINKED = torch.overrides.get_default_nowrap_functions()
+_UNCHANGED = contextlib.nullcontext()
+
+
+def normal_mode() -> contextlib.AbstractContextManager[Any]:
+    """A block outside inference mode, for tensors that outlive the call. Switching modes costs a microsecond."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
+def announce(written: list[Tensor]) -> None:
+    """Tells autograd and autocast of a write that torch did not see."""
+    torch.autograd.graph.increment_version(written)
+    torch.clear_autocast_cache()
 
 
 class Link:
@@ -30,16 +42,38 @@ class Link:
         return []
 
     def written(self) -> None:
-        torch.autograd.graph.increment_version(self.watchers())
-        torch.clear_autocast_cache()
+        announce(self.watchers())
 
 
-def _aliases(items: Any) -> Iterator[Alias]:
+class _Kind(NamedTuple):
+    """How a torch function treats its tensors."""
+
+    function: Callable[..., Any]
+    reads: bool
+    in_place: bool
+    collective: bool  # these write without counting a version
+    linked: bool  # whether a view that it returns is an Alias too
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(function: Any) -> _Kind:
+    name = getattr(function, "__name__", "")
+    if name == "__set__" and function.__self__.__name__ == "data":
+        return _Kind(lambda target, source: target.detach().copy_(source), True, True, False, False)
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_", "detach_")))
+    collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+    # A linked `_base` would have a `_base` in turn, without end.
+    linked = function not in torch.overrides.get_default_nowrap_functions()
+    return _Kind(function, name not in _METADATA, in_place, collective, linked)
+
+
+def _find_aliases(items: Iterable[Any], found: list[Alias]) -> list[Alias]:
     for item in items:
-        if isinstance(item, Alias):
-            yield item
-        elif isinstance(item, (tuple, list)):
-            yield from _aliases(item)
+        if type(item) is Alias:
+            found.append(item)
+        elif type(item) in (tuple, list):
+            _find_aliases(item, found)
+    return found
 
 
 @untraced
@@ -50,7 +84,7 @@ class Alias(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, link: Link) -> Alias:
-        with torch.inference_mode(False) if not tensor.is_inference() else torch.inference_mode():
+        with torch.inference_mode() if tensor.is_inference() else normal_mode():
             alias = tensor.as_subclass(cls)
         alias.link = link
         return alias
@@ -79,28 +113,23 @@ class Alias(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        aliases = list(_aliases((args, tuple(kwargs.values()))))
-        name = getattr(function, "__name__", "")
-        if name == "__set__" and function.__self__.__name__ == "data":
-            name, function = "copy_", lambda target, source: target.detach().copy_(source)
-        for alias in aliases if name not in _METADATA else ():
+        function, reads, in_place, collective, linked = _kind(function)
+        aliases = _find_aliases((*args, *kwargs.values()) if kwargs else args, [])
+        for alias in aliases if reads else ():
             alias.link.verify()
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_", "detach_")))
         with torch._C.DisableTorchFunctionSubclass():
+            if in_place and args and type(args[0]) is Alias and not args[0].requires_grad:
+                # `flat.tensor -= x` must not hang the graph of every x on the one tensor that is kept.
+                with torch._C._AutoDispatchBelowAutograd():
+                    result = function(*args, **kwargs or {})
+                args[0].link.written()
+                return result
             versions = [None if alias.is_inference() else alias._version for alias in aliases]
-            if in_place and args and isinstance(args[0], Alias) and not args[0].requires_grad:
-                # `flat.tensor -= x` would otherwise hang the graph of every x on the one tensor that is kept.
-                with torch.no_grad():
-                    result = function(*args, **kwargs)
-            else:
-                result = function(*args, **kwargs)
-            # Collectives write without counting a version.
-            collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+            result = function(*args, **kwargs or {})
             for alias, version in zip(aliases, versions):
                 if collective or (in_place if version is None else alias._version != version):
                     alias.link.written()
-            if function in _UNLINKED:
+            if not linked:
                 return result
             if type(result) in (tuple, list):
                 return type(result)(_linked(item, aliases) for item in result)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import arithmetic
-from .alias import Alias, Link
+from .alias import Alias, Link, normal_mode
 from .arithmetic import NO_NUMBERS
 from .dynamo import untraced
 from .indexing import refuse_shard
@@ -52,7 +52,7 @@ def _packed_form(layout: Layout) -> tuple[Layout, tuple[tuple[Any, ...], ...]]:
 
 def _views(buffers: list[Tensor], forms: tuple[tuple[Any, ...], ...], chosen: list[Any]) -> list[Tensor]:
     which, *rest = (itertools.compress(column, chosen) for column in forms)
-    with torch.inference_mode(False):
+    with normal_mode():
         return list(map(Tensor.as_strided, map(buffers.__getitem__, which), *rest))
 
 
@@ -85,7 +85,7 @@ class Gradient(Vector):
             gradients.check()
             self._packed = packed, list(map(weakref.ref, buffers)), [gradients.table.pointers, memory.table.pointers]
         missing = list(map(operator.not_, present))
-        if zeros := _views(buffers, forms, missing):
+        if zeros := _views(buffers, forms, missing) if any(missing) else []:
             torch._foreach_zero_(zeros)
         link = _Pending(itertools.compress(parameters, missing), zeros)
         return tuple(Alias.of(buffer, link) for buffer in buffers)
@@ -95,7 +95,7 @@ class Gradient(Vector):
         refuse_shard(describe(name, parameter))
         if parameter.grad is not None:
             return parameter.grad.detach()
-        with torch.inference_mode(False):
+        with normal_mode():
             zeros = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)
         return Alias.of(zeros, _Pending([parameter], [zeros]))
 

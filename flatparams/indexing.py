@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import arithmetic
+from .alias import announce, normal_mode
 from .coercion import is_scalar
 from .dynamo import untraced
 from .kernels.ir import NARROW
@@ -85,6 +86,7 @@ class _Reach(NamedTuple):
     entries: list[int]
     dtype: torch.dtype
     device: torch.device
+    narrow: bool  # whether some of the tensors are 16-bit
 
 
 class _Block:
@@ -111,7 +113,7 @@ def _spanning(like: Segment, first: int, last: int) -> Tensor:
     """
     size = last - first + like.dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(first, like.device, size)
-    with torch.inference_mode(False):
+    with normal_mode():
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
 
 
@@ -134,18 +136,23 @@ def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]
         if self.requires_grad or not self.is_contiguous():
             return function(self, other)
         with torch.no_grad():
-            _store(self, function(self.float(), other), self.clock)
-        torch.autograd.graph.increment_version(self)
+            if self.dtype in NARROW:
+                _store(self, function(self.float(), other), self.clock)
+                torch.autograd.graph.increment_version(self)
+            else:
+                function(self, other)
+                self.unrounded = True
         return self
 
     return method
 
 
 class Gathered(Tensor):
-    """16-bit values from `vector[where]`. It rounds `+= -= *= /=` as the Vector would, and is otherwise plain."""
+    """Values from 16-bit weights. Its `+= -= *= /=` round as the Vector's would, and it is otherwise plain."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     clock: Clock
+    unrounded = False  # if it is wider than some of the weights, and storing it must do the rounding
     __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
     __imul__, __itruediv__ = _rounded(Tensor.mul_), _rounded(Tensor.div_)
 
@@ -215,7 +222,7 @@ class Index:
         groups = [_Group(layout.segments[row[0][0][0]], *map(np.concatenate, zip(*row))) for row in rows.values()]
         kinds = [group.like for group in groups] or layout.segments[:1]
         dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
-        reach = _Reach(groups, entries, dtype, kinds[0].device)
+        reach = _Reach(groups, entries, dtype, kinds[0].device, any(s.dtype in NARROW for s in kinds))
         self._reaches = dict([*self._reaches.items(), (layout, reach)][-_REMEMBERED:])
         return reach
 
@@ -253,14 +260,14 @@ class Index:
             for block in blocks:
                 part = block.memory.index_select(0, block.offsets)
                 values[block.order.to(reach.device)] = part.to(values)  # type: ignore[union-attr]
-        if reach.dtype in NARROW:
+        if reach.narrow:
             values = Tensor._make_subclass(Gathered, values)
             values.clock = operand.clock
         return values
 
     def scatter(self, operand: Operand, values: Any, alpha: Any = None, rounding: str = "nearest") -> None:
         """Stores `values`, or with `alpha` adds that multiple of them."""
-        values = self._checked(values)
+        unrounded, values = type(values) is Gathered and values.unrounded, self._checked(values)
         if alpha is not None and not is_scalar(alpha):
             raise TypeError(f"alpha is a number or a 0-d tensor; got {type(alpha).__name__}.")
         reach = self._reach(operand.check())
@@ -270,10 +277,12 @@ class Index:
         blocks = self._locate(operand, reach)
         # Every part is a copy, made before the first write: `values` may be a view of what is written.
         parts = [values.clone() if block.order is None else _pick(values, block.order) for block in blocks]
-        _announce(operand, reach.entries)
+        announce(_written(operand, reach.entries))
         for block, part in zip(blocks, parts):
             memory = block.memory
             if alpha is None:
+                if unrounded and memory.dtype in NARROW:
+                    part = _store(memory.new_empty(len(part)), part.to(memory.device), operand.clock)
                 memory.index_copy_(0, block.offsets, part.to(memory))
                 continue
             part = part.to(memory.device, torch.float32 if memory.dtype in NARROW else memory.dtype)
@@ -302,11 +311,11 @@ def _pick(values: Tensor, order: Tensor) -> Tensor:
     return values.to(order.device).index_select(0, order)
 
 
-def _announce(operand: Operand, entries: list[int]) -> None:
-    """Tells autograd and autocast that these segments change."""
-    if isinstance(operand, Gradients):
-        written = list(map(_grad, map(operand.source.objects.__getitem__, entries)))
-    else:
-        written = list(map(operand.objects.__getitem__, entries)) if isinstance(operand, Listed) else []
-    torch.autograd.graph.increment_version([*written, *getattr(operand, "watchers", ())])
-    torch.clear_autocast_cache()
+def _written(operand: Operand, entries: list[int]) -> list[Tensor]:
+    """The tensors whose version a write to these segments changes."""
+    owner = operand.source if isinstance(operand, Gradients) else operand
+    if not isinstance(owner, Listed) or not entries:
+        return getattr(owner, "watchers", [])
+    # One entry is given twice, since itemgetter returns a tuple only for several.
+    tensors = operator.itemgetter(*entries, entries[0])(owner.objects)
+    return [*tensors, *owner.watchers] if owner is operand else list(map(_grad, tensors))

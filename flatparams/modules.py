@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -74,6 +74,9 @@ class Named(Listed):
         self.table = table_of(self.layout, (), never())
 
     def rebind(self) -> None:
+        if type(self.module) is Skeleton:
+            # The skeleton is kept, since a packing may be known by its id.
+            self._skeleton, self.module = self.module, self.module.body()
         contents = Contents(self.module)
         kept, renamed = set(contents.buffers if self.with_buffers else ()), None
         for name in self.wanted:
@@ -95,20 +98,25 @@ class Named(Listed):
         return Named(self.module, self.keys(indices), align=self.align)
 
 
+def _follow(module: Any, name: str) -> Tensor | None:
+    *path, leaf = name.split(".")
+    try:
+        for step in path:
+            module = module._modules[step]
+        return (module._parameters if leaf in module._parameters else module._buffers)[leaf]
+    except (AttributeError, KeyError):
+        return None
+
+
 def look_up(operand: Listed, name: str) -> tuple[str, Tensor] | None:
     """The operand's own spelling of a name, and the tensor that it points to now.
 
     It follows that one name through the module, so a loop over all the names takes linear time.
     """
-    if isinstance(operand, Named) and name in operand.layout.positions:
-        *path, leaf = name.split(".")
-        with contextlib.suppress(AttributeError, KeyError):
-            module: Any = operand.module
-            for step in path:
-                module = module._modules[step]
-            if (module._parameters if leaf in module._parameters else module._buffers)[leaf] is operand.named[name]:
-                return name, operand.named[name]
-    elif not isinstance(operand, Named) and name in operand.named:
+    if not isinstance(operand, Named):
+        if name in operand.named:
+            return name, operand.named[name]
+    elif name in operand.layout.positions and _follow(operand.module, name) is operand.named[name]:
         return name, operand.named[name]
     index = operand.check().find(name)
     if index is None:
@@ -116,19 +124,29 @@ def look_up(operand: Listed, name: str) -> tuple[str, Tensor] | None:
     return name if name in operand.named else operand.layout.names[index], operand.objects[index]
 
 
-def skeleton(module: nn.Module) -> tuple[Any, ...]:
+def bones_of(module: nn.Module) -> tuple[Any, ...]:
     """The module's own dicts of tensors, nested as its children are."""
-    children = {name: skeleton(child) for name, child in module._modules.items() if child is not None}
+    children = {name: bones_of(child) for name, child in module._modules.items() if child is not None}
     return module._parameters, module._buffers, sorted(module._non_persistent_buffers_set), children
 
 
-def fleshed(bones: tuple[Any, ...]) -> nn.Module:
-    """A bare module around what `skeleton` returned."""
-    module = nn.Module()
-    module._parameters, module._buffers, transient, children = bones
-    module._non_persistent_buffers_set.update(transient)
-    module._modules.update((name, fleshed(child)) for name, child in children.items())
-    return module
+class Skeleton(nn.Module):
+    """A bare module around what `bones_of` returned."""
+
+    def __init__(self, bones: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._parameters, self._buffers, transient, children = bones
+        self._non_persistent_buffers_set.update(transient)
+        self._modules.update((name, Skeleton(child)) for name, child in children.items())
+
+    def body(self) -> nn.Module:
+        """The module that was unpickled with the same dicts, if it was in the same file, or else this one."""
+        if "found" not in vars(self):
+            modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+            same = (each for each in modules if vars(each).get("_parameters") is self._parameters)
+            vars(self)["found"] = next((each for each in same if type(each) is not Skeleton), None)
+        found = vars(self)["found"]
+        return self if found is None else found
 
 
 class Whole(Listed):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from . import wrappers
-from .alias import Alias, Link
+from .alias import Alias, Link, normal_mode
 from .layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from .modules import Contents, Named
 from .operand import Listed, Owned
@@ -64,7 +64,7 @@ def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Se
     for segment, pair in zip(segments, zip(parameters, targets)):
         clusters.setdefault(segment.shares[0] if segment.shares else segment.name, []).append(pair)
     freed, batch = 0, max(_MIN_TRIM_BYTES, sum(target.nbytes for target in targets) // _MAX_TRIMS)
-    with torch.inference_mode(False):
+    with normal_mode():
         for cluster in clusters.values():
             for parameter, target in cluster:
                 if not parameter.is_set_to(target):
@@ -232,7 +232,7 @@ class Packing:
             for segment, (first, offset) in zip(segments, spots):
                 extents[first] = max(extents[first], offset + segment.span)
             blocks, targets = {}, []
-            with torch.inference_mode(False):
+            with normal_mode():
                 for segment, (first, offset) in zip(segments, spots):
                     if first not in blocks:
                         blocks[first] = torch.zeros(extents[first], dtype=segment.dtype, device=segment.device)

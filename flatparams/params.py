@@ -6,7 +6,7 @@ import copy
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from .dynamo import untraced
 from .gradient import Gradient, assign
 from .indexing import refuse_shard
 from .layout import describe
-from .modules import Contents, Named, fleshed, look_up, skeleton
+from .modules import Contents, Named, Skeleton, bones_of, look_up
 from .operand import Clock, Gradients, Listed, Operand, Owned
 from .packing import Packing, Window, moving, shared
 from .vector import Snapshot, Vector, like, snapshot_of, with_buffers
@@ -93,11 +93,17 @@ class FlatParams(Vector):
         return self._weights.objects[index]
 
     def _named(self, name: str) -> Tensor:
-        for operand in filter(None, (self._weights, self._whole)):
-            if found := look_up(operand, name):
-                refuse_shard(describe(*found))
-                return Alias.of(found[1].detach(), _OneParameter(operand, *found))
-        self._unknown(name)
+        operand = self._weights
+        if (found := look_up(operand, name)) is None and self._whole is not None:
+            found = look_up(operand := self._whole, name)
+        name, tensor = found or self._unknown(name)
+        if type(tensor) is not nn.Parameter or not tensor.data_ptr():
+            refuse_shard(describe(name, tensor))
+        return Alias.of(tensor.detach(), _OneParameter(operand, name, tensor))
+
+    def _memory(self) -> Owned | None:
+        packing = self._packing
+        return packing.home if self._weights is packing.operand and packing.is_whole() else None
 
     def _subset(self, indices: tuple[int, ...]) -> FlatParams:
         whole, names = self._whole, [self._weights.layout.names[index] for index in indices]
@@ -159,15 +165,17 @@ class FlatParams(Vector):
 
     def restore(self, snapshot: Any) -> FlatParams:
         """Copies the weights from a Snapshot, a Vector, a module or a state dict, and the buffers if it has them."""
-        whole = self._whole
-        if type(snapshot) is Snapshot:
-            covers = whole is not None and snapshot._whole is not snapshot._weights
-            operands: tuple[Any, ...] = (whole, snapshot._whole) if covers else (self._weights, snapshot._weights)
+        target, whole = self._weights, self._whole
+        if isinstance(snapshot, Vector):
+            source = snapshot._whole or snapshot._weights
         else:
-            operands = coercion.gather(self, (snapshot,), covers=True)
-            if isinstance(snapshot, Mapping) and whole is not None and not _has_buffers(operands[1], whole):
-                operands = self._weights, operands[1]
-        arithmetic.COPY.run(operands, NO_NUMBERS)
+            source = coercion.operand(snapshot, target)
+        if type(snapshot) is Snapshot and source is not snapshot._weights:
+            target = whole or target
+        elif whole is not None and source.check() is not target.layout and _has_buffers(source, whole):
+            # By name, since what came from a state dict cannot tell floating buffers from weights.
+            target = whole
+        arithmetic.COPY.run((target, source), NO_NUMBERS)
         return self
 
     @contextmanager
@@ -218,9 +226,8 @@ class FlatParams(Vector):
         root, weights, whole = self._packing.operand, self._weights, self._whole
         holder: Any = root.named if not isinstance(root, Named) else root.module
         # A default torch.load refuses modules, so there the model's own dicts of tensors stand in for it.
-        # If the model is in the same file, they are unpickled as that model's dicts.
         if isinstance(root, Named) and sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
-            holder = skeleton(holder)
+            holder = bones_of(holder)
         return {
             "format": stored.FORMAT,
             "holder": holder,
@@ -235,7 +242,7 @@ class FlatParams(Vector):
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored.require_format(state)
         holder, align = state["holder"], state["align"]
-        holder = fleshed(holder) if isinstance(holder, tuple) else holder
+        holder = Skeleton(holder) if isinstance(holder, tuple) else holder
         packing = shared(Packing(_operand(holder, state["keys"], align)))
         weights, part = (state[key] and _operand(holder, state[key], align) for key in ("selected", "with_buffers"))
         FlatParams.__init__(self, weights or packing.operand, state["covers"], packing, part)

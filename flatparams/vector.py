@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -15,12 +16,14 @@ from .arithmetic import NO_NUMBERS
 from .dynamo import untraced
 from .indexing import Index, refuse_shard
 from .kernels.ir import NARROW
-from .layout import Layout, Segment
+from .layout import Layout, Segment, contiguous_strides
 from .operand import Operand, Owned
 from .tracing.trace import ROUNDINGS
 
 Self = TypeVar("Self", bound="Vector")
 _MAX_SELECTIONS = 32
+# From this size on, new memory of ours has huge pages and fills faster than a clone's.
+_MAX_CLONED_BYTES = 4 << 20
 
 
 def widened(segment: Segment) -> torch.dtype:
@@ -194,14 +197,17 @@ class Vector(Algebra):
 
     def to_vector(self) -> Tensor:
         """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
+        memory = self._memory()
+        if memory is not None and memory.layout.derived(("cloned", memory.placement), lambda: _is_cloned(memory)):
+            return memory.buffers[0].clone()
         layout = self._weights.check()
-        dtype = layout.derived(
-            "dtype", lambda: functools.reduce(torch.promote_types, {s.dtype for s in layout.segments})
-        )
-        whole = Segment("vector", (layout.numel,), (1,), dtype, layout.segments[0].device)
-        (vector,) = Owned.allocate(Layout.of([whole])).buffers
+        (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
         return vector
+
+    def _memory(self) -> Owned | None:
+        """The buffers, if all the weights lie in some."""
+        return self._weights if isinstance(self._weights, Owned) else None
 
     def load_vector(self: Self, vector: Tensor) -> Self:
         """Copies the weights from a 1-D tensor in `to_vector` order."""
@@ -277,8 +283,27 @@ def snapshot_of(memory: Owned) -> Snapshot:
 def like(layout: Layout, dtype: torch.dtype | None = None, device: Any = None, pinned: bool = False) -> Layout:
     """The layout of a copy, with `dtype` for all but the buffers that are only copied."""
     device = None if device is None else torch.empty(0, device=device).device
+    if device is not None and device.type == "meta":
+        raise ValueError("A Vector holds values, so it cannot lie on the meta device.")
     choose = None if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
     return layout.derived(("copy", dtype, device, pinned), lambda: layout.fresh(choose, device, pinned))
+
+
+def _as_one(layout: Layout) -> Layout:
+    dtype = functools.reduce(torch.promote_types, {segment.dtype for segment in layout.segments})
+    return Layout.of([Segment("vector", (layout.numel,), (1,), dtype, layout.segments[0].device)])
+
+
+def _is_cloned(memory: Owned) -> bool:
+    """Whether a clone of the buffer is `to_vector`'s result, and the fastest way to it."""
+    segments, buffer = memory.layout.segments, memory.buffers[0]
+    starts = itertools.accumulate((segment.count for segment in segments), initial=0)
+    return (
+        len(buffer) == memory.layout.numel
+        and (not buffer.is_cpu or buffer.nbytes < _MAX_CLONED_BYTES)
+        and all(spot == (0, start) for spot, start in zip(memory.placement.spots, starts))
+        and all(segment.walks(contiguous_strides(segment.shape)) and not segment.shard for segment in segments)
+    )
 
 
 def with_buffers(layout: Layout, names: list[str]) -> tuple[int, ...]:

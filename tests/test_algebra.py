@@ -153,6 +153,7 @@ def test_a_bad_operand_changes_nothing(kind, method):
         (lambda flat: flat.add_(torch.ones(75, dtype=torch.complex64)), "[Cc]omplex"),
         (lambda flat: flat.perturb_([1, 2], seed=[1]), "one seed for each"),
         (lambda flat: flat.swap_(flat.to(torch.bfloat16)), "'0.weight'.*round"),
+        (lambda flat: flat.to("meta"), "meta device"),
         (lambda flat: bool(flat > 0), "neither true nor false"),
     ],
 )

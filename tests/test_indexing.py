@@ -107,9 +107,10 @@ def test_values_may_be_a_view_of_the_weights():
 
 
 @pytest.mark.parametrize("route", ["+=", "index_add_"])
-def test_16_bit_weights_keep_small_updates(route, device):
-    flat = fp.flatten(bag((4097,), dtype=torch.bfloat16, device=device)).fill_(1)
-    where = flat.index({"0": slice(1, None)})
+@pytest.mark.parametrize("beside", [torch.bfloat16, torch.float32])
+def test_16_bit_weights_keep_small_updates(route, beside, device):
+    flat = fp.flatten(bag((4097,), dtype=torch.bfloat16).extend(bag((1,), dtype=beside)).to(device)).fill_(1)
+    where = flat.index({"0": slice(1, None), "1": 0})
     for _ in range(200):
         if route == "+=":
             flat[where] += torch.tensor(1e-3, requires_grad=True)
@@ -117,8 +118,9 @@ def test_16_bit_weights_keep_small_updates(route, device):
             flat.index_add_(where, 1e-3)
     # The mean's standard deviation is at most sqrt(200) / 256 / 64.
     assert abs(flat[where].float().mean() - 1.2) < 0.004 and flat["0"][0] == 1
-    before = flat.clone()
-    assert_same(flat.index_add_(where, 1e-3, rounding="nearest"), before)
+    before = flat["0"].clone()
+    flat[where] = flat[where].float() + 1e-3
+    assert_same(flat.index_add_(where, 1e-3, rounding="nearest")["0"], before)
 
 
 def test_16_bit_values_compute_and_save_as_a_plain_tensor():

@@ -122,6 +122,15 @@ def test_restore_takes_weights_alone_but_not_half_of_the_buffers():
     assert_same(model, before)
 
 
+def test_restore_finds_floating_buffers_in_a_snapshot_of_state_dicts():
+    model = mlp()
+    model.register_buffer("center", torch.ones(3))
+    flat, average = fp.flatten(model), fp.average([model.state_dict()] * 2)
+    model.center += 1
+    flat.restore(average)
+    assert model.center.tolist() == [1, 1, 1]
+
+
 def test_restoring_a_selection_leaves_other_layers_buffers_alone():
     model = convnet()
     flat = fp.flatten(model)
@@ -282,6 +291,8 @@ def test_a_copied_flatparams_drives_the_copied_model(copier):
     twin_flat, twin = COPIERS[copier]((flat, model))
     twin_flat.fill_(1).tensor.add_(1)
     assert joined(trainable(twin)).eq(2).all() and twin.head.weight is twin.embed.weight
+    twin.conv = nn.Conv2d(1, 1, 1)
+    assert twin_flat.fill_(3).select("conv.*").sum() == 6 and twin.conv.bias == 3
     assert_same(model, before)
 
 
