@@ -99,24 +99,13 @@ class Owned(Operand):
     @classmethod
     def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor]) -> Owned:
         """A contiguous 1-D tensor, read as the tensors of `like` one after another in logical order."""
-        like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
-        whole = describe("the 1-D tensor", vector)
-
-        def laid_out() -> tuple[Layout, Placement]:
-            segments = [
-                Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access)
-                for s in like.segments
-            ]
-            offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
-            kinds = [(whole.device, whole.dtype, False)]
-            return Layout.of(segments), Placement(kinds, [like.numel], [(0, offset) for offset in offsets])
-
-        if whole.shape != (like.numel,):
-            raise ValueError(
-                f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got shape {whole.shape}."
-            )
-        layout, placement = like.derived(("over", whole.dtype, whole.device, whole.access), laid_out)
-        return cls(layout, [vector.detach()], placement, watchers)
+        # The runtime checks that the tensor is like the last one sooner than `describe` can look at it.
+        last: list[tuple[Layout, Layout, Placement]] = like.derived("last 1-D tensor", list)
+        known = last[0] if last and not (vector.is_neg() or vector.is_conj()) else None
+        if known is None or not table_of(known[0], (vector,)).refresh():
+            known = _laid_over(describe("the 1-D tensor", vector), like)
+            last[:] = [known]
+        return cls(known[1], [vector.detach() if vector.requires_grad else vector], known[2], watchers)
 
     def tensors(self) -> Sequence[Tensor]:
         return [
@@ -206,6 +195,25 @@ class Owned(Operand):
     def flat_views(self) -> tuple[Tensor, ...]:
         self.layout.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
         return tuple(self._hand_out(buffer, start, size, (size,), (1,)) for buffer, start, size in self.stretches())
+
+
+def _laid_over(whole: Segment, like: Layout) -> tuple[Layout, Layout, Placement]:
+    """The layout of a 1-D tensor, and the layout and placement of its parts."""
+    like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
+    if whole.shape != (like.numel,) or whole.shard:
+        found = "a DTensor" if whole.shard else f"shape {whole.shape}"
+        raise ValueError(f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got {found}.")
+
+    def lay_out() -> tuple[Layout, Layout, Placement]:
+        segments = [
+            Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access)
+            for s in like.segments
+        ]
+        offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
+        placement = Placement([(whole.device, whole.dtype, False)], [like.numel], [(0, offset) for offset in offsets])
+        return Layout.of([whole]), Layout.of(segments), placement
+
+    return like.derived(("over", whole), lay_out)
 
 
 def _matches(segments: tuple[Segment, ...], index: int, tensor: Tensor) -> bool:
@@ -301,10 +309,11 @@ class Given(Listed):
 
 def _ties(named: Mapping[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
     """The names with which of them are one object, and each object once."""
-    ids = list(map(id, named.values()))
-    objects = dict(zip(ids, named.values()))
-    if len(objects) == len(ids):
-        return tuple(named), tuple(named.values())
+    values = tuple(named.values())
+    if len(set(map(id, values))) == len(values):
+        return tuple(named), values
+    ids = list(map(id, values))
+    objects = dict(zip(ids, values))
     numbers = dict(zip(objects, itertools.count()))
     return (*named, *map(numbers.__getitem__, ids)), tuple(objects.values())
 

@@ -34,6 +34,14 @@ def test_gradients_are_found_after_the_model_changes_dtype():
     assert_same(flat.grad[flat.index({"0": slice(None)})], model[0].grad)
 
 
+def test_one_dimensional_operands_of_different_kinds_take_turns():
+    vector, values = fp.Vector(bag((2,), (1,))), torch.tensor([1.0, 2.0, 3.0])
+    for given in (values, torch._neg_view(values), values, values.double(), values.clone().requires_grad_(), values):
+        assert vector.load_vector(given).to_vector().tolist() == given.tolist()
+    with pytest.raises(ValueError, match="got shape"):
+        vector.load_vector(values[:2])
+
+
 def test_a_view_that_was_put_in_a_graph_is_not_handed_out_again():
     vector = fp.Vector(bag((2,))).zero_()
     for _ in range(3):
