@@ -214,19 +214,21 @@ def test_a_step_runs_no_python_for_each_parameter():
     assert counts[0] == counts[1]
 
 
+@pytest.mark.parametrize("engine", ENGINES)
 @on_ranks(3)
-def test_groups_that_take_different_branches_and_gradients_that_come_and_go():
+def test_groups_that_take_different_branches_and_gradients_that_come_and_go(engine):
     def rule(p, g, seen: fp.PerParameter, *, largest):
         seen += g.abs().max() if largest else g.norm()
         p -= g / (1 + seen + fp.total(g * g))
 
     ours, plain = pair()
     optimizers = [fp.optim.RuleOptimizer(model, rule, largest={"[02]": True, "*": False}) for model in (ours, plain)]
-    for step in range(4):
-        for model, optimizer in zip((ours, plain), optimizers):
-            kept, model[step].grad = model[step].grad, None
-            optimizer.step()
-            model[step].grad = kept
+    for model, optimizer, its_engine in zip((ours, plain), optimizers, (engine, "auto")):
+        with fp.engine(its_engine):
+            for step in range(4):
+                kept, model[step].grad = model[step].grad, None
+                optimizer.step()
+                model[step].grad = kept
     assert_all_near(ours, plain, steps=4)
 
 
@@ -426,6 +428,23 @@ def test_state_dicts_of_shards_move_between_torch_and_here():
     train(model, theirs, range(4, 6))
     train(plain, torch.optim.AdamW(plain.parameters()), range(6))
     assert_all_near(model, plain, steps=6)
+
+
+@on_ranks(3)
+def test_a_whole_checkpoint_loads_into_shards_through_torchs_helper_only():
+    from torch.distributed.checkpoint import state_dict as helpers
+
+    model, plain = sharded(), network()
+    ours, unbroken = fp.optim.NAdam(model), fp.optim.NAdam(plain)
+    train(plain, unbroken, range(2))
+    with pytest.raises(ValueError, match="sharded in only one"):
+        ours.load_state_dict(unbroken.state_dict())
+    weights, state = copy.deepcopy(helpers.get_state_dict(plain, unbroken))
+    options = helpers.StateDictOptions(full_state_dict=True)
+    helpers.set_state_dict(model, ours, model_state_dict=weights, optim_state_dict=state, options=options)
+    train(model, ours, range(2, 4))
+    train(plain, unbroken, range(2, 4))
+    assert_all_near(model, plain, steps=4)
 
 
 # Refusals

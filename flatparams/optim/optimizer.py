@@ -21,10 +21,9 @@ from ..modules import Contents
 from ..operand import Clock, Operand
 from ..params import FlatParams
 from ..rules import Rule, per_parameter
-from ..shards import is_dtensor
 from ..tracing.errors import RuleError
-from . import options
-from .bound import Bound, state_dtype
+from . import loading, options
+from .bound import Bound
 from .step import step_routine
 
 _params_of = operator.itemgetter("params")
@@ -330,8 +329,8 @@ class RuleOptimizer(torch.optim.Optimizer):
 
         # Torch's loader would cast the state to each parameter's dtype, so it is given the groups alone.
         def set_state_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = self._checked_groups(saved["param_groups"])
-            loaded.update(self._copied_state(saved["state"], groups))
+            groups = loading.checked_groups(self, saved["param_groups"])
+            loaded.update(loading.copied_state(self, saved["state"], groups, type(self).step is not RuleOptimizer.step))
             return {**saved, "state": {}, "param_groups": groups}
 
         self._follow_model()
@@ -340,55 +339,6 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
         ):
             _plain(torch.optim.Optimizer.load_state_dict)(self, state_dict)
-
-    def _checked_groups(self, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"The state dict is for another model: its groups hold {sizes[0]} parameters, "
-                f"and these hold {sizes[1]}."
-            )
-        groups = [
-            {key: own[key] for key in self.defaults if key in own} | dict(group)
-            for own, group in zip(self.param_groups, saved)
-        ]
-        for group, own in zip(groups, self.param_groups):
-            self._check(group | {"params": own["params"]})
-        return groups
-
-    def _copied_state(
-        self, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]
-    ) -> dict[Tensor, dict[str, Any]]:
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        entries = [(saved.get(index), group) for group in groups for index in group["params"]]
-        copied = {}
-        for parameter, name, (entry, group) in zip(parameters, self._names_of(parameters), entries):
-            if not entry:
-                continue
-            foreign = [key for key in entry if key not in ("step", *self._keys) and isinstance(entry[key], Tensor)]
-            if foreign and type(self).step is RuleOptimizer.step:
-                raise ValueError(
-                    f"The state dict is for another optimizer: it holds {foreign[0]!r}, "
-                    f"and this one keeps {self._keys}."
-                )
-            copied[parameter] = state = {key: value for key, value in entry.items() if value is not None}
-            if "step" in state:
-                state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
-            for key in state.keys() & self._keys:
-                single, value = key in self._singles, torch.as_tensor(state[key])
-                if value.shape != (() if single else parameter.shape) or (
-                    not single and is_dtensor(value) != is_dtensor(parameter)
-                ):
-                    raise ValueError(
-                        f"The state dict is for another model: {key!r} of {name!r} has shape {tuple(value.shape)}, "
-                        f"and the parameter has {tuple(parameter.shape)}, or only one of them is sharded."
-                    )
-                like = (
-                    parameter.new_empty(()) if single and not is_dtensor(parameter) else value if single else parameter
-                )
-                with torch.inference_mode(False), torch.no_grad():
-                    state[key] = torch.empty_like(like, dtype=state_dtype(parameter.dtype, group, single)).copy_(value)
-        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_given_rule", "_emas", "_names", "_module", "_constructed")
