@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _runtime, wrappers
+from .alias import normal_mode
 from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, mark_overlaps
 from .shards import distribute, local
 
@@ -83,7 +84,7 @@ class Owned(Operand):
         buffers = []
         for (device, dtype, pinned), size in zip(placement.kinds, placement.sizes):
             try:
-                with torch.inference_mode(False):
+                with normal_mode():
                     buffer = torch.empty(size, dtype=dtype, device=device, pin_memory=pinned)
             except RuntimeError as error:
                 largest = max(layout.segments, key=lambda segment: segment.span).name
@@ -131,7 +132,7 @@ class Owned(Operand):
         """A new tensor over each piece. Its own storage object makes savers write that piece alone."""
         owners = [(owner, owner.untyped_storage(), owner.is_cpu or owner.is_cuda) for owner in self.buffers]
         carved = []
-        with torch.inference_mode(False):
+        with normal_mode():
             for buffer, offset, span, shape, strides in pieces:
                 owner, storage, sliceable = owners[buffer]
                 if not span:
@@ -377,7 +378,7 @@ class Gradients(Operand):
 
     def create(self, indices: Iterable[int]) -> None:
         """Gives zero gradients to those of these parameters that have none."""
-        with torch.inference_mode(False):
+        with normal_mode():
             for parameter in (self.source.objects[index] for index in indices):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)

@@ -1,5 +1,8 @@
 """What the training stacks' tests compare with: the same run with nothing of this library in it."""
 
+import re
+from pathlib import Path
+
 from support import assert_near, state_of
 
 
@@ -11,6 +14,12 @@ class PlainEMA:
         for name, value in self.model.state_dict().items():
             floating = value.is_floating_point()
             self.average[name] = self.average[name].to(value).lerp(value, 1 - self.decay) if floating else value.clone()
+
+
+def examples_in(page):
+    """The code of a docs page that needs a stack around it, and so is fenced as `py`."""
+    text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def whole(tensors):

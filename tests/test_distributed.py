@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import on_ranks, ranks
+from stock import examples_in
 from support import FLOATS, Tied, assert_near, assert_same, bag, bytecodes, convnet, mlp, state_of
 from torch import nn
 
@@ -224,10 +224,11 @@ def test_no_python_runs_for_each_parameter():
 
 @on_ranks(2)
 def test_the_manual(tmp_path):
-    os.chdir(tmp_path)
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL | re.MULTILINE)
+    blocks = examples_in("distributed.md")
     assert len(blocks) > 3
-    exec("\n".join(blocks), {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        exec("\n".join(blocks), {})
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ranks import on_ranks
-from stock import PlainEMA, assert_all_near
+from stock import PlainEMA, assert_all_near, examples_in
 from support import assert_same, mlp, state_of
 from torch.utils.data import DataLoader
 
@@ -96,6 +96,14 @@ def test_resuming_without_an_average_is_refused(tmp_path):
         trainer_of(tmp_path, 2, EMACallback()).fit(
             Model(fp.optim), DATA, ckpt_path=first.checkpoint_callback.best_model_path
         )
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {"lightning": lightning, "model": Model(fp.optim), "train_loader": DATA, "val_loader": DATA}
+    exec(examples_in("compatibility.md")[1], scope)
+    saved = torch.load(scope["trainer"].checkpoint_callback.best_model_path)["callbacks"]["flatparams.ema"]
+    assert_same(scope["model"].validated[-1], saved["weights"])
 
 
 class Sharded(Model):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from ranks import on_ranks
-from stock import PlainEMA, assert_all_near
+from stock import PlainEMA, assert_all_near, examples_in
 from support import assert_same, mlp
 
 import flatparams as fp
@@ -125,6 +125,14 @@ def test_several_averages_are_saved_under_their_names(tmp_path):
     trainer_of(language_model(), tmp_path, fp.optim, callbacks, save_total_limit=1).train()
     for callback in callbacks:
         assert_same(torch.load(tmp_path / f"checkpoint-6/{callback.name}.pt")["weights"], callback.ema.weights)
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = trainer_of(language_model(), tmp_path, torch.optim, [])
+    scope = {"Trainer": transformers.Trainer, "model": given.model, "args": given.args, "data": given.train_dataset}
+    exec(examples_in("compatibility.md")[0], scope)
+    assert_same(type(given.model).from_pretrained("averaged"), scope["callback"].ema.weights)
 
 
 def test_merging_an_adapter_reaches_a_flattened_base():
