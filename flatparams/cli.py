@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from . import __version__
+import flatparams as fp
 
 app = typer.Typer(
     name="flatparams",
@@ -51,7 +51,8 @@ def _plain(text: object) -> str:
 
 def _say(text: object, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
-    print(_plain(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+    encoding = stream.encoding or "utf-8"
+    print(_plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _table(rows: Sequence[Sequence[object]]) -> None:
@@ -97,32 +98,22 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _run(name: str, *args: Any, **options: Any) -> Any:
-    """Calls a function of fp.checkpoints. Bad input ends the command with one line."""
-    from . import checkpoints
-
-    if name == "inspect":
-        return checkpoints.inspect(*args, **options)
-    with _progress_bar(name) as progress:
-        return getattr(checkpoints, name)(*args, progress=progress, **options)
-
-
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ImportError, MemoryError, RecursionError) as error:
-        if isinstance(error, BrokenPipeError):
-            raise
-        named = isinstance(error, OSError) and error.filename
-        _say(f"flatparams: {f'{error.filename}: {error.strerror}.' if named else error}", err=True)  # type: ignore[union-attr]
+        cause = str(error) or type(error).__name__
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}."
+        _say(f"flatparams: {cause}", err=True)
         raise typer.Exit(1) from None
 
 
-def _write(name: str, done: str, *args: Any, weights: str | None, **options: Any) -> None:
+def _write(combine: Callable[..., Any], done: str, *args: Any, weights: str | None, **options: Any) -> None:
     start = time.perf_counter()
-    with _one_line_errors():
-        summary = _run(name, *args, weights=_weights(weights), **options)
+    with _one_line_errors(), _progress_bar(combine.__name__) as progress:
+        summary = combine(*args, weights=_weights(weights), progress=progress, **options)
     for note in summary.notes:
         _say(f"flatparams: note: {note}", err=True)
     inputs = _count(len(summary.inputs), "checkpoint")
@@ -134,7 +125,7 @@ def _write(name: str, done: str, *args: Any, weights: str | None, **options: Any
 
 def _version(asked: bool) -> None:
     if asked:
-        _say(f"flatparams {__version__}")
+        _say(f"flatparams {fp.__version__}")
         raise typer.Exit
 
 
@@ -175,7 +166,7 @@ def average(
       flatparams average epoch-*.ckpt --key state_dict_ema -o mean.safetensors
     """
     options = {"last": last, "dtype": dtype, "key": key, "force": force}
-    _write("average", "Averaged", inputs, out, weights=weights, normalize=normalize, **options)
+    _write(fp.checkpoints.average, "Averaged", inputs, out, weights=weights, normalize=normalize, **options)
 
 
 @app.command()
@@ -202,7 +193,8 @@ def merge(
       flatparams merge a.safetensors b.safetensors --method slerp -t 0.3 -o merged.safetensors
     """
     options = {"last": last, "dtype": dtype, "key": key, "force": force, "density": density, "t": t, "seed": seed}
-    _write("merge", "Merged", inputs, out, method.lower().replace("-", "_"), weights=weights, base=base, **options)
+    method = method.lower().replace("-", "_")
+    _write(fp.checkpoints.merge, "Merged", inputs, out, method, weights=weights, base=base, **options)
 
 
 def _figure(value: float | None, spec: str = ".4g") -> str:
@@ -215,15 +207,15 @@ def _form(tensor: dict[str, Any] | None) -> str:
 
 @app.command()
 def diff(a: Input, b: Input, key: Key = None, as_json: Json = False) -> None:
-    """List how far apart two checkpoints' tensors are, largest first, and their mismatches.
+    """List distances between tensors, and mismatches.
 
     \b
     Examples:
       flatparams diff pretrained fine-tuned | head
       flatparams diff a.pt b.safetensors --json
     """
-    with _one_line_errors():
-        report = _run("diff", a, b, key=key)
+    with _one_line_errors(), _progress_bar("diff") as progress:
+        report = fp.checkpoints.diff(a, b, key=key, progress=progress)
     if as_json:
         return print(json.dumps(report, indent=2))
     changed = [each for each in report["tensors"] if each["distance"] != 0]
@@ -253,7 +245,7 @@ def inspect(path: Input, key: Key = None, as_json: Json = False) -> None:
       flatparams inspect last.ckpt --key state_dict --json
     """
     with _one_line_errors():
-        report = _run("inspect", path, key=key)
+        report = fp.checkpoints.inspect(path, key=key)
     if as_json:
         return print(json.dumps(report, indent=2))
     where = f", weights under {report['key']!r}" if report["key"] else ""

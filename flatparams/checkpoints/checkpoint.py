@@ -7,6 +7,7 @@ import json
 import math
 import mmap
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,10 @@ LFS_START = b"version https://git-lfs"
 LFS_POINTER = "it is a Git LFS pointer, not the file itself. Run 'git lfs pull'."
 # Less than this is read and not mapped: a mapping holds a file descriptor, and costs more than a short copy.
 _MAPPED_BYTES = 1 << 20
+_PRIVATE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
+if sys.platform == "linux":
+    # Otherwise Linux refuses a private mapping that is larger than its memory. Python names the flag from 3.13.
+    _PRIVATE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -90,7 +95,7 @@ class File:
                 stream.readinto(data.numpy().data)
                 return data
             lead = offset % mmap.ALLOCATIONGRANULARITY
-            window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, access=mmap.ACCESS_COPY)
+            window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, **_PRIVATE)
             return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
 
     @functools.cached_property

@@ -124,7 +124,7 @@ def _combine(
     bases = [] if base is None else [formats.open(base, key)]
     sources = [formats.open(path, key) for path in paths]
     destination = Destination.of(out, sources[0], force)
-    matched = matching.match([*sources, *bases])
+    matched = matching.match(sources, bases)
     rows = {name: row[len(sources) :] + row[: len(sources)] for name, row in matched.rows.items()}
     forms: dict[str, Form] = {}
     firsts: dict[Row, str] = {}
@@ -174,11 +174,9 @@ def average(
     force: replaces an output that exists.
     progress: is called with the number of elements done, and their number in all.
 
-    >>> import pathlib, tempfile
-    >>> folder = pathlib.Path(tempfile.mkdtemp())
     >>> for step, value in ((100, 1.0), (200, 5.0)):
-    ...     torch.save({"weight": torch.tensor([value])}, folder / f"step-{step}.pt")
-    >>> summary = fp.checkpoints.average(folder, folder / "mean.safetensors", weights=[3, 1], last=2)
+    ...     torch.save({"weight": torch.tensor([value])}, f"step-{step}.pt")
+    >>> summary = fp.checkpoints.average(".", "mean.safetensors", weights=[3, 1], last=2)
     >>> fp.checkpoints.open(summary.path)["weight"]
     tensor([2.])
     """
@@ -207,12 +205,10 @@ def merge(
 ) -> Summary:
     """Writes a merge of fine-tunes, with `fp.merge`'s methods, options and results, and `average`'s handling of files.
 
-    >>> import pathlib, tempfile
-    >>> folder = pathlib.Path(tempfile.mkdtemp())
     >>> for name, values in {"base": [1.0, 1.0], "a": [3.0, 1.0], "b": [1.0, 0.0]}.items():
-    ...     torch.save({"weight": torch.tensor(values)}, folder / f"{name}.pt")
-    >>> tunes, out = [folder / "a.pt", folder / "b.pt"], folder / "merged.pt"
-    >>> _ = fp.checkpoints.merge(tunes, out, method="ties", base=folder / "base.pt", density=0.5)
+    ...     torch.save({"weight": torch.tensor(values)}, f"{name}.pt")
+    >>> tunes, out = ["a.pt", "b.pt"], "merged.pt"
+    >>> _ = fp.checkpoints.merge(tunes, out, method="ties", base="base.pt", density=0.5)
     >>> torch.load(out)
     {'weight': tensor([3., 0.])}
     """

@@ -113,9 +113,8 @@ def _read_shards(index: Path, read_file: Reader) -> Checkpoint:
             raise ValueError(f"{index}: it says that {name!r} is in {place!r}, which has no such tensor.")
         entries[name] = shards[path].entries[name]
     # transformers loads all that a shard holds, listed or not.
-    for shard in shards.values():
-        entries |= {name: entry for name, entry in shard.entries.items() if name not in entries}
-    return Checkpoint(index, entries, next(iter(shards.values())).metadata)
+    held = {name: entry for path in sorted(shards) for name, entry in shards[path].entries.items()}
+    return Checkpoint(index, held | entries, shards[min(shards)].metadata)
 
 
 def read(path: Path, read_file: Reader) -> Folder:

@@ -57,8 +57,7 @@ def open(path: PathLike, key: str | None = None) -> Checkpoint:
     path: a safetensors or torch file, a Hugging Face folder, or a TensorFlow checkpoint's prefix.
     key: where the weights are in a torch file that holds several sets, such as "state_dict_ema" or "model.encoder".
 
-    >>> import pathlib, tempfile
-    >>> path = pathlib.Path(tempfile.mkdtemp()) / "run.pt"
+    >>> path = "run.pt"
     >>> torch.save({"epoch": 3, "model": {"weight": torch.ones(1, 2)}}, path)
     >>> fp.flatten(torch.nn.Linear(2, 1, bias=False)).copy_(fp.checkpoints.open(path))["weight"]
     tensor([[1., 1.]])

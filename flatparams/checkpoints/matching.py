@@ -126,10 +126,17 @@ def _untied(rows: Mapping[str, Row], checkpoints: Sequence[Checkpoint]) -> bool:
     return False
 
 
-def match(checkpoints: Sequence[Checkpoint]) -> Matched:
+def match(sources: Sequence[Checkpoint], bases: Sequence[Checkpoint] = ()) -> Matched:
+    """Each row has a base's entry last."""
+    checkpoints = [*sources, *bases]
     for checkpoint in checkpoints:
         _refuse_packed(checkpoint)
         if len(checkpoints) > 1:
             _refuse_factors(checkpoint)
-    rows = {name: _checked(name, entries, checkpoints) for name, entries in pair(checkpoints).items()}
+    rows = {
+        name: _checked(name, entries, checkpoints)
+        for name, entries in pair(checkpoints).items()
+        # A base's integers are never used, and one from the hub often has position ids that its fine-tunes do not save.
+        if any(entries[: len(sources)]) or any(entry and entry.form.averaged for entry in entries)
+    }
     return Matched(rows, _untied(rows, checkpoints))

@@ -26,8 +26,7 @@ def _described(entry: Entry) -> dict[str, Any]:
 def inspect(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
     """The format, metadata and tensors of a checkpoint, from its headers alone. Tied tensors count once in the totals.
 
-    >>> import pathlib, tempfile
-    >>> path = pathlib.Path(tempfile.mkdtemp()) / "layer.pt"
+    >>> path = "layer.pt"
     >>> torch.save({"state_dict": torch.nn.Linear(3, 2).state_dict()}, path)
     >>> report = fp.checkpoints.inspect(path)
     >>> report["key"], report["numel"], report["tensors"][0]
@@ -92,11 +91,9 @@ def diff(a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress
 
     `relative` is the distance over the norm in `a`. The totals cover the floating tensors that match, tied ones once.
 
-    >>> import pathlib, tempfile
-    >>> folder = pathlib.Path(tempfile.mkdtemp())
-    >>> torch.save({"weight": torch.tensor([3.0, 0.0]), "bias": torch.zeros(1)}, folder / "a.pt")
-    >>> torch.save({"weight": torch.tensor([0.0, 4.0])}, folder / "b.pt")
-    >>> report = fp.checkpoints.diff(folder / "a.pt", folder / "b.pt")
+    >>> torch.save({"weight": torch.tensor([3.0, 0.0]), "bias": torch.zeros(1)}, "a.pt")
+    >>> torch.save({"weight": torch.tensor([0.0, 4.0])}, "b.pt")
+    >>> report = fp.checkpoints.diff("a.pt", "b.pt")
     >>> report["distance"], report["cosine"], report["mismatches"]
     (5.0, 0.0, [{'name': 'bias', 'a': {'dtype': 'float32', 'shape': [1]}, 'b': None}])
     """

@@ -171,8 +171,9 @@ def write(output: Output, path: Path) -> list[str]:
         routes = {name: first.routes.get(name, (*first.home, name)) for name in marks}
         tree = nesting.replaced(first.tree, {routes[name]: mark for name, mark in marks.items()})
         if others := nesting.candidates(tree, ignored=computed):
-            names = listing(repr(nesting.dotted(route)) for route in others)
-            notes.append(f"The weights under {names} are copied from {first.path}, not combined.")
+            loose = [(key,) for key, node in tree.items() if isinstance(node, Entry)] if () in others else []
+            names = listing(repr(nesting.dotted(route)) for route in (*others, *loose) if route)
+            notes.append(f"The tensors under {names} are copied from {first.path}, not combined.")
         if dropped := [(route, node) for route, node in nesting.walk(tree) if isinstance(node, Foreign)]:
             names = listing(f"{nesting.dotted(route)!r} ({node.kind})" for route, node in dropped)
             notes.append(f"None is written for objects that only their own code could rebuild: {names}.")

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import pickle
+import pickletools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -64,6 +66,9 @@ class _Call:
         call.args, call.state, call.items = args, None, {}
         return call
 
+    def __call__(self, *args: Any) -> _Call:
+        return type(self)(*args)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
@@ -77,7 +82,17 @@ class _Call:
 class Recorder(pickle.Unpickler):
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, encoding="latin1")  # numpy's values in files from Python 2
+        self.stream = stream
         self.storages: dict[str, Storage] = {}
+
+    def load(self) -> Any:
+        """The unpickler allocates for any length or memo index that it meets, so those are checked first."""
+        start = self.stream.tell()
+        for opcode, argument, position in pickletools.genops(self.stream):
+            if opcode.name.endswith("PUT") and int(argument or 0) > (position or 0):
+                raise pickle.UnpicklingError("a memo index is out of range")
+        self.stream.seek(start)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> type[_Call]:
         module = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
@@ -159,7 +174,8 @@ class Rebuilder:
             case "builtins.complex", [float() as real, float() as imaginary]:
                 return complex(real, imaginary)
             case "torch.device", [str() as kind, *index]:
-                return torch.device(kind, *index)
+                with contextlib.suppress(RuntimeError):  # a kind that only a plug-in knows
+                    return torch.device(kind, *index)
             case name, parts if name.startswith("pathlib.") and name.endswith("Path"):
                 return str(Path(*parts))
             case "numpy.core.multiarray.scalar", [dtype, data] if self._numeric(dtype):

@@ -99,6 +99,17 @@ def test_a_bad_file_gives_one_line(tmp_path, cause):
     assert tree(tmp_path) == before
 
 
+@pytest.mark.slow
+def test_a_file_larger_than_memory_opens(tmp_path):
+    size = 1 << 36
+    header = {name: entry(shape=[size // 4], offsets=[at * size, (at + 1) * size])["w"] for at, name in enumerate("ab")}
+    with (tmp_path / "sparse").open("wb") as stream:
+        stream.truncate(stream.write(raw(json.dumps(header).encode().ljust(248))) + 2 * size)
+    assert fp.checkpoints.open(tmp_path / "sparse")["b"][-1] == 0
+    assert "137.4 GB" in call("inspect", tmp_path / "sparse").stdout
+    (tmp_path / "sparse").unlink()
+
+
 def test_names_from_files_print_as_plain_text(tmp_path):
     name = "[bold]é\x1b[2J\n\u202e:smile:"
     a = save({name: torch.ones(2)}, tmp_path / "a.safetensors", metadata={name: name})

@@ -94,6 +94,16 @@ def test_merges_in_pieces_equal_merges_in_memory(tmp_path, small_batches, method
     assert_same(load_file(tmp_path / "out"), fp.merge(tunes, method=method, base=base if based else None, **options))
 
 
+def test_only_integers_may_be_in_the_base_alone(tmp_path):
+    base, tune = states(2)
+    ids = torch.arange(3)
+    path, *bases = save_all([tune, base | {"ids": ids}, base | {"ids": ids.float()}], tmp_path)
+    with pytest.raises(ValueError, match="lacks 'ids'"):
+        fp.checkpoints.merge([path], tmp_path / "out", base=bases[1])
+    fp.checkpoints.merge([path], tmp_path / "out", base=bases[0])
+    assert_same(load_file(tmp_path / "out"), fp.merge([tune], base=base))
+
+
 def test_the_recipe_repeats_a_random_merge(tmp_path):
     base, *paths = (save(state, tmp_path / f"run{n}" / "model.safetensors") for n, state in enumerate(states()))
     summary = fp.checkpoints.merge(paths, tmp_path / "first", "dare", base=base, density=0.5)

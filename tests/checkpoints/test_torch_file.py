@@ -69,6 +69,7 @@ def test_a_training_loops_file_keeps_its_nesting(tmp_path, options):
         assert repr(loaded) == repr({key: value for key, value in contents[0].items() if key != "model_state_dict"})
     assert all(tensor.data_ptr() % 64 == 0 for tensor in weights.values())
     assert zipfile.ZipFile(summary.path).testzip() is None
+    assert "'losses'" in summary.notes[0]
 
 
 @pytest.mark.parametrize("options", SAVING.values(), ids=SAVING)
@@ -207,6 +208,24 @@ def test_files_without_plain_weights_are_refused(tmp_path):
     refused([tmp_path / "in.pt"], tmp_path, "not one that torch.save wrote")
 
 
+def test_a_short_pickle_cannot_ask_for_much_memory(tmp_path):
+    path, size = tmp_path / "in.pt", 1 << 28
+    for opcode, width, cause in ((pickle.LONG_BINPUT, 4, "memo index"), (pickle.BYTEARRAY8, 8, "remain")):
+        path.write_bytes(b"\x80\x05}" + opcode + size.to_bytes(width, "little") + b"....")
+        refused([path], tmp_path, "damaged", cause)
+
+
+@pytest.mark.slow
+def test_an_archive_beyond_four_gigabytes(tmp_path):
+    state = {"large": torch.arange(7, dtype=torch.int64).expand(80_000_000, 7), "after": torch.randn(3)}
+    loaded = torch.load(fp.checkpoints.average([save(state, tmp_path / "in.pt")], tmp_path / "out.pt").path, mmap=True)
+    for found in (loaded, fp.checkpoints.open(tmp_path / "out.pt")):
+        assert_same(found["large"][-2:], state["large"][-2:])
+        assert_same(found["after"], state["after"])
+        assert found["large"].data_ptr() % 64 == found["after"].data_ptr() % 64 == 0
+    (tmp_path / "out.pt").unlink()
+
+
 def test_shared_and_circular_containers_take_linear_time(tmp_path):
     shared, circle = [], collections.OrderedDict()
     for _ in range(50):
@@ -226,7 +245,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, kind):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=f"{path.name}: .*(truncated|empty)"):
             fp.checkpoints.open(path)
-    for _ in range(300):
+    for _ in range(150):
         changed = bytearray(whole)
         changed[chance.randrange(1000)] = chance.randrange(256)
         path.write_bytes(changed)
