@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -33,6 +33,8 @@ def announce(written: list[Tensor]) -> None:
 
 class Link:
     """What an Alias, and every view of it, stands for."""
+
+    buffers: Sequence[Tensor] = ()  # the allocations that its memory is a slice of
 
     def verify(self) -> None:
         """Raises if the memory is no longer the model's."""
@@ -99,6 +101,12 @@ class Alias(Tensor):
 
     def __format__(self, spec: str) -> Any:
         return format(self.plain(), spec)
+
+    def record_stream(self, stream: Any) -> None:
+        """Torch passes over a slice of an allocation, so the allocation itself is recorded too."""
+        for tensor in (plain := self.plain(), *self.link.buffers):
+            if tensor.device == plain.device:
+                tensor.record_stream(stream)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("That would cut this tensor off from the model. Do it to the model, or to a clone().")

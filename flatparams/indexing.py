@@ -275,6 +275,9 @@ class Index:
             operand.create(reach.entries)
             reach = self._reach(operand.check())
         blocks = self._locate(operand, reach)
+        if values.is_cpu and reach.device.type == "cuda":
+            # From memory that is not pinned, this copy is safe and does not wait for the GPU.
+            values = values.clone().to(reach.device, non_blocking=True)
         # Every part is a copy, made before the first write: `values` may be a view of what is written.
         parts = [values.clone() if block.order is None else _pick(values, block.order) for block in blocks]
         announce(_written(operand, reach.entries))

@@ -263,7 +263,7 @@ class Window(Link):
 
     def __init__(self, packing: Packing, operand: Listed, memory: Owned) -> None:
         self.packing, self.operand = packing, operand
-        self.pointers, self.views = memory.table.pointers, memory.watchers
+        self.pointers, self.views, self.buffers = memory.table.pointers, memory.watchers, memory.buffers
         self._verified_at = -1
 
     def verify(self) -> None:

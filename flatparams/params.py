@@ -105,6 +105,10 @@ class FlatParams(Vector):
         packing = self._packing
         return packing.home if self._weights is packing.operand and packing.is_whole() else None
 
+    def _allocations(self) -> list[Tensor | None]:
+        home = self._packing.home
+        return [*super()._allocations(), *(home.buffers if home else ())]
+
     def _subset(self, indices: tuple[int, ...]) -> FlatParams:
         whole, names = self._whole, [self._weights.layout.names[index] for index in indices]
         part = None if whole is None else whole.subset(with_buffers(whole.check(), names))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -193,6 +193,17 @@ class Vector(Algebra):
         assert isinstance(self._weights, Owned)
         return object.__new__(type(self))._adopt(self._weights.subset(indices))
 
+    def record_stream(self, stream: Any) -> None:
+        """Keeps its GPU memory from being reused until the work now queued on `stream` is done."""
+        for tensor in self._allocations():
+            if tensor is not None and tensor.is_cuda:
+                tensor.record_stream(stream)
+
+    def _allocations(self) -> Sequence[Tensor | None]:
+        operand = self._whole or self._weights
+        operand.check()
+        return operand.buffers if isinstance(operand, Owned) else operand.tensors()
+
     # Copies
 
     def to_vector(self) -> Tensor:
@@ -344,5 +355,4 @@ def copied(operand: Operand, dtype: torch.dtype | None = None, device: Any = Non
     return memory
 
 
-_copied = copied
 torch.serialization.add_safe_globals([Vector, Snapshot])

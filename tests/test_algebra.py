@@ -203,8 +203,8 @@ def test_reductions(dtype, device):
     first, second = zoo(0, dtype, device), zoo(1, dtype, device)
     flat, x, y = fp.flatten(first), joined(trainable(first)).double(), joined(trainable(second)).double()
     assert flat.sum().dtype == torch.promote_types(dtype, torch.float32)
-    assert_near(flat.sum(), x.sum(), x.abs().sum())
-    assert_near(flat.dot(second), x @ y, x.abs() @ y.abs())
+    assert_near(flat.sum(), x.sum(), float(x.abs().sum()))
+    assert_near(flat.dot(second), x @ y, float(x.abs() @ y.abs()))
     for p in (2, 1, 0, 3, math.inf, -math.inf):
         assert_near(flat.norm(p), x.norm(p))
     assert_near(flat.norms(), torch.stack([t.double().norm() for t in trainable(first).values()]))

@@ -77,15 +77,6 @@ def test_threads_share_one_flatparams_and_one_index():
     assert flat.tensor.eq(49).all()
 
 
-def _in_child(flat):
-    @fp.rule
-    def triple(p):
-        p *= 3
-
-    triple(flat.add_(1))
-    assert fp.average([flat, fp.flatten(bag((1 << 20,))).zero_()]).sum() == 3 << 20
-
-
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_forked_child_computes_after_its_parent_has_used_threads(shared):
@@ -94,10 +85,16 @@ def test_a_forked_child_computes_after_its_parent_has_used_threads(shared):
     if shared:
         model.share_memory()
 
+    @fp.rule
+    def triple(p):
+        p *= 3
+
     def child():
+        flat.mul_(1)
         # Torch's own operations would hang in OpenMP without this, as they do in any forked child.
         torch.set_num_threads(1)
-        _in_child(flat)
+        triple(flat.add_(1))
+        assert fp.average([flat, fp.flatten(bag((1 << 20,))).zero_()]).sum() == 3 << 20
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
@@ -191,6 +188,8 @@ def growth(work, rounds):
         for _ in range(count):
             work()
         gc.collect()
+        # Python's cache of attribute lookups keeps up to 4,096 names alive.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         sizes.append((sys.getallocatedblocks(), pages * os.sysconf("SC_PAGE_SIZE")))
     return [after - before for before, after in zip(*sizes)]
@@ -213,7 +212,7 @@ def test_steps_leak_nothing(steps):
             flat[where] += flat.grad[where]
 
     objects, resident = growth(step, steps)
-    assert objects < 500 and resident < 1 << 20
+    assert objects < 100 and resident < 1 << 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -227,7 +226,7 @@ def test_flattening_and_deleting_leaks_nothing(rounds):
 
     objects, resident = growth(one_round, rounds)
     # A round that leaked its buffer would add 64 KB.
-    assert objects < 500 and resident < 2 << 20
+    assert objects < 100 and resident < 2 << 20
 
 
 @pytest.mark.slow

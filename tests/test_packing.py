@@ -178,6 +178,7 @@ def test_a_buffer_that_the_model_has_left_is_freed(leave):
     assert buffer() is None
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA reserves more address space than the limit set here")
 def test_a_failed_allocation_names_a_parameter_and_changes_nothing():
     # An expanded tensor costs nothing where it lies, but its copy is dense.
     model = nn.ParameterDict({"small": torch.ones(2), "huge": torch.ones(1, dtype=torch.float64).expand(2**34)})
@@ -293,6 +294,13 @@ def test_transformers_saves_and_resizes_tied_embeddings(tmp_path):
     assert model.lm_head.weight.tolist() == [[2] * 4] * 13
 
 
+def test_record_stream_passes_over_what_is_not_on_a_gpu():
+    flat = fp.flatten(convnet()).fill_(1)
+    for vector in (flat, flat.grad, flat.snapshot(), flat.select("0.*")):
+        vector.record_stream(None)
+    assert flat.sum() == flat.numel()
+
+
 # On a GPU
 
 
@@ -343,7 +351,8 @@ def test_an_offloaded_snapshot_is_pinned_and_complete_when_it_is_returned():
 
 
 @pytest.mark.cuda
-def test_memory_in_use_on_a_side_stream_is_not_reused_after_record_stream():
+@pytest.mark.parametrize("take", [lambda flat: flat, lambda flat: flat.tensor])
+def test_memory_in_use_on_a_side_stream_is_not_reused_after_record_stream(take):
     model, side = bag((1 << 22,), (1 << 22,), device="cuda"), torch.cuda.Stream()
     flat = fp.flatten(model).fill_(1)
     side.wait_stream(torch.cuda.current_stream())
@@ -351,7 +360,7 @@ def test_memory_in_use_on_a_side_stream_is_not_reused_after_record_stream():
         torch.ones(1 << 23, device="cuda").sum()
         torch.cuda._sleep(1_000_000_000)
         total = flat.tensor.sum()
-    flat.tensor.record_stream(side)
+    take(flat).record_stream(side)
     del model, flat
     gc.collect()
     torch.zeros(1 << 23, device="cuda")
