@@ -23,6 +23,11 @@ PRELOADED = [
 PATIENCE = 300  # in seconds; a rank that waits longer has hung
 
 
+def starter(method):
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    return multiprocessing.get_context(method)
+
+
 def _serve(rank, size, folder, pipe, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -45,8 +50,7 @@ class Ranks:
         self.size, self.backend, self.processes = size, backend, []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context = starter("forkserver")
         self.folder, self.pipes = tempfile.TemporaryDirectory(), []
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -1,14 +1,13 @@
 """PyTorch's own training features: a run that is stopped and resumed ends where stock PyTorch's does."""
 
-import functools
 import io
 import math
-import multiprocessing
 
 import pytest
 import torch
+from ranks import starter
 from stock import PlainEMA, assert_all_near
-from support import assert_same, mlp
+from support import assert_same, give_gradients, mlp
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
@@ -118,34 +117,41 @@ def test_dataloader_workers_that_use_the_library(start):
     check(train)
 
 
-def _hogwild_worker(model, optimizer, batches):
-    optimizer = optimizer(model.parameters())
-    for batch in batches:
-        optimizer.zero_grad()
-        model(batch).sin().mean().backward()
+def _backward(model, step):
+    model.zero_grad()
+    model(BATCHES[step]).sin().mean().backward()
+
+
+def _made_up(model, step):
+    """Torch refuses backward() in a fork of a process whose autograd has started threads."""
+    give_gradients(model, seed=step)
+
+
+def _optimizer_worker(model, optimizer, gradients, steps):
+    optimizer = optimizer(model.parameters(), lr=0.1)
+    for step in steps:
+        gradients(model, step)
         optimizer.step()
 
 
-def _manual_worker(flat, model, batches):
-    for batch in batches:
-        model.zero_grad()
-        model(batch).sin().mean().backward()
+def _manual_worker(model, flat, gradients, steps):
+    for step in steps:
+        gradients(model, step)
         flat.add_(flat.grad, alpha=-0.1)
 
 
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("start", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("flattened", ["before", "after"])
 def test_hogwild_workers_write_to_the_shared_model(flattened, start):
     """They take turns, so that the result is defined."""
-    model, stock = Run(False).model, Run(False).model
+    model, stock, gradients = Run(False).model, Run(False).model, _made_up if start == "fork" else _backward
     if flattened == "before":
         fp.flatten(model)
     flat = fp.flatten(model.share_memory())
-    sgd = functools.partial(fp.optim.SGD, lr=0.1)
-    for work, *arguments in ((_hogwild_worker, model, sgd, BATCHES[:3]), (_manual_worker, flat, model, BATCHES[3:])):
-        process = multiprocessing.get_context(start).Process(target=work, args=arguments)
+    for work, tool, steps in ((_optimizer_worker, fp.optim.SGD, range(3)), (_manual_worker, flat, range(3, 6))):
+        process = starter(start).Process(target=work, args=(model, tool, gradients, steps))
         process.start()
         process.join()
         assert process.exitcode == 0
-    _hogwild_worker(stock, functools.partial(torch.optim.SGD, lr=0.1), BATCHES)
+    _optimizer_worker(stock, torch.optim.SGD, gradients, range(6))
     assert_all_near(flat, stock, steps=6)
