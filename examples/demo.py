@@ -61,7 +61,7 @@ print(f"timm/{NAME}, {origin}\n{flat}, {torch.get_num_threads()} threads\n")
 for each in (model, twin):
     loss(each).backward()
 start, before = flat.snapshot(), loss(model).item()
-flat.add_(flat.grad, alpha=-1e-5)
+flat.add_(flat.grad, alpha=-0.1 / flat.grad.norm() ** 2)
 after = loss(model).item()
 flat.restore(start)
 assert after < before == loss(model).item() and all(map(torch.equal, tensors(model), tensors(twin)))
