@@ -70,8 +70,8 @@ class Binding {
   std::map<std::pair<int, int64_t>, nb::object> kernels_;
   int totals_;
   bool may_alias_, all_native_ = true;
-  // Threads may share a Binding, so each takes the spare Call or makes its own.
-  nb::object spare_;
+  // Calls that are not in use, the oldest first. Threads may share a Binding, and so may models that take turns.
+  std::vector<nb::object> spares_;
 };
 
 class Call {
@@ -90,6 +90,9 @@ class Call {
   nb::list rows() const;
   nb::tuple kernels() const;  // the ids of those that run, in order
   const std::vector<int32_t>& row_of() const { return row_of_; }
+
+  // Whether its frame still holds the pointers of this table, as the first operand's.
+  bool led_by(const Table& table) const { return stamps_[0] == table.stamp; }
 
   size_t passes = 0, slots = 0;
   bool returns = false;

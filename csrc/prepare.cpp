@@ -3,12 +3,14 @@
 #include <cstring>
 
 #include "call.h"
+#include "shortcut.h"
 
 namespace flatparams {
 namespace {
 
 // Reductions add up blocks of this size in order, so their results do not depend on the thread count.
 constexpr int64_t kBlock = 16384;
+constexpr size_t kSpareCalls = 4;
 
 }  // namespace
 
@@ -58,15 +60,24 @@ Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::v
 
 nb::object Binding::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
                             nb::handle steps, nb::handle context) {
-  nb::object call = std::move(spare_);
-  if (!call.is_valid()) call = nb::cast(Call(*this));
+  if (operands.size() != operands_) throw nb::value_error("wrong number of operands");
+  nb::object lead = nb::getattr(operands[0], host.table), call;
+  auto fits = [&](nb::handle spare) { return nb::inst_ptr<Call>(spare)->led_by(nb::cast<Table&>(lead)); };
+  auto spare = std::find_if(spares_.begin(), spares_.end(), fits);
+  if (spare == spares_.end() && spares_.size() >= kSpareCalls) spare = spares_.begin();
+  if (spare == spares_.end()) {
+    call = nb::cast(Call(*this));
+  } else {
+    call = std::move(*spare);
+    spares_.erase(spare);
+  }
   nb::inst_ptr<Call>(call)->prepare(classes, resolve, operands, numbers, steps, context);
   return call;
 }
 
 void Binding::recycle(nb::object call) {
   nb::cast<Call&>(call).release();
-  spare_ = std::move(call);
+  if (spares_.size() < kSpareCalls) spares_.push_back(std::move(call));
 }
 
 Call::Call(Binding& binding)
@@ -190,7 +201,6 @@ Call::Row Call::evaluate(int cls, uint64_t absent, int64_t step, nb::tuple class
 void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers, nb::handle steps,
                    nb::handle context) {
   const Binding& b = binding_;
-  if (operands.size() != b.operands_) throw nb::value_error("wrong number of operands");
   uint64_t call = next_stamp();
   auto refreshed = [&](nb::handle operand, size_t op, const Forms* expected) {
     Table* table = nb::cast<Table*>(held_.emplace_back(nb::getattr(operand, host.table)));
@@ -252,21 +262,19 @@ void Call::redirect(size_t operand, size_t segment, uintptr_t pointer) {
 void Call::finish() {
   const Binding& b = binding_;
   for (auto [count, step] : counts_) *count = step;
-  nb::list written;
+  Versions versions;
   for (int op : b.written_) {
     const Table& table = *tables_[op];
-    if (PyList_GET_SIZE(table.watchers.ptr())) written.extend(table.watchers);
+    for (nb::handle watcher : nb::borrow<nb::list>(table.watchers)) versions.bump(watcher.ptr());
     for (size_t s = 0; table.versioned && s < b.size_; ++s) {
       if (!(rows_[row_of_[s]].kernel->writes >> op & 1)) continue;
       int32_t entry = b.entries_[op][s];
       PyObject* tensor =
           table.gradients ? held_[gradients_at_[op] + entry].ptr() : PyTuple_GET_ITEM(table.tensors.ptr(), entry);
-      if (PyList_Append(written.ptr(), tensor)) throw nb::python_error();
+      versions.bump(tensor);
     }
   }
-  if (written.size() == 0) return;
-  checked(PyObject_CallOneArg(host.increment_version.ptr(), written.ptr()));
-  checked(PyObject_CallNoArgs(host.clear_autocast_cache.ptr()));
+  versions.finish();
 }
 
 void Call::release() {

@@ -41,9 +41,24 @@ bool Shortcut::find_fields(nb::module_ torch) {
   // The dtype and the device lead the flags, where no padding can make them differ by chance.
   auto word = [&](nb::object tensor, int field) { return body_of(tensor.ptr())[sizes_ + field]; };
   auto type = [&](nb::object tensor) { return word(tensor, kFlags) & 0xFFFFFFFF; };
-  return deleter_ < bytes_ && type(memory) == type(probe) && word(memory, kKeys) == word(probe, kKeys) &&
+  return deleter_ < bytes_ && find_version(fresh("cpu")) && type(memory) == type(probe) && word(memory, kKeys) == word(probe, kKeys) &&
          type(memory.attr("view")(torch.attr("float32"))) != type(memory) && type(fresh("meta")) != type(memory) &&
          word(memory.attr("_neg_view")(), kKeys) != word(memory, kKeys);
+}
+
+// The version counter is what a tensor shares with its detach(), and not with its `.data`.
+bool Shortcut::find_version(nb::handle probe) {
+  constexpr uint32_t kWrites = 37;
+  nb::object detached = probe.attr("detach")(), data = probe.attr("data");
+  const Word *own = body_of(probe.ptr()), *same = body_of(detached.ptr()), *other = body_of(data.ptr());
+  for (counter_ = storage_ + 1; counter_ < sizes_; ++counter_)
+    if (own[counter_] && other[counter_] && own[counter_] == same[counter_] && own[counter_] != other[counter_]) break;
+  if (counter_ == sizes_) return false;
+  const uint32_t* fields = reinterpret_cast<const uint32_t*>(own[counter_]);
+  for (int64_t count = number(probe.attr("_version")); count < kWrites; ++count) host.increment_version(nb::make_tuple(probe));
+  for (version_ = 0; version_ < 6 && fields[version_] != kWrites;) ++version_;
+  host.increment_version(nb::make_tuple(probe));
+  return version_ < 6 && fields[version_] == kWrites + 1;
 }
 
 void Shortcut::calibrate(nb::module_ torch) {

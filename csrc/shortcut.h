@@ -28,6 +28,13 @@ class Shortcut {
     return differs || !storage[data_] || offset + form.reach > storage[bytes_] ? 0 : storage[data_] + offset;
   }
 
+  // Counts a write to a tensor, unless that takes torch's own function.
+  bool bump(PyObject* tensor) const {
+    char* counter = usable_ && host.trusts(tensor) ? reinterpret_cast<char*>(body_of(tensor)[counter_]) : nullptr;
+    if (counter) __atomic_add_fetch(reinterpret_cast<uint32_t*>(counter) + version_, 1, __ATOMIC_RELAXED);
+    return counter;
+  }
+
   // Brings a tensor's objects into the cache. Each is found through the one before, so this goes in two stages.
   void prefetch_body(PyObject* tensor) const {
     if (!usable_ || !host.trusts(tensor)) return;
@@ -69,13 +76,34 @@ class Shortcut {
   }
   bool find(const Kind& kind, const Form& form) const;
   bool find_fields(nb::module_ torch);
+  bool find_version(nb::handle probe);
 
   bool usable_ = false;
-  int body_ = 0, storage_ = 0, sizes_ = 0, data_ = 0, deleter_ = 0, bytes_ = 0;  // in words
+  int body_ = 0, storage_ = 0, sizes_ = 0, data_ = 0, deleter_ = 0, bytes_ = 0, counter_ = 0;  // in words
+  int version_ = 0;                                                                       // in half words
   std::array<Kind, 256> kinds_{};
   size_t vouched_ = 0;
 };
 
 inline Shortcut shortcut;
+
+// Tells autograd and autocast about writes.
+class Versions {
+ public:
+  void bump(PyObject* tensor) {
+    any_ = true;
+    if (shortcut.bump(tensor)) return;
+    if (!rest_.is_valid()) rest_ = nb::list();
+    if (PyList_Append(rest_.ptr(), tensor)) throw nb::python_error();
+  }
+  void finish() {
+    if (rest_.is_valid()) host.increment_version(rest_);
+    if (any_) host.clear_autocast_cache();
+  }
+
+ private:
+  nb::object rest_;
+  bool any_ = false;
+};
 
 }  // namespace flatparams

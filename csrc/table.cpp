@@ -123,15 +123,14 @@ bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {
 }
 
 void Table::touch() {
-  nb::list written;
+  Versions versions;
   if (tensors)
     for (nb::handle tensor : tensors) {
       nb::object target = gradients ? nb::getattr(tensor, host.grad) : nb::borrow(tensor);
-      if (!target.is_none()) written.append(target);
+      if (!target.is_none()) versions.bump(target.ptr());
     }
-  written.extend(watchers);
-  host.increment_version(written);
-  host.clear_autocast_cache();
+  for (nb::handle watcher : watchers) versions.bump(watcher.ptr());
+  versions.finish();
 }
 
 }  // namespace flatparams

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class Launch:
         self.exchange = Exchange(lead, compiled, ready) if lead.distributed else None
         self.engines = {place.engine for place in places}
         self.gpus = list(dict.fromkeys(place.device for place in places if place.engine == "cuda"))
-        self.grids: dict[Place, cuda.Grid] = {}
+        self.grids: dict[tuple[Place, int], cuda.Grid] = {}
         self.waits = {place.device for place in places if place.host_memory}
         self.shape = cuda.Shape(len(table), frame.FIRST_POINTER + len(entries), len(ready))
         needed = {item.operand for item in staged} | {item.into[0] for item in staged if item.into}
@@ -115,17 +116,18 @@ class Launch:
                 known.clear()
             kernels = ((identity, *self.compiled[identity][:2]) for identity in key[-1])
             works = [
-                cuda.Work(identity, passes, self._grid(place))
+                cuda.Work(identity, passes, functools.partial(self._grid, place))
                 for identity, passes, place in kernels
                 if place.engine == "cuda" and place.device == device
             ]
             queue = known[key] = cuda.Queue(device, call, works, self.shape)
         return queue
 
-    def _grid(self, place: Place) -> cuda.Grid:
-        if place not in self.grids:
-            self.grids[place] = cuda.Grid(place.segments, [self.table[s][0] for s in place.segments], place.device)
-        return self.grids[place]
+    def _grid(self, place: Place, chunk: int) -> cuda.Grid:
+        if (place, chunk) not in self.grids:
+            counts = [self.table[segment][0] for segment in place.segments]
+            self.grids[place, chunk] = cuda.Grid(place.segments, counts, chunk, place.device)
+        return self.grids[place, chunk]
 
     def _eager_segments(
         self,

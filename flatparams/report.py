@@ -18,7 +18,7 @@ def _listed(slots: Iterable[Slot]) -> str:
 def _code(plan: Plan, work: Pass, engine: str) -> Iterable[str]:
     if engine == "cpu":
         return [cpu.source(work, cpu.current_target(), cpu.Stack.of(work, plan.members))]
-    return cuda.sources(work, len(plan.traits.ready)) if engine == "cuda" else ()
+    return [source.text for source in cuda.sources(work, len(plan.traits.ready))] if engine == "cuda" else ()
 
 
 def report(plan: Plan) -> str:

@@ -1,13 +1,12 @@
 """Renders a Pass as Triton source.
 
-One program handles one task: `CHUNK` elements of a segment. A whole, aligned chunk takes unmasked 16-byte accesses.
+One program handles one task: a chunk of a segment. A whole, aligned chunk takes unmasked 16-byte accesses.
 Any other takes a masked loop, since a mask makes Triton access one element at a time.
 """
 
 from __future__ import annotations
 
 import math
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +16,6 @@ from .emitter import Emitter
 from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
 from .schedule import Pass
 
-CHUNK = int(os.environ.get("CHUNK", 2048))
-WARPS = int(os.environ.get("WARPS", 8))
 _MASKED_TILE = 1024
 _SORTED_AT_ONCE = 4096
 _COMBINED_AT_ONCE = 2048
@@ -54,6 +51,20 @@ _IDENTITY = {"sum": 0.0, "max": -math.inf}
 # Every argument is a 64-bit integer, and these ones are addresses.
 _ARRAYS = {"frame": "int64", "tasks": "int64", "partials": "float64", "reduced": "float64"}
 ARGUMENTS = (*_ARRAYS, "identity", "words", "slots", "segments", "task_count")
+
+
+def _tiling(work: Pass) -> tuple[int, int]:
+    """Elements and warps for each program, chosen on an H200 from 1,024 to 8,192 elements and 4 to 16 warps."""
+    if not work.elementwise:
+        return 1 << 40, 1
+    if not work.stores and work.bytes_per_element <= 4 and not work.has("quad", "fold", "ranked"):
+        # A norm read 3.5 TB/s so, and 2.6 with the chunk below.
+        return 8192, 8
+    # With 8 warps a float32 mean ran at 4.2 TB/s and not 3.7, but a 16-bit one at 2.8 and not 3.4.
+    stack = [value for value in work.nodes if value.op == "read" and value.args]
+    wide_stack = bool(stack) and (stack[0].attr.dtype.itemsize > 2 or not work.has("fold"))
+    # More than four operands, at 16 elements for each thread, spill.
+    return 2048, 8 if wide_stack or len(work.reads) > 4 else 4
 
 
 def _collapse(kind: str, lanes: str) -> str:
@@ -110,6 +121,10 @@ class _Source(Emitter):
 
 
 class PassSource(_Source):
+    def __init__(self, work: Pass) -> None:
+        super().__init__(work)
+        self.chunk, self.warps = _tiling(work)
+
     def render(self) -> str:
         self._say("task = tl.program_id(0).to(tl.int64)")
         self._find_segment()
@@ -141,15 +156,15 @@ class PassSource(_Source):
         if sorted_members:
             self._masked_loop(max(1, _SORTED_AT_ONCE >> (max(sorted_members) - 1).bit_length()))
             return
-        with self._block(f"if (tl.load(record + {frame.FIELDS['aligned']}) != 0) & (start + {CHUNK} <= count):"):
-            self._tile("start", CHUNK, masked=False)
+        with self._block(f"if (tl.load(record + {frame.FIELDS['aligned']}) != 0) & (start + {self.chunk} <= count):"):
+            self._tile("start", self.chunk, masked=False)
         with self._block("else:"):
             self._masked_loop(_MASKED_TILE)
 
     def _masked_loop(self, width: int) -> None:
         # Noise needs tiles that start on a multiple of four in the whole parameter.
         self._say("position = start - (origin & 3)" if self.work.has("quad") else "position = start")
-        self._say(f"end = tl.minimum(start + {CHUNK}, count)")
+        self._say(f"end = tl.minimum(start + {self.chunk}, count)")
         with self._block("while position < end:"):
             self._tile("position", width, masked=True)
             self._say(f"position += {width}")

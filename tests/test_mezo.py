@@ -60,7 +60,7 @@ def test_small_perturbations_of_bfloat16_weights_are_not_lost(device):
     weight, seen = torch.ones(100_000, dtype=torch.bfloat16, device=device, requires_grad=True), []
     MeZO([weight], lr=0, eps=1e-4, seed=1).step(lambda: seen.append(weight.float()) or 0.0)
     z = fp.Vector({"0": weight.float()}).zero_().perturb_(1.0, seed=1).to_vector()
-    assert ((seen[0] - seen[1]) * z).mean() / 2e-4 == pytest.approx(1, abs=0.1)
+    assert ((seen[0] - seen[1]) * z).mean().item() / 2e-4 == pytest.approx(1, abs=0.1)
 
 
 def test_both_evaluations_see_the_same_dropout_and_each_step_sees_new(device):

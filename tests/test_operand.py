@@ -42,6 +42,49 @@ def test_one_dimensional_operands_of_different_kinds_take_turns():
         vector.load_vector(values[:2])
 
 
+def test_this_torch_lets_the_runtime_read_tensors_directly():
+    """If not, all still works, more slowly: csrc/shortcut.cpp must learn where the fields have moved to."""
+    assert fp._runtime.HAS_SHORTCUT
+
+
+CHANGES = {
+    "moved": lambda p: p.set_(p.clone()),
+    "shifted": lambda p: p.set_(p.untyped_storage(), 1, p.shape, p.stride()),
+    "transposed": lambda p: p.t_(),
+    "retyped": lambda p: setattr(p, "data", p.view(torch.int32)),
+    "negated": lambda p: torch._C._set_neg(p, True),
+    "swapped": lambda p: torch.utils.swap_tensors(p, torch.ones(3, 3)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_changes_in_place_between_calls_is_read_as_it_is_now(change):
+    tensor, out = torch.arange(10.0).as_strided((3, 3), (3, 1)).detach(), fp.Vector(bag((3, 3)))
+    for _ in range(3):
+        out.copy_({"0": tensor})
+    CHANGES[change](tensor)
+    assert_same(out.copy_({"0": tensor})["0"], tensor.resolve_neg().float())
+
+
+def test_a_write_leaves_a_lazy_clone_alone_and_counts_one_version():
+    model = bag((5,))
+    for _ in range(3):
+        fp.average([model], weights=[2], normalize=False, out=model)
+    clone, expected, version = torch._lazy_clone(model[0].detach()), model[0].detach().clone(), model[0]._version
+    fp.average([model], weights=[2], normalize=False, out=model)
+    assert_same(clone, expected)
+    assert_same(model[0].detach(), 2 * expected)
+    assert model[0]._version == version + 1
+
+
+def test_a_storage_that_shrank_is_refused():
+    tensor, out = torch.ones(1000), fp.Vector(bag((1000,)))
+    out.copy_({"0": tensor}).copy_({"0": tensor})
+    tensor.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="freed"):
+        out.copy_({"0": tensor})
+
+
 def test_a_view_that_was_put_in_a_graph_is_not_handed_out_again():
     vector = fp.Vector(bag((2,))).zero_()
     for _ in range(3):

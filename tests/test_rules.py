@@ -6,6 +6,7 @@ import gc
 import math
 import pickle
 import re
+import sys
 import weakref
 
 import numpy as np
@@ -212,7 +213,7 @@ def test_a_returned_vector_is_a_copy():
         ("return fp.total(p.max())", 2),
         ("return fp.total((p.sum() * 0.3).long())", 1),
         ("return fp.total(p > 0)", 8),
-        ("return fp.total(p if p.ndim > 1 else 2 * p) / 2", 5),
+        ("x = p if p.ndim > 1 else 2 * p;; return fp.total(x) / 2", 5),
         ("t = fp.total(p);; if p.ndim > 1:;;     m += 1;; return t * k", 4),
         ("return sum(fp.total(x) for x in (p, 2 * p))", 24),
         ("return fp.total(p) / p.numel()", [8 / 6, 4]),
@@ -224,6 +225,16 @@ def test_a_returned_vector_is_a_copy():
 def test_a_value_made_from_totals_is_one_number_only_if_all_parameters_agree(source, expected):
     p, g, m = (vector.fill_(1) for vector in vectors(shapes=[(2, 3), (2,)]))
     assert_near(fp.rule(written(source))(p, g, m, k=0.5), torch.tensor(expected))
+
+
+def test_a_total_that_the_compiler_copies_into_two_branches_is_still_one():
+    p, g, m = (vector.fill_(1) for vector in vectors(shapes=[(2, 3), (2,)]))
+    body = fp.rule(written("return fp.total(p if p.ndim > 1 else 2 * p) / 2"))
+    if sys.version_info < (3, 11):
+        with pytest.raises(fp.RuleError, match="earlier line"):
+            body(p, g, m, k=0.5)
+    else:
+        assert body(p, g, m, k=0.5).item() == 5
 
 
 def test_a_total_times_a_glob_is_per_parameter():

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from .. import stored
-from .checkpoint import Entry, File, check_depth
+from .checkpoint import MAX_DEPTH, Entry, File, check_depth
 
 STORAGES = {
     "DoubleStorage": torch.float64,
@@ -79,6 +79,32 @@ class _Call:
         """What a foreign list holds is not kept."""
 
 
+def _screen(stream: IO[bytes]) -> None:
+    """The unpickler allocates for any length or memo index that it meets, and hashes nested tuples recursively."""
+    depths: list[int] = []  # of the tuples in each item on the unpickler's stack
+    marks, memo = list[int](), dict[Any, int]()
+    for opcode, argument, position in pickletools.genops(stream):
+        name, taken = opcode.name, opcode.stack_before
+        if name == "MARK":
+            marks.append(len(depths))
+        elif name == "MEMOIZE" or name.endswith("PUT"):
+            if int(argument or 0) > (position or 0):
+                raise pickle.UnpicklingError("a memo index is out of range")
+            memo[len(memo) if argument is None else argument] = depths[-1]
+        elif name == "DUP" or name.endswith("GET"):
+            depths.append(depths[-1] if argument is None else memo[argument])
+        elif name == "POP" and marks and marks[-1] == len(depths):
+            marks.pop()
+        else:
+            marked = pickletools.markobject in taken
+            start = marks.pop() - taken.index(pickletools.markobject) if marked else len(depths) - len(taken)
+            # An operation that changes an item leaves that item on the stack.
+            depth = max(depths[start:], default=0) + 1 if "TUPLE" in name else sum(depths[start : start + 1])
+            if depth > MAX_DEPTH:
+                raise pickle.UnpicklingError(f"its tuples are nested more than {MAX_DEPTH} deep, which is the limit")
+            depths[start:] = [depth] * len(opcode.stack_after)
+
+
 class Recorder(pickle.Unpickler):
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, encoding="latin1")  # numpy's values in files from Python 2
@@ -86,11 +112,8 @@ class Recorder(pickle.Unpickler):
         self.storages: dict[str, Storage] = {}
 
     def load(self) -> Any:
-        """The unpickler allocates for any length or memo index that it meets, so those are checked first."""
         start = self.stream.tell()
-        for opcode, argument, position in pickletools.genops(self.stream):
-            if opcode.name.endswith("PUT") and int(argument or 0) > (position or 0):
-                raise pickle.UnpicklingError("a memo index is out of range")
+        _screen(self.stream)
         self.stream.seek(start)
         return super().load()
 

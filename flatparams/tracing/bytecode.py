@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -59,6 +60,16 @@ def _following(code: CodeType, offset: int) -> dis.Instruction | None:
 def following(frame: FrameType) -> dis.Instruction | None:
     """The instruction that receives the result of the call that `frame` is making."""
     return _following(frame.f_code, frame.f_lasti)
+
+
+def position(frame: FrameType) -> tuple[int | None, ...]:
+    """Where the call that `frame` is making stands in the source. A compiler may have copied it into several branches.
+
+    Python 3.10 knows no columns, so there it is the line and the offset of the call's own copy.
+    """
+    if sys.version_info >= (3, 11):
+        return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return frame.f_lineno, frame.f_lasti
 
 
 def line_of_assignment(code: CodeType, name: str) -> int:

@@ -207,10 +207,17 @@ class Trace:
         """Branches add to the same total when they reach `fp.total` by the same calls."""
         calls, frame = [], sys._getframe(2)
         while frame.f_back and frame.f_code.co_name != "_trace_branch":
-            calls.append((frame.f_code, bytecode.following(frame)))
+            calls.append((frame.f_code, *bytecode.position(frame)))
             frame = frame.f_back
-        place = tuple((code, following and following.offset) for code, following in calls)
+        place = tuple(calls)
         key = (place, sum(known == place for known, _ in self._totals))
+        if sys.version_info < (3, 11) and key not in self._total_ids:
+            lines, others = [call[:2] for call in place], self._total_ids.keys() - self._totals.keys()
+            if any([call[:2] for call in other] == lines for other, _ in others):
+                raise Unfusable(
+                    "reaches fp.total by two ways through one line, which Python 3.10 cannot tell from two totals",
+                    "Choose its argument in an earlier line.",
+                )
         self._totals[key] = ir.node("total", F64, part, attr=self._total_ids.setdefault(key, len(self._total_ids)))
         return self._totals[key]
 

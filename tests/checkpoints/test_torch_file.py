@@ -215,6 +215,12 @@ def test_a_short_pickle_cannot_ask_for_much_memory(tmp_path):
         refused([path], tmp_path, "damaged", cause)
 
 
+@pytest.mark.parametrize("wrap", [pickle.TUPLE1, b"q\x000(h\x00t"], ids=["directly", "through the memo"])
+def test_a_key_of_endlessly_nested_tuples_is_refused(tmp_path, wrap):
+    (tmp_path / "in.pt").write_bytes(b"\x80\x02}N" + wrap * 1_000_000 + b"Ns.")
+    refused([tmp_path / "in.pt"], tmp_path, "nested more than 64")
+
+
 @pytest.mark.slow
 def test_an_archive_beyond_four_gigabytes(tmp_path):
     state = {"large": torch.arange(7, dtype=torch.int64).expand(80_000_000, 7), "after": torch.randn(3)}
