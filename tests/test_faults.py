@@ -1,5 +1,6 @@
 """Threads, forks, Ctrl-C and long runs."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -181,8 +182,16 @@ def test_deleting_a_model_and_its_flatparams_frees_them_without_the_collector():
         gc.enable()
 
 
+def heap_bytes():
+    """What malloc has handed out. Resident memory would also move with the kernel's huge pages."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc 2.33")
+    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("fields", ctypes.c_size_t * 10)]})
+    fields = mallinfo().fields
+    return fields[4] + fields[7]  # hblkhd, in mappings of their own, and uordblks
+
+
 def growth(work, rounds):
-    """The Python objects and resident bytes that `rounds` calls add, after a tenth as many."""
+    """The Python objects and heap bytes that `rounds` calls add, after a tenth as many."""
     sizes = []
     for count in (rounds // 10, rounds):
         for _ in range(count):
@@ -190,12 +199,10 @@ def growth(work, rounds):
         gc.collect()
         # Python's cache of attribute lookups keeps up to 4,096 names alive.
         (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        sizes.append((sys.getallocatedblocks(), pages * os.sysconf("SC_PAGE_SIZE")))
+        sizes.append((sys.getallocatedblocks(), heap_bytes()))
     return [after - before for before, after in zip(*sizes)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("steps", [5_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_steps_leak_nothing(steps):
     model, rates = mlp(), itertools.count(1000)
@@ -211,11 +218,10 @@ def test_steps_leak_nothing(steps):
             flat.sub_(rate * flat.grad).tensor.mul_(flat.norm())
             flat[where] += flat.grad[where]
 
-    objects, resident = growth(step, steps)
-    assert objects < 100 and resident < 1 << 20
+    objects, size = growth(step, steps)
+    assert objects < 100 and size < 64 << 10
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_flattening_and_deleting_leaks_nothing(rounds):
     def one_round():
@@ -224,9 +230,9 @@ def test_flattening_and_deleting_leaks_nothing(rounds):
         give_gradients(model)
         use(fp.flatten(model))
 
-    objects, resident = growth(one_round, rounds)
+    objects, size = growth(one_round, rounds)
     # A round that leaked its buffer would add 64 KB.
-    assert objects < 100 and resident < 2 << 20
+    assert objects < 100 and size < 256 << 10
 
 
 @pytest.mark.slow
