@@ -46,7 +46,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     hyperparameters: the rule's keywords. A {glob: value} dict makes a param group for each value.
     rounding: "stochastic" or "nearest", for 16-bit weights and state.
     state_dtype: by default the parameter's, or float32 if that is 16-bit.
-    max_grad_norm: clips across all groups as `clip_grad_norm_` does, and leaves `p.grad` alone.
+    max_grad_norm: clips across all groups that set it as `clip_grad_norm_` does, and leaves `p.grad` alone.
     ema: an EMA or a list of them, updated in the same kernel.
     seed: fixes the noise of a rule that draws some.
 
@@ -297,17 +297,14 @@ class RuleOptimizer(torch.optim.Optimizer):
         tensors, gradients = bound.parameters.tensors(), bound.gradients.tensors()
         active = [index for index, gradient in enumerate(gradients) if gradient is not None]
         self._allocate(bound, dict.fromkeys((*bound.keys, "step"), active))
-        norm = None
+        groups = [bound.groups[number] for number in bound.grouping.indices]
+        clipped = tuple(index for index in active if groups[index].get("max_grad_norm") is not None)
+        if clipped:
+            norm = arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients.subset(clipped),), [{"p": 2}])
         try:
             for index in active:
-                group, state = bound.groups[bound.grouping.indices[index]], self.state[bound.parameters.objects[index]]
-                gradient = gradients[index]
+                group, state, gradient = groups[index], self.state[bound.parameters.objects[index]], gradients[index]
                 if group.get("max_grad_norm") is not None:
-                    norm = (
-                        arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients,), [{"p": 2}])
-                        if norm is None
-                        else norm
-                    )
                     gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
                 step = int(state["step"]) + 1
                 row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
