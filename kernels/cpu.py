@@ -15,6 +15,8 @@ from .schedule import Pass
 # Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
 FORCED = {"avx2": "x86-64-v3", "baseline": "x86-64"}
 
+_LONG = 200  # nodes
+
 _lock = threading.Lock()
 
 
@@ -71,7 +73,9 @@ def _registers(work: Pass, cpu: Target) -> int:
     if work.has("quad"):
         # A counter serves four elements, and Philox's rounds wait for each other unless two sets of them interleave.
         return 8 if cpu.lanes == 16 else 4
-    return 4 if work.has("fold") else 2
+    # On Zen 5, four make AdamW 9% faster beyond the cache than two, and a copy slower. They take longer to compile.
+    several = cpu.lanes == 16 and len(work.nodes) < _LONG and (len(work.reads) > 1 or work.reductions)
+    return 4 if work.has("fold") or several else 2
 
 
 def source(work: Pass, cpu: Target, stack: Stack) -> str:

@@ -20,10 +20,12 @@ from .sources import checked_weights, combining, destination, readable
 
 
 def weighted_mean(
-    out: Tensor, sources: Tensor, *, weights: Tensor, divisor: float, convex: bool, normalized: bool
+    out: Tensor, sources: Tensor, *, weights: Tensor | None, divisor: float, exact: bool, convex: bool, normalized: bool
 ) -> None:
     """out <- sum(weights * sources) / divisor, in float64."""
-    mean = (weights * sources.double()).sum(0) / divisor
+    total = (sources.double() if weights is None else weights * sources.double()).sum(0)
+    # Dividing takes as long as the sum of eight, and by a power of two, multiplying gives the same.
+    mean = total * (1 / divisor) if exact else total / divisor
     # With positive weights and bits to spare, identical values already give that value.
     if normalized and (not convex or out.dtype == torch.float64):
         mean = torch.where((sources != sources[0]).sum(0) == 0, sources[0], mean)
@@ -59,7 +61,8 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
 def mean_numbers(weights: tuple[float, ...], normalize: bool) -> list[Any]:
     divisor = _divisor(weights, normalize)
     column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
-    return [{"weights": column, "divisor": divisor, "convex": min(weights) > 0, "normalized": normalize}]
+    numbers = {"weights": None if set(weights) == {1} else column, "divisor": divisor, "normalized": normalize}
+    return [numbers | {"exact": math.frexp(divisor)[0] == 0.5 and divisor >= 1, "convex": min(weights) > 0}]
 
 
 @untraced
