@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import statistics
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +58,23 @@ def main() -> None:
     about = f"{hardware}, {options.dtype}, torch {torch.__version__}, Python {platform.python_version()}"
     print(f"{about}\n\n| Job | Model | Ours | Fastest peer | Its time | Ratio (quartiles) | Target | Bandwidth |")
     print("|---" * 8 + "|")
-    rows = []
+    rows, failed = [], False
     for job in chosen:
         for name in options.models or job.models:
             setting = Setting(name, options.device, getattr(torch, options.dtype), not options.unflattened)
-            rows.append(measure(job, setting, options.seconds))
+            try:
+                rows.append(measure(job, setting, options.seconds))
+            except Exception:  # a long run should not lose its other rows
+                print(f"| {job.name} | {name} | failed |", flush=True)
+                traceback.print_exc(-3)
+                failed = True
+                continue
             print(line(rows[-1]), flush=True)
             if options.json:
                 options.json.write_text(json.dumps({"about": about, "rows": rows}, indent=1) + "\n")
             gc.collect()
     print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}")
+    parser.exit(failed)
 
 
 if __name__ == "__main__":
