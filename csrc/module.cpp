@@ -56,12 +56,24 @@ void find_torch(nb::module_ module) {
   pthread_atfork(nullptr, nullptr, [] { host.forked = true; });
 }
 
-// A hint, which makes the first touch of a large buffer several times cheaper.
-void use_huge_pages([[maybe_unused]] uintptr_t begin, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
+// Gives the system advice on the huge pages that lie wholly within some memory.
+[[maybe_unused]] void advise(uintptr_t begin, size_t bytes, int advice) {
   constexpr uintptr_t kHuge = 2 << 20;
   uintptr_t first = (begin + kHuge - 1) & ~(kHuge - 1), last = (begin + bytes) & ~(kHuge - 1);
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
+}
+
+// This makes the first touch of a large buffer several times cheaper.
+void use_huge_pages([[maybe_unused]] uintptr_t begin, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  advise(begin, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+// The contents no longer matter: until a page is written again, the system may take it.
+void offer_pages([[maybe_unused]] uintptr_t begin, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_FREE
+  advise(begin, bytes, MADV_FREE);
 #endif
 }
 
@@ -78,6 +90,7 @@ NB_MODULE(_runtime, m) {
   m.attr("FIELDS") = nb::make_tuple("row", "count", "numel", "origin", "key", "segment", "aligned");
   m.def("trust", trust);
   m.def("use_huge_pages", use_huge_pages);
+  m.def("offer_pages", offer_pages);
   m.def("select_ranks", select_ranks, "parts"_a, "ranks"_a, "magnitude"_a, "wide"_a, "load"_a = nb::none());
   m.def("dtype_code", [](nb::handle tensor) {
     TensorView view;

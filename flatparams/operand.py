@@ -13,10 +13,10 @@ from torch import Tensor
 
 from . import _runtime, wrappers
 from .alias import normal_mode
+from .buffers import LARGE, Lender, new_buffer
 from .layout import DIRECT, OPAQUE, Layout, Placement, Segment, contiguous_strides, describe, mark_overlaps
 from .shards import distribute, local
 
-_HUGE_BUFFER = 4 << 20
 _grad = operator.attrgetter("grad")
 _slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
@@ -36,7 +36,7 @@ class Clock:
         return self.ticks
 
 
-class Operand:
+class Operand(Lender):
     layout: Layout
     table: _runtime.Table
     clock = Clock()
@@ -77,25 +77,31 @@ class Owned(Operand):
         self.table = _runtime.Table(layout.forms, self.placement.offsets, addresses, self.watchers)
 
     @classmethod
-    def allocate(cls, layout: Layout, zero: bool | None = False) -> Owned:
-        """Gaps between segments are zeroed, unless `zero` is None: then no page is touched."""
-        placement = layout.placement
+    def allocate(cls, layout: Layout, zero: bool | None = False, lender: Lender | None = None) -> Owned:
+        """Gaps between segments are zeroed, unless `zero` is None: then no page is touched.
+
+        With `lender`, large CPU buffers come from its pool, and go back to it.
+        """
+        placement, pool = layout.placement, None
         zero = zero is not None and (zero or sum(placement.sizes) != layout.numel)
         buffers = []
         for (device, dtype, pinned), size in zip(placement.kinds, placement.sizes):
             try:
-                with normal_mode():
-                    buffer = torch.empty(size, dtype=dtype, device=device, pin_memory=pinned)
+                if lender and size * dtype.itemsize >= LARGE and device.type == "cpu" and not pinned:
+                    buffer = (pool := lender.pool).lend(size, dtype)
+                else:
+                    buffer = new_buffer(size, dtype, device, pinned)
             except RuntimeError as error:
                 largest = max(layout.segments, key=lambda segment: segment.span).name
                 raise (type(error) if isinstance(error, torch.OutOfMemoryError) else MemoryError)(
                     f"Could not allocate {size * dtype.itemsize} bytes on {device} for {len(layout.segments)} tensors, "
                     f"of which {largest!r} is the largest. Nothing was changed."
                 ) from error
-            if buffer.nbytes >= _HUGE_BUFFER and device.type == "cpu" and not pinned:
-                _runtime.use_huge_pages(buffer.data_ptr(), buffer.nbytes)
             buffers.append(buffer.zero_() if zero else buffer)
-        return cls(layout, buffers)
+        memory = cls(layout, buffers)
+        if pool:
+            memory.pool = pool
+        return memory
 
     @classmethod
     def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor]) -> Owned:

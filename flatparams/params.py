@@ -161,7 +161,7 @@ class FlatParams(Vector):
         """A copy of the weights and the model's persistent buffers, in `out` or in new memory on `device`."""
         operand = self._whole or self._weights
         if out is None:
-            out = snapshot_of(Owned.allocate(like(operand.check(), device=device, pinned=True)))
+            out = snapshot_of(Owned.allocate(like(operand.check(), device=device, pinned=True), lender=operand))
         elif type(out) is not Snapshot or device is not None:
             raise TypeError("snapshot takes either out=, an earlier Snapshot, or device=.")
         arithmetic.COPY.run((out._whole, operand), NO_NUMBERS, exact=True)
@@ -225,6 +225,8 @@ class FlatParams(Vector):
         self._packing.release()
         for vector in list(self._packing.vectors.values()):
             vector._spare = []
+            for operand in filter(None, (vector._weights, vector._whole, vector.grad._weights)):
+                operand.pool.idle.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         root, weights, whole = self._packing.operand, self._weights, self._whole

@@ -325,7 +325,7 @@ class Plan:
         """Returns what the rule returns, with an Owned for each elementwise value."""
         outputs: list[Owned] = []
         if self.outputs:
-            outputs = [Owned.allocate(layout, self.zero_outputs) for layout in self.outputs]
+            outputs = [Owned.allocate(layout, self.zero_outputs, operands[0]) for layout in self.outputs]
             operands = (*operands, *outputs)
         if self.native:
             slots = self.binding.run(self.evaluators, self.resolve, operands, numbers, steps, context)
@@ -337,6 +337,8 @@ class Plan:
         return results
 
     def _results(self, reduced: bytearray | Tensor | None, outputs: Sequence[Operand]) -> Any:
+        if len(outputs) == len(self.traits.results):
+            return tuple(outputs) if self.traits.returns_tuple else outputs[0]
         size, slot, pending = len(self.lead.segments), len(self.traits.ready), iter(outputs)
         if reduced is None or (isinstance(reduced, Tensor) and reduced.shape[1] <= slot):
             reduced = torch.zeros(

@@ -13,6 +13,7 @@ from torch import Tensor
 from . import arithmetic, coercion, stored
 from .algebra import Algebra
 from .arithmetic import NO_NUMBERS
+from .buffers import LARGE
 from .dynamo import untraced
 from .indexing import Index, refuse_shard
 from .kernels.ir import NARROW
@@ -22,8 +23,6 @@ from .tracing.trace import ROUNDINGS
 
 Self = TypeVar("Self", bound="Vector")
 _MAX_SELECTIONS = 32
-# From this size on, new memory of ours has huge pages and fills faster than a clone's.
-_MAX_CLONED_BYTES = 4 << 20
 
 
 def widened(segment: Segment) -> torch.dtype:
@@ -241,7 +240,8 @@ class Vector(Algebra):
         """Zeros with the same names and shapes; in float32 where the weights are 16-bit, unless `dtype` is given."""
         layout = self._covered.check()
         choose = widened if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
-        return self._like(Owned.allocate(layout.derived(("zeros", dtype), lambda: layout.fresh(choose)), zero=True))
+        zeros = layout.derived(("zeros", dtype), lambda: layout.fresh(choose))
+        return self._like(Owned.allocate(zeros, zero=True, lender=self._covered))
 
     def __copy__(self) -> Vector:
         return self.clone()
@@ -311,7 +311,8 @@ def _is_cloned(memory: Owned) -> bool:
     starts = itertools.accumulate((segment.count for segment in segments), initial=0)
     return (
         len(buffer) == memory.layout.numel
-        and (not buffer.is_cpu or buffer.nbytes < _MAX_CLONED_BYTES)
+        # A large buffer of ours has huge pages, and fills faster than a clone's.
+        and (not buffer.is_cpu or buffer.nbytes < LARGE)
         and all(spot == (0, start) for spot, start in zip(memory.placement.spots, starts))
         and all(segment.walks(contiguous_strides(segment.shape)) and not segment.shard for segment in segments)
     )
@@ -350,7 +351,7 @@ def _assign(target: Tensor, value: Any, what: str) -> None:
 
 
 def copied(operand: Operand, dtype: torch.dtype | None = None, device: Any = None) -> Owned:
-    memory = Owned.allocate(like(operand.check(), dtype, device))
+    memory = Owned.allocate(like(operand.check(), dtype, device), lender=operand)
     arithmetic.COPY.run((memory, operand), NO_NUMBERS)
     return memory
 

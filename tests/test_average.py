@@ -200,3 +200,10 @@ def test_one_model_is_not_a_list_of_sources():
     for source in (mlp(), mlp().state_dict(), fp.flatten(mlp())):
         with pytest.raises(TypeError, match="list of sources"):
             fp.average(source)
+
+
+@pytest.mark.parametrize("into", [lambda: None, lambda: fp.flatten(convnet())])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_iterator_gives_what_a_list_does_when_only_some_sources_have_buffers(order, into):
+    sources = [fp.flatten(convnet()), convnet(), fp.flatten(convnet()).clone()][::order]
+    assert_same(fp.average(iter(sources), out=into()), fp.average(sources, out=into()))

@@ -19,6 +19,7 @@ LAYERS = [
     "launch modules selection",
     "branches exchange operand staging",
     "engines layout tracing",
+    "buffers",
     "alias kernels wrappers",
     "__version__ _runtime dynamo shards",
 ]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.func import functional_call
 
 import flatparams as fp
+from flatparams.buffers import LARGE
 
 
 def reference(models, p, x):
@@ -151,16 +152,19 @@ def test_a_kept_mixture_follows_the_members_and_the_shares():
 
 
 def test_memory_is_used_again_only_when_nothing_refers_to_it():
-    ens, x = fp.Ensemble([mlp() for _ in range(2)]), torch.randn(5, requires_grad=True)
+    models = [mlp() for _ in range(2)]
+    for model in models:
+        model.ballast = nn.Parameter(torch.zeros(LARGE // 4))
+    ens, x = fp.Ensemble(models), torch.randn(5, requires_grad=True)
     bias, shares = ens.members[1][2].bias, ([1, 2], [3, 4], [5, 6])
     outputs = [ens.mixed(p)(x).sum() for p in shares]
     kept = [torch.autograd.grad(output, (x, bias)) for output in outputs]
     for p, (by_x, by_bias) in zip(shares, kept):
         assert_near(by_x, torch.autograd.grad(reference(ens.members, torch.tensor(p), x).sum(), x)[0], scale=100)
         assert (by_bias == p[1]).all()
-    address = kept[-1][1].data_ptr()
+    addresses = {by_bias.data_ptr() for _, by_bias in kept}
     del kept, by_bias
-    assert torch.autograd.grad(ens.mixed([1, 1])(x).sum(), bias)[0].data_ptr() == address
+    assert torch.autograd.grad(ens.mixed([1, 1])(x).sum(), bias)[0].data_ptr() in addresses
 
 
 def test_members_may_be_frozen_and_unfrozen_between_calls():

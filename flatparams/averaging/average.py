@@ -16,7 +16,7 @@ from ..operand import Owned
 from ..routine import Routine
 from ..tracing.trace import Spread
 from ..vector import Vector, like, snapshot_of
-from .sources import checked_weights, combining, destination, readable
+from .sources import checked_weights, combining, destination, lacks_buffers, readable
 
 
 def weighted_mean(
@@ -106,11 +106,14 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
             raise ValueError(f"There are {len(given)} weights, and more sources than that.")
         operand = readable(source)
         if count == 1:
-            layout, whole = like(operand.check()), not isinstance(source, Vector)
-            if out is not None:
-                target = destination(out, [source])
-                target.check().pair(layout)
+            layout, whole, bare = like(operand.check()), not isinstance(source, Vector), False
             total, common = Owned.allocate(like(layout, torch.float64)), Owned.allocate(layout)
+        if count == 1 or (lacks_buffers(source) and not bare):
+            # As in a list, the first Vector without buffers leaves them out of the result.
+            bare, target = lacks_buffers(source), None if out is None else destination(out, [source])
+            kept = tuple((target or operand).check().pair(total.layout))
+            if bare and (out is None or isinstance(out, Vector)):
+                total, common, whole = total.subset(kept), common.subset(kept), False
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}
         _ADD_SOURCE.run((total, common, operand), [numbers], exact=whole)
         del source, operand
@@ -118,7 +121,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
         raise ValueError("There is nothing to average: the iterator of sources is empty.")
     if given is not None and count != len(given):
         raise ValueError(f"There are {len(given)} weights for {count} sources.")
-    result = target if out is not None else Owned.allocate(layout)
+    result = target or Owned.allocate(like(common.layout))
     numbers = {"divisor": divisor if given else count, "normalized": normalize}
     _FINISH_MEAN.run((result, total, common), [numbers], exact=whole and not isinstance(out, Vector))
     return out if out is not None else snapshot_of(result)  # type: ignore[arg-type]

@@ -220,7 +220,8 @@ class Ensemble(nn.Module):
     # Combining
 
     def _combined(self, members: Members, out: Any, write: Callable[[Operand, bool], Any]) -> Any:
-        target = Owned.allocate(like(members.layout)) if out is None else coercion.source(out)
+        lead = members.operands[0]
+        target = Owned.allocate(like(members.layout), lender=lead) if out is None else coercion.source(out)
         write(target, not isinstance(out, Vector))
         return snapshot_of(target) if out is None else out  # type: ignore[arg-type]
 

@@ -7,44 +7,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..buffers import Lender
 from ..layout import Layout, Placement, Segment
 from ..operand import Owned
 
 _data = operator.attrgetter("data")
 
 
-def _users(memory: Owned) -> list[tuple[int, int]]:
-    """The address shows a move to shared memory, whose users are other processes."""
-    return [(torch._C._storage_Use_Count(b.untyped_storage()._cdata), b.data_ptr()) for b in memory.buffers]
-
-
-class Scratch:
-    """Gives out memory of one layout. On a CPU it is the last call's again, once no tensor refers to that.
-
-    New pages would cost more than the kernel that fills them. A GPU's allocator recycles by itself.
-    """
+class Scratch(Lender):
+    """Gives out memory of one layout, from a pool of its own."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout, spots = layout, layout.placement.spots
         self._buffers, self._offsets = [buffer for buffer, _ in spots], [offset for _, offset in spots]
         self._shapes, self._strides = [s.shape for s in layout.segments], [s.strides for s in layout.segments]
-        self._recycles = all(device.type == "cpu" for device, _, _ in layout.placement.kinds)
-        self._spare: dict[Owned, Any] = {}
 
     def take(self) -> tuple[Owned, list[Tensor]]:
         """The memory, and a tensor over each segment. None is a view to autograd, so each counts its own writes."""
-        spare, self._spare = self._spare, {}
-        memory, idle = spare.popitem() if spare else (None, None)
-        if memory is None or _users(memory) != idle:
-            memory = Owned.allocate(self.layout, zero=None)
-            idle = _users(memory) if self._recycles else None
+        memory = Owned.allocate(self.layout, zero=None, lender=self)
         buffers = map(memory.buffers.__getitem__, self._buffers)
         tensors = list(map(_data, map(Tensor.as_strided, buffers, self._shapes, self._strides, self._offsets)))
-        if self._recycles:
-            self._spare = {memory: idle}
         return memory, tensors
 
 

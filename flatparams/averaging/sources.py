@@ -40,6 +40,10 @@ def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand,
     if Gradients in map(type, operands):
         operands = tuple(map(readable, sources))
     lead = next(filter(lacks_buffers, sources), sources[0]) if out is None else out
-    target = Owned.allocate(like(coercion.source(lead).check())) if out is None else destination(out, sources)
+    target: Operand
+    if out is None:
+        target = Owned.allocate(like(coercion.source(lead).check()), lender=operands[0])
+    else:
+        target = destination(out, sources)
     # A Vector may be a subset by intent. Whole models must agree on every name.
     return target, operands, not isinstance(lead, Vector)
