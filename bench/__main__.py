@@ -52,6 +52,8 @@ def main() -> None:
     if options.list or not chosen:
         parser.exit(not options.list, "\n".join(jobs()) + "\n")
     torch.set_num_threads(options.threads)
+    # TF32 convolutions round so coarsely that two right answers would not agree.
+    torch.backends.cudnn.allow_tf32 = False
     os.environ["BENCH_COMPILE"] = "1" if options.compile else ""
     hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {options.threads} threads"
     hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else hardware

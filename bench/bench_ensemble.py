@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from torch.func import functional_call, stack_module_state
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 import flatparams as fp
+from flatparams.averaging.batched import differentiable_attention
 
 from .harness import Contest, agree, flat_of, job
 from .models import STANDARD, Setting, trainable
@@ -102,7 +104,8 @@ def _ensemble(setting: Setting, training: bool) -> Contest:
     ens, results = fp.Ensemble(models), list[Any]()
 
     def vmapped() -> Any:
-        return torch.vmap(lambda state: functional_call(base, state, x))(state)
+        with differentiable_attention() if training else contextlib.nullcontext():
+            return torch.vmap(lambda state: functional_call(base, state, x))(state)
 
     if not training:
         ours, theirs = torch.no_grad()(lambda: ens(x)), torch.no_grad()(vmapped)

@@ -98,16 +98,20 @@ void Call::gather() {
   bool any = false, written = false;
   for (size_t op = 0; op < b.operands_; ++op) {
     if (tables_[op]->stamp == stamps_[op]) continue;
-    any = true;
-    written |= b.roles_[op] & kWritten;
+    // A state dict gets a new table at each call, most often with the pointers of the last.
+    bool same = stamps_[op] != 0;
     uint64_t bit = op < b.fixed_ ? uint64_t(1) << op : 0;
     for (size_t s = 0; s < b.size_; ++s) {
       int32_t entry = b.entries_[op][s];
       uintptr_t found = entry < 0 ? 0 : tables_[op]->pointers[entry];
       if (!found && !bit) throw nb::value_error("a member of a stack has no tensor");
+      same &= pointer(op, s) == found;
       record(s)[kFieldWords + op] = int64_t(found);
       nulls_[s] = found ? nulls_[s] & ~bit : nulls_[s] | bit;
     }
+    if (same) stamps_[op] = tables_[op]->stamp;
+    any |= !same;
+    written |= !same && b.roles_[op] & kWritten;
   }
   if (!any) return;
   if (written) {

@@ -13,11 +13,11 @@ from contextlib import contextmanager
 
 from . import frame
 from .emitter import Emitter
-from .ir import BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
+from .ir import BITS, BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
 from .schedule import Pass
 
 _MASKED_TILE = 1024
-_SORTED_AT_ONCE = 4096
+_RANKED_AT_ONCE = 4096
 _COMBINED_AT_ONCE = 2048
 
 _TYPES = {BOOL: "int1", "i8": "int8", "i16": "int16", "i32": "int32", I64: "int64"}
@@ -57,11 +57,13 @@ def _tiling(work: Pass) -> tuple[int, int]:
     """Elements and warps for each program, chosen on an H200 from 1,024 to 8,192 elements and 4 to 16 warps."""
     if not work.elementwise:
         return 1 << 40, 1
-    if not work.stores and work.bytes_per_element <= 4 and not work.has("quad", "fold", "ranked"):
+    stack = [value for value in work.nodes if value.op == "read" and value.args]
+    if ranked := [value.attr[0] for value in work.nodes if value.op == "ranked"]:
+        return max(1, _RANKED_AT_ONCE >> (max(ranked) - 1).bit_length()), 4
+    if not work.stores and work.bytes_per_element <= 4 and not work.has("quad", "fold"):
         # A norm read 3.5 TB/s so, and 2.6 with the chunk below.
         return 8192, 8
     # With 8 warps a float32 mean ran at 4.2 TB/s and not 3.7, but a 16-bit one at 2.8 and not 3.4.
-    stack = [value for value in work.nodes if value.op == "read" and value.args]
     wide_stack = bool(stack) and (stack[0].attr.dtype.itemsize > 2 or not work.has("fold"))
     # More than four operands, at 16 elements for each thread, spill.
     return 2048, 8 if wide_stack or len(work.reads) > 4 else 4
@@ -152,9 +154,8 @@ class PassSource(_Source):
     def _chunk(self) -> None:
         self._say(f"count = tl.load(record + {frame.FIELDS['count']})")
         self._say(f"origin = tl.load(record + {frame.FIELDS['origin']})")
-        sorted_members = [value.attr[0] for value in self.work.nodes if value.op == "ranked"]
-        if sorted_members:
-            self._masked_loop(max(1, _SORTED_AT_ONCE >> (max(sorted_members) - 1).bit_length()))
+        if self.chunk < _MASKED_TILE:
+            self._masked_loop(self.chunk)
             return
         with self._block(f"if (tl.load(record + {frame.FIELDS['aligned']}) != 0) & (start + {self.chunk} <= count):"):
             self._tile("start", self.chunk, masked=False)
@@ -185,7 +186,8 @@ class PassSource(_Source):
                     lanes = self._do(f"tl.where({self.mask}, {lanes}, {identity})")
                 part = self._do(f"({_collapse(reduction.kind, lanes)}).to(tl.float64)")
                 self._say(f"part{index} = {_merge(reduction.kind, f'part{index}', part)}")
-        for slot, raw, value in stores:
+        # In reverse, so that the first store waits for the last load and not the first.
+        for slot, raw, value in reversed(stores):
             mask = f", mask={self.mask}" if self.mask else ""
             self._say(f"tl.store({self._addresses(slot.position, raw.type)}, {value}{mask})")
 
@@ -274,8 +276,41 @@ class PassSource(_Source):
             self.lanes, self.mask = (self._do(f"{name}[:, None]") for name in flat)
             padded = f"tl.where({ranks} < {count}, {self.emit(term)}, {self.emit(const(math.inf, term.type))})"
         self.lanes, self.mask = flat
-        ordered = self._do(f"({padded if high - low == count else f'tl.sort({padded})'}).to(tl.float64)")
-        return self._do(f"tl.sum(tl.where(({ranks} >= {low}) & ({ranks} < {high}), {ordered}, 0.0), axis=1)")
+        values = self._do(padded)
+        if high - low == count:
+            return self._do(f"tl.sum(tl.where({ranks} < {count}, {values}.to(tl.float64), 0.0), axis=1)")
+        return self._middle_sum(values, term.type, low, high)
+
+    def _middle_sum(self, values: str, type: str, low: int, high: int) -> str:
+        """Finds each row's values of rank `low` and `high - 1` a bit at a time, and sums from one to the other.
+
+        That is linear in the members. For 100, Triton's sort took 80 us a tile and a network a minute to compile.
+        """
+        unsigned = f"tl.uint{BITS[type]}"
+        top = self._do(f"tl.full((), 1, {unsigned}) << {BITS[type] - 1}")
+        ones = self._do(f"{top} | ({top} - 1)")
+        bits = self._do(f"{values}.to({unsigned}, bitcast=True)")
+        keys = self._do(f"tl.where({bits} >= {top}, {bits} ^ {ones}, {bits} | {top})")
+
+        def counted(condition: str) -> str:
+            return f"tl.sum(({condition}).to(tl.int32), axis=1)"
+
+        def value_of(key: str) -> str:
+            restored = f"tl.where({key} >= {top}, {key} ^ {top}, {key} ^ {ones})"
+            return self._do(f"{restored}.to(tl.{_TYPES[type]}, bitcast=True).to(tl.float64)")
+
+        first, last = (self._do(f"tl.zeros(({self.width},), {unsigned})") for _ in range(2))
+        bit = self._do(top)
+        with self._block(f"while {bit} != 0:"):
+            for found, rank in ((first, low), (last, high - 1)):
+                below = counted(f"{keys} < ({found} | {bit})[:, None]")
+                self._say(f"{found} = tl.where({below} <= {rank}, {found} | {bit}, {found})")
+            self._say(f"{bit} = {bit} >> 1")
+        above, below = self._do(f"{keys} > {first}[:, None]"), self._do(f"{keys} < {last}[:, None]")
+        between = f"tl.sum(tl.where({above} & {below}, {value_of(keys)}, 0.0), axis=1)"
+        lowest, highest = value_of(first), value_of(last)
+        ends = f"{lowest} * ({counted(f'{above} == 0')} - {low}) + {highest} * ({high} - {counted(below)})"
+        return self._do(f"tl.where({first} == {last}, {lowest} * {high - low}, {between} + {ends})")
 
 
 class CombineSource(_Source):

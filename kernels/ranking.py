@@ -7,7 +7,7 @@ import operator
 
 from .ir import F64, I64, Node, const, node, substitute, where
 
-# Up to here the members stay in registers. Beyond, each engine sorts in its own way.
+# Up to here the members stay in registers. Beyond, each engine ranks in its own way.
 UNROLLED = 16
 
 

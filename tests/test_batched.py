@@ -75,6 +75,7 @@ CASES = {
     "padding": (lambda: nn.Embedding(7, 2, padding_idx=1), None, True),
     "sparse": (lambda: nn.Embedding(7, 2, sparse=True), None, False),
     "attention": (encoder, (2, 3, 4), True),
+    "attention with wide heads": (lambda: nn.TransformerEncoderLayer(32, 4, 8, dropout=0), (4, 2, 32), True),
     "attention in eval": (lambda: encoder().eval(), (2, 3, 4), True),
     "frozen in part": (frozen_in_part, (4, 5), True),
     "unused": (lambda: Wrapped(lambda self, x: self.a(x), a=mlp(), b=mlp()), (4, 5), True),

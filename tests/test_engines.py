@@ -199,7 +199,7 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(on, dtype, start)
     assert_same(fp.Vector({"x": kept}).mul_(1.0)["x"], kept)
 
 
-@pytest.mark.parametrize("count", [1, 3, 8, 16, 20])
+@pytest.mark.parametrize("count", [1, 3, 8, 16, 20, *([] if INTERPRETED else [130])])
 def test_stacks_are_folded_and_ranked(on, count):
     longest = (2100 if count < 8 else 70) if INTERPRETED else 16500
     sources = vectors([(0,), (5, 7), (longest,)], torch.float32, on, count)
@@ -237,3 +237,18 @@ def test_a_reduction_waits_for_a_pass_that_reads_its_input_anyway(on):
     assert "3 passes, 24 bytes per element" in fused.explain(p, g)
     fused(p, g)
     assert_near(p["0"], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (9, 10), (9, 11), (2, 17), (1, 19), (0, 19)])
+def test_ranks_with_ties_zeros_and_infinities(on, dtype, low, high):
+    choices = torch.tensor([-math.inf, -2.0, -1e-30, -0.0, 0.0, 1.0, 1.0, 3.0, math.inf], dtype=dtype)
+    # Later columns have fewer of the values, so that whole ranges of ranks tie.
+    stacked = choices[(torch.rand(19, 45) * torch.linspace(9, 1, 45)).long().add(torch.arange(45)) % 9].to(on)
+    out, *sources = (fp.Vector({"x": row}) for row in (stacked[0], *stacked))
+
+    def middle(out, stack):
+        out.copy_(ranked_sum(stack, low, high))
+
+    Routine(middle, stack=1).run(tuple(vector._weights for vector in (out, *sources)), [{}])
+    assert_near(out["x"], stacked.double().sort(0).values[low:high].sum(0))

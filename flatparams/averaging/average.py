@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import coercion
 from ..dynamo import untraced
+from ..layout import Layout
 from ..operand import Owned
 from ..routine import Routine
 from ..tracing.trace import Spread
@@ -96,6 +97,10 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
 
 
+def _entries(lead: Layout, other: Layout) -> tuple[int, ...]:
+    return lead.derived(("entries in", other), lambda: tuple(lead.pair(other)))
+
+
 def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -> Any:
     """Keeps a float64 sum. Nothing is written to `out` until the last source has been read."""
     given = None if weights is None else checked_weights(weights, None)
@@ -111,7 +116,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
         if count == 1 or (lacks_buffers(source) and not bare):
             # As in a list, the first Vector without buffers leaves them out of the result.
             bare, target = lacks_buffers(source), None if out is None else destination(out, [source])
-            kept = tuple((target or operand).check().pair(total.layout))
+            kept = _entries((target or operand).check(), total.layout)
             if bare and (out is None or isinstance(out, Vector)):
                 total, common, whole = total.subset(kept), common.subset(kept), False
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import compress, repeat
 from typing import Any
 
@@ -32,6 +33,21 @@ _KERNELS_PER_WEIGHT = 1 << 16
 
 class _Unbatchable(Exception):
     """The forward ran under vmap, and did something that vmap does not do for each member."""
+
+
+@contextmanager
+def differentiable_attention() -> Iterator[None]:
+    """Batched tensors never say that they require grad, so these paths would keep nothing for backward."""
+    cuda, mha = torch.backends.cuda, torch.backends.mha
+    switches = [(mha.get_fastpath_enabled, mha.set_fastpath_enabled)]
+    if torch.is_grad_enabled():
+        switches += [(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp)]
+        switches += [(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)]
+    with ExitStack() as stack:
+        for enabled, enable in switches:
+            stack.callback(enable, enabled())
+            enable(False)
+        yield
 
 
 def _stacked_leaf(*leaves: Any) -> Any:
@@ -155,13 +171,10 @@ class Batched:
                 raise _Unbatchable
             return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
 
-        # Batched tensors never say that they require grad, so attention would take a path that has no backward.
-        fast = torch.backends.mha.get_fastpath_enabled()
         try:
-            torch.backends.mha.set_fastpath_enabled(False)
-            outputs = torch.vmap(forward, randomness="different")(self.ids)
+            with differentiable_attention():
+                outputs = torch.vmap(forward, randomness="different")(self.ids)
         finally:
-            torch.backends.mha.set_fastpath_enabled(fast)
             stored = verdict.undo()
         if stored:
             raise _Unbatchable

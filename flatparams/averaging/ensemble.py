@@ -26,7 +26,7 @@ from .members import Members
 from .mixture import Mixer
 from .sources import checked_weights
 
-# A GPU sorts one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
+# A GPU ranks one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
 MAX_RANKED = 4096
 
 
