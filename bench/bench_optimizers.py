@@ -167,6 +167,7 @@ def clip_adamw_ema(setting: Setting) -> Contest:
     """The EMA covers the parameters alone, on both sides."""
 
     def ours(flat: fp.FlatParams) -> Any:
+        flat._weights.check()
         weights = torch.nn.ParameterList(flat._weights.objects)
         return fp.optim.AdamW(weights.parameters(), max_grad_norm=1.0, ema=fp.EMA(weights)).step
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import pkgutil
 import statistics
 import time
@@ -137,7 +138,8 @@ def measure(job: Job, setting: Setting, seconds: float) -> dict[str, Any]:
     peer = min(contest.peers, key=medians.__getitem__)
     low, _, high = statistics.quantiles([b / a for a, b in zip(samples["ours"], samples[peer])], n=4)
     floor = sum(count * medians[name] for name, (count, _) in streams.items())
-    standard = setting.device == "cpu" and setting.dtype == torch.float32
+    native = torch.get_num_threads() > 1 and not os.environ.get("FLATPARAMS_CPU")
+    standard = native and setting == Setting(setting.name)
     return {
         "job": job.name,
         "model": setting.name,

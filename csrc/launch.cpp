@@ -24,9 +24,7 @@ const Pass* Call::pass_of(size_t segment, size_t pass) const {
 
 void Call::run_tasks(size_t pass, size_t begin, size_t end) {
   const double* totals = reduced.data() + binding_.size_ * slots;
-  for (size_t i = begin; i < end; ++i) {
-    // Each pass starts with what the last one left in the cache.
-    size_t t = pass % 2 ? begin + end - 1 - i : i;
+  for (size_t t = begin; t < end; ++t) {
     const Binding::Task& task = binding_.tasks_[t];
     const Pass* code = pass_of(task.segment, pass);
     if (!code || (!code->cost && task.start)) continue;
