@@ -62,19 +62,19 @@ def _peak_bytes(setting: Setting, ours: bool) -> int:
     return peak
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def peak_memory(setting: Setting) -> list[str]:
     weights = sum(p.nbytes for p in trainable(setting.model()))
-    ours, theirs = (_in_new_process(_peak_bytes, setting, side) for side in (True, False))
+    ours, theirs = (in_new_process(_peak_bytes, setting, side) for side in (True, False))
     return [*(f"{size / 2**20:.2f} MiB" for size in (weights, ours, theirs)), f"{ours / theirs:.3f}"]
 
 
 TABLES = {
-    "time": (("Tensors", "A new rule", "AdamW", "LARS"), lambda setting: _in_new_process(first_calls, setting)),
+    "time": (("Tensors", "A new rule", "AdamW", "LARS"), lambda setting: in_new_process(first_calls, setting)),
     "memory": (("Weights", "Our peak", "Fused AdamW's peak", "Ratio"), peak_memory),
 }
 

@@ -59,7 +59,9 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def mean_numbers(weights: tuple[float, ...], normalize: bool) -> list[Any]:
+def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
+    """The keywords of `weighted_mean`, for these weights or for this many equal ones."""
+    weights = (1.0,) * given if isinstance(given, int) else given
     divisor = _divisor(weights, normalize)
     column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
     numbers = {"weights": None if set(weights) == {1} else column, "divisor": divisor, "normalized": normalize}
@@ -89,9 +91,7 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
         sources = list(sources)
     if not sources:
         raise ValueError("There is nothing to average: the list of sources is empty.")
-    numbers = mean_numbers(
-        (1.0,) * len(sources) if weights is None else checked_weights(weights, len(sources)), normalize
-    )
+    numbers = mean_numbers(len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
     target, operands, exact = combining(sources, out)
     WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
     return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]

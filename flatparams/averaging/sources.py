@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .. import coercion
+from torch import nn
+
+from .. import coercion, modules
 from ..operand import Gradients, Operand, Owned
 from ..vector import Vector, like
 
@@ -26,8 +28,10 @@ def lacks_buffers(source: Any) -> bool:
 
 def readable(source: Any) -> Operand:
     """Gradients are copied, since every member of a stack needs a tensor for each name."""
+    if isinstance(source, nn.Module):
+        return modules.whole(source)
     operand = coercion.source(source)
-    return source.clone()._weights if isinstance(operand, Gradients) else operand
+    return source.clone()._weights if type(operand) is Gradients else operand
 
 
 def destination(out: Any, sources: Sequence[Any]) -> Operand:
@@ -36,9 +40,7 @@ def destination(out: Any, sources: Sequence[Any]) -> Operand:
 
 def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand, ...], bool]:
     """The operand for the result, those of the sources, and whether they must all have the same names."""
-    operands = tuple(map(coercion.source, sources))
-    if Gradients in map(type, operands):
-        operands = tuple(map(readable, sources))
+    operands = tuple(map(readable, sources))
     lead = next(filter(lacks_buffers, sources), sources[0]) if out is None else out
     target: Operand
     if out is None:
