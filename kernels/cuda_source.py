@@ -186,8 +186,7 @@ class PassSource(_Source):
                     lanes = self._do(f"tl.where({self.mask}, {lanes}, {identity})")
                 part = self._do(f"({_collapse(reduction.kind, lanes)}).to(tl.float64)")
                 self._say(f"part{index} = {_merge(reduction.kind, f'part{index}', part)}")
-        # In reverse, so that the first store waits for the last load and not the first.
-        for slot, raw, value in reversed(stores):
+        for slot, raw, value in stores:
             mask = f", mask={self.mask}" if self.mask else ""
             self._say(f"tl.store({self._addresses(slot.position, raw.type)}, {value}{mask})")
 

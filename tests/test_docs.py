@@ -54,3 +54,12 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
         runner.run(doctest.DocTestParser().get_doctest(text, {"torch": torch, "fp": fp}, name, str(path), 0))
     assert not runner.failures
     assert runner.tries or any("+SKIP" in text for text in docstrings)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"[\w.]+", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
+    packages = ("optim", "checkpoints", "distributed")
+    names = {f"fp.{name}" for name in fp.__all__ if name not in packages}
+    names |= {f"fp.{package}.{name}" for package in packages for name in getattr(fp, package).__all__}
+    names |= {name for name in dir(fp.FlatParams) if not name.startswith("_")}
+    assert names - listed == set()
