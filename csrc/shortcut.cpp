@@ -62,11 +62,15 @@ bool Shortcut::find_version(nb::handle probe) {
 }
 
 void Shortcut::calibrate(nb::module_ torch) {
+  // Inference tensors have no version counter to find.
+  nb::object mode = torch.attr("inference_mode")(false);
+  mode.attr("__enter__")();
   try {
     usable_ = find_fields(torch);
   } catch (const std::exception&) {
     usable_ = false;
   }
+  mode.attr("__exit__")(nb::none(), nb::none(), nb::none());
 }
 
 bool Shortcut::find(const Kind& kind, const Form& form) const {

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from . import modules
 from .alias import Alias
 from .layout import Layout
-from .operand import Given, Operand, Owned
+from .operand import Given, Operand
+from .owned import Owned
 
 
 class Addressed:

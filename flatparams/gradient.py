@@ -19,7 +19,8 @@ from .dynamo import untraced
 from .indexing import refuse_shard
 from .layout import Layout, describe
 from .modules import look_up
-from .operand import Gradients, Owned
+from .operand import Gradients
+from .owned import Owned
 from .vector import Vector
 
 

@@ -17,7 +17,8 @@ from .coercion import is_scalar
 from .dynamo import untraced
 from .kernels.ir import NARROW
 from .layout import OPAQUE, Layout, Segment, contiguous_strides, describe
-from .operand import Clock, Gradients, Listed, Operand, Owned
+from .operand import Clock, Gradients, Listed, Operand
+from .owned import Owned
 
 # An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
 _REMEMBERED = 4

@@ -13,7 +13,8 @@ from torch import Tensor
 from . import arithmetic
 from .kernels.ir import NARROW
 from .layout import Layout
-from .operand import Clock, Listed, Operand, Owned
+from .operand import Clock, Listed, Operand
+from .owned import Owned
 
 
 @contextlib.contextmanager

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from . import arithmetic, coercion
 from .layout import Layout, Segment, contiguous_strides, plain_name
-from .operand import Operand, Owned
+from .operand import Operand
+from .owned import Owned
 
 _CPU = torch.device("cpu")
 # Up to this size, packets on the CPU are kept for the group's next call: receiving into new pages is a third slower.

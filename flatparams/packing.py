@@ -17,7 +17,8 @@ from . import wrappers
 from .alias import Alias, Link, normal_mode
 from .layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from .modules import Contents, Named
-from .operand import Listed, Owned
+from .operand import Listed
+from .owned import Owned
 from .staging import copy_into
 
 # By id of the parameter. An id may have been reused, so `holds` has the last word.

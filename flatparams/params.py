@@ -21,7 +21,8 @@ from .gradient import Gradient, assign
 from .indexing import refuse_shard
 from .layout import describe
 from .modules import Contents, Named, Skeleton, bones_of, look_up
-from .operand import Clock, Gradients, Listed, Operand, Owned
+from .operand import Clock, Gradients, Listed, Operand
+from .owned import Owned
 from .packing import Packing, Window, moving, shared
 from .vector import Snapshot, Vector, like, snapshot_of, with_buffers
 

@@ -17,7 +17,8 @@ from .kernels import cpu, ir, schedule
 from .kernels.ir import Slot
 from .launch import Compiled, Launch, Place
 from .layout import OPAQUE, Layout, Segment, contiguous_strides
-from .operand import Operand, Owned
+from .operand import Operand
+from .owned import Owned
 from .staging import Staged
 from .tracing.trace import Site, Variant
 

@@ -14,7 +14,8 @@ from . import loop
 from .coercion import Addressed, gather
 from .dynamo import untraced
 from .layout import Layout
-from .operand import Operand, Owned
+from .operand import Operand
+from .owned import Owned
 from .plan import Grouping
 from .routine import Routine
 from .tracing.errors import RuleError

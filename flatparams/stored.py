@@ -6,7 +6,8 @@ from typing import Any
 
 from . import arithmetic
 from .layout import Layout
-from .operand import Listed, Owned
+from .operand import Listed
+from .owned import Owned
 
 FORMAT = 1
 

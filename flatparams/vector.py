@@ -18,7 +18,8 @@ from .dynamo import untraced
 from .indexing import Index, refuse_shard
 from .kernels.ir import NARROW
 from .layout import Layout, Segment, contiguous_strides
-from .operand import Operand, Owned
+from .operand import Operand
+from .owned import Owned
 from .tracing.trace import ROUNDINGS
 
 Self = TypeVar("Self", bound="Vector")

@@ -17,6 +17,7 @@ LAYERS = [
     "report",
     "coercion functional packing plan",
     "launch modules selection",
+    "owned",
     "branches exchange operand staging",
     "engines layout tracing",
     "buffers",

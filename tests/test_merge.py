@@ -10,7 +10,8 @@ from support import FLOATS, INTERPRETED, Tied, assert_near, assert_same, bag, by
 import flatparams as fp
 from flatparams.averaging.merge import METHODS, Recipe
 from flatparams.layout import Layout, Shard
-from flatparams.operand import Listed, Owned
+from flatparams.operand import Listed
+from flatparams.owned import Owned
 
 SHAPES = [(3, 5), (0,), (), (70,)] if INTERPRETED else [(3, 5), (0,), (), (70,), (129, 33), (40_000,)]
 WEIGHTS = [0.5, 1.25, 0.75]

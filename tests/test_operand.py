@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import Tied, assert_same, bag, bytecodes, give_gradients, state_of
@@ -45,6 +48,14 @@ def test_one_dimensional_operands_of_different_kinds_take_turns():
 def test_this_torch_lets_the_runtime_read_tensors_directly():
     """If not, all still works, more slowly: csrc/shortcut.cpp must learn where the fields have moved to."""
     assert fp._runtime.HAS_SHORTCUT
+
+
+def test_the_shortcut_is_found_in_any_mode_and_leaves_that_mode_alone():
+    program = """import torch
+with torch.inference_mode():
+    import flatparams
+    assert flatparams._runtime.HAS_SHORTCUT and torch.is_inference_mode_enabled() and not torch.is_grad_enabled()"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 CHANGES = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import coercion
 from ..dynamo import untraced
 from ..layout import Layout
-from ..operand import Owned
+from ..owned import Owned
 from ..routine import Routine
 from ..tracing.trace import Spread
 from ..vector import Vector, like, snapshot_of

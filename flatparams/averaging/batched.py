@@ -39,7 +39,7 @@ class _Unbatchable(Exception):
 def differentiable_attention() -> Iterator[None]:
     """Batched tensors never say that they require grad, so these paths would keep nothing for backward."""
     cuda, mha = torch.backends.cuda, torch.backends.mha
-    switches = [(mha.get_fastpath_enabled, mha.set_fastpath_enabled)]
+    switches: list[Any] = [(mha.get_fastpath_enabled, mha.set_fastpath_enabled)]
     if torch.is_grad_enabled():
         switches += [(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp)]
         switches += [(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)]

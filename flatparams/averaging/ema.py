@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..dynamo import untraced
-from ..operand import Listed, Operand, Owned
+from ..operand import Listed, Operand
+from ..owned import Owned
 from .tracked import UPDATE, Tracked, require_uncaptured
 
 

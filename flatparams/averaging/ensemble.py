@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from .. import coercion
 from ..dynamo import untraced
-from ..operand import Operand, Owned
+from ..operand import Operand
+from ..owned import Owned
 from ..params import FlatParams
 from ..routine import Routine
 from ..tracing.functions import ranked_sum

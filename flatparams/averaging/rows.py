@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..alias import Alias, Link
 from ..layout import Layout, Placement, Segment
-from ..operand import Owned
+from ..owned import Owned
 from ..packing import owner_of
 from ..params import FlatParams, flatten, unpacked
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..buffers import Lender
 from ..layout import Layout, Placement, Segment
-from ..operand import Owned
+from ..owned import Owned
 
 _data = operator.attrgetter("data")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import arithmetic, coercion, modules
 from ..dynamo import untraced
-from ..operand import Owned
+from ..owned import Owned
 from ..routine import Routine
 from ..vector import Snapshot, copied, like, snapshot_of
 

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from .. import coercion, modules
-from ..operand import Gradients, Operand, Owned
+from ..operand import Gradients, Operand
+from ..owned import Owned
 from ..vector import Vector, like
 
 

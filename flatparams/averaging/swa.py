@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..dynamo import untraced
-from ..operand import Owned
+from ..owned import Owned
 from .tracked import Tracked, require_uncaptured
 
 

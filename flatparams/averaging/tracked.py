@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from .. import arithmetic, coercion, modules, stored
 from ..dynamo import untraced
 from ..layout import Layout
-from ..operand import Given, Listed, Operand, Owned
+from ..operand import Given, Listed, Operand
+from ..owned import Owned
 from ..params import FlatParams
 from ..routine import Routine
 from ..shards import local

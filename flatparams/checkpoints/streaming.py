@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..layout import Layout, Shard, describe
-from ..operand import Given, Operand, Owned
+from ..operand import Given, Operand
+from ..owned import Owned
 from .checkpoint import Entry
 from .matching import Row
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from .. import _runtime
 from ..kernels.ir import NARROW
 from ..layout import OPAQUE, Layout, Segment, describe, mark_overlaps
-from ..operand import Gradients, Listed, Operand, Owned, dense, table_of
+from ..operand import Gradients, Listed, Operand, dense, table_of
+from ..owned import Owned
 from ..plan import Grouping
 from ..shards import distribute, local
 

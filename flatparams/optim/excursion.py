@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..arithmetic import COPY, NO_NUMBERS
 from ..dynamo import untraced
 from ..modules import Named
-from ..operand import Clock, Gradients, Listed, Operand, Owned
+from ..operand import Clock, Gradients, Listed, Operand
+from ..owned import Owned
 from ..plan import Grouping
 from ..vector import like
 

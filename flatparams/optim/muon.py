@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Layout, Segment, contiguous_strides, is_dtensor
-from ..operand import Owned
+from ..owned import Owned
 from ..rules import Rule, rule
 from .bound import Bound
 from .optimizer import Builtin

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import ir
+from ..kernels.cuda import current_stream
 from ..kernels.ir import F64, I64, STORAGE
 from .numbers import Number
 from .values import Value, typed
@@ -34,14 +35,17 @@ class Spread:
         self.values = values.detach().to(torch.float64).contiguous()
         self.members = members
         self.stride = self.values.shape[1] if len(self.values) > 1 else 0
-        self._copies = {self.values.device: self.values}
+        self._copies: dict[tuple[torch.device, int], Tensor] = {}
 
     def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = (
-                self.values.to(device, non_blocking=True) if device.type == "cuda" else self.values.cpu()
-            )
-        return self._copies[device]
+        if device == self.values.device:
+            return self.values
+        # One for each stream: another would not wait for this copy to arrive.
+        key = device, current_stream(device)
+        if key not in self._copies:
+            gpu = device.type == "cuda"
+            self._copies[key] = self.values.to(device, non_blocking=True) if gpu else self.values.cpu()
+        return self._copies[key]
 
 
 def split_seed(seed: Any) -> tuple[int, int]:
