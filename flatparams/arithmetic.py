@@ -105,7 +105,9 @@ def norm(x: Tensor, *, p: float) -> Tensor:
         return total(x * x).sqrt()
     if p == 0:
         return total(x != 0)
-    return total(x.abs()) if p == 1 else total(x.abs() ** p) ** (1 / p)
+    if p == 1:
+        return total(x.abs())
+    return total(x.abs() ** p) ** (1 / p)
 
 
 def norms(x: Tensor, *, p: float) -> Tensor:
