@@ -11,7 +11,9 @@ uint64_t version_of([[maybe_unused]] PyObject* container) {
 #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  if (PyDict_Check(container)) return reinterpret_cast<PyDictObject*>(container)->ma_version_tag;
+  auto* dict = PyDict_Check(container) ? reinterpret_cast<PyDictObject*>(container) : nullptr;
+  // In 3.13 an object's attributes may lie in the object itself, and setting one then leaves its dict's tag alone.
+  if (dict && (PY_VERSION_HEX < 0x030D0000 || !dict->ma_values)) return dict->ma_version_tag;
 #pragma GCC diagnostic pop
 #endif
   return 0;

@@ -101,3 +101,22 @@ def test_a_view_that_was_put_in_a_graph_is_not_handed_out_again():
     for _ in range(3):
         vector["0"].add_(torch.ones(2, requires_grad=True))
     assert vector["0"].grad_fn is None and vector["0"].tolist() == [3, 3]
+
+
+def test_a_guard_sees_an_attribute_change_however_python_has_specialised_the_assignment():
+    def assign(target, value):
+        target.setting = value
+
+    class Plain:
+        pass
+
+    for target in (Plain(), torch.nn.Identity()):
+        for value in range(1000, 1100):
+            assign(target, None)
+            guards = [
+                fp._runtime.Guard([vars(target)], [], None),
+                fp._runtime.Guard([], [(vars(target), ["setting"])], None),
+            ]
+            assert all(guard.holds() for guard in guards)
+            assign(target, value)
+            assert not any(guard.holds() for guard in guards)
