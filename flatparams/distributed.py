@@ -75,7 +75,7 @@ def average_(model: Model, group: Any = None, weight: float = 1.0) -> Model:
             _average_slices(buffer, weights, group)
         else:
             dist.broadcast(buffer.view(torch.uint8), group=group, group_src=size - 1)
-    arithmetic.COPY.run((operand, packet.memory), [{}])
+    arithmetic.COPY.run((operand, packet.memory), arithmetic.NO_NUMBERS)
     return model
 
 
@@ -97,5 +97,5 @@ def broadcast_(model: Model, src: int = 0, group: Any = None) -> Model:
     operand, (packet,), _, _ = agree(f"broadcast_(src={src})", model, group, 1, 0 if sends else None, checked_source)
     dist.broadcast(packet.data, src, group=group)
     if not sends:
-        arithmetic.COPY.run((operand, packet.memory), [{}])
+        arithmetic.COPY.run((operand, packet.memory), arithmetic.NO_NUMBERS)
     return model

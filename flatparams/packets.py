@@ -128,7 +128,7 @@ def agree(
         fits = len(kept) == count and kept[0].memory.layout is wire.layout
         packets = kept if fits else [Packet.allocate(wire.layout, home) for _ in range(count)]
         if own is not None:
-            arithmetic.COPY.run((packets[own].memory, operand), [{}])
+            arithmetic.COPY.run((packets[own].memory, operand), arithmetic.NO_NUMBERS)
         return packets
 
     device, described, failure = _reachable(group, _CPU), None, None

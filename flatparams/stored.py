@@ -37,5 +37,5 @@ def load(state: dict[str, Any]) -> Owned:
         for segment in source.layout.segments
     )
     memory = Owned.allocate(layout.fresh())
-    arithmetic.COPY.run((memory, source), [{}])
+    arithmetic.COPY.run((memory, source), arithmetic.NO_NUMBERS)
     return memory

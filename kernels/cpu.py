@@ -15,7 +15,8 @@ from .schedule import Pass
 # Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
 FORCED = {"avx2": "x86-64-v3", "baseline": "x86-64"}
 
-_LONG = 200  # nodes
+# In nodes. A longer pass keeps narrow tiles, so that its first call stays quick.
+_LONG = 200
 
 _lock = threading.Lock()
 

@@ -21,12 +21,19 @@ from .sources import checked_weights, combining, destination, lacks_buffers, rea
 
 
 def weighted_mean(
-    out: Tensor, sources: Tensor, *, weights: Tensor | None, divisor: float, exact: bool, convex: bool, normalized: bool
+    out: Tensor,
+    sources: Tensor,
+    *,
+    weights: Tensor | None,
+    divisor: float,
+    power_of_two: bool,
+    convex: bool,
+    normalized: bool,
 ) -> None:
     """out <- sum(weights * sources) / divisor, in float64."""
     total = (sources.double() if weights is None else weights * sources.double()).sum(0)
     # Dividing takes as long as the sum of eight, and by a power of two, multiplying gives the same.
-    mean = total * (1 / divisor) if exact else total / divisor
+    mean = total * (1 / divisor) if power_of_two else total / divisor
     # With positive weights and bits to spare, identical values already give that value.
     if normalized and (not convex or out.dtype == torch.float64):
         mean = torch.where((sources != sources[0]).sum(0) == 0, sources[0], mean)
@@ -65,7 +72,7 @@ def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
     divisor = _divisor(weights, normalize)
     column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
     numbers = {"weights": None if set(weights) == {1} else column, "divisor": divisor, "normalized": normalize}
-    return [numbers | {"exact": math.frexp(divisor)[0] == 0.5 and divisor >= 1, "convex": min(weights) > 0}]
+    return [numbers | {"power_of_two": math.frexp(divisor)[0] == 0.5 and divisor >= 1, "convex": min(weights) > 0}]
 
 
 @untraced

@@ -16,6 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from .. import _runtime, arithmetic, wrappers
 from ..averaging.ema import EMA
 from ..dynamo import untraced
+from ..gradient import assign
 from ..layout import Layout, Segment, plain_name
 from ..modules import Contents
 from ..operand import Clock, Operand
@@ -217,7 +218,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if not set_to_none:
             return _plain(torch.optim.Optimizer.zero_grad)(self, False)
         parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
-        collections.deque(map(setattr, parameters, itertools.repeat("grad"), itertools.repeat(None)), maxlen=0)
+        assign(parameters, itertools.repeat(None))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
