@@ -30,7 +30,7 @@ test-gpu:
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --editable .
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto -k cuda tests
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -q -k 'cuda and not random' tests/test_engines.py
+		$(PYTHON) -m pytest -q -k 'cuda and not random' tests/kernels/test_engines.py
 	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline
 
 demo: $(VENV)/installed

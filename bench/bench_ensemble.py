@@ -14,7 +14,7 @@ from torch.func import functional_call, stack_module_state
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 import flatparams as fp
-from flatparams.averaging.batched import differentiable_attention
+from flatparams.ensemble.batched import differentiable_attention
 
 from .harness import Contest, agree, flat_of, job
 from .models import STANDARD, Setting, trainable

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import flatparams as fp
-from flatparams.gradient import assign
+from flatparams.model.gradient import assign
 
 from .harness import Contest, agree, flat_of, job
 from .models import Setting, trainable

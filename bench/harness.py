@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import flatparams as fp
-from flatparams.params import unpacked
+from flatparams.model.params import unpacked
 
 from .models import STANDARD, Setting
 

@@ -139,7 +139,7 @@ NB_MODULE(_runtime, m) {
   m.def("capturing", capturing);
   nb::class_<Queue>(m, "Queue")
       .def(nb::init<int, uintptr_t, uintptr_t, size_t, uintptr_t, const std::vector<Queue::LaunchRow>&>())
-      .def("run", &Queue::run);
+      .def("submit", &Queue::submit);
   nb::class_<Binding>(m, "Binding")
       .def(nb::init<const std::vector<Binding::SegmentRow>&, nb::list, std::vector<std::vector<int32_t>>,
                     std::vector<int>, const std::vector<std::pair<int, int>>&, int64_t, int, int, bool, bool>())
@@ -147,7 +147,7 @@ NB_MODULE(_runtime, m) {
            "context"_a)
       .def("recycle", &Binding::recycle)
       .def(
-          "run",
+          "execute",
           [](Binding& binding, nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
              nb::handle steps, nb::handle context) {
             nb::object object = binding.prepare(classes, resolve, operands, numbers, steps, context);

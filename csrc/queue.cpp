@@ -131,7 +131,7 @@ void Queue::upload(const std::vector<int64_t>& frame) {
   known_ = frame.size();
 }
 
-void Queue::run(const Call& call, size_t first, size_t last) {
+void Queue::submit(const Call& call, size_t first, size_t last) {
   // A launch waits when the stream is full.
   std::optional<nb::gil_scoped_release> unlocked;
   std::optional<OnDevice> current;

@@ -26,7 +26,7 @@ class Queue {
         const std::vector<LaunchRow>& launches);
 
   // Enqueues the passes from `first` up to `last`. Before pass 0 it brings the frame up to date and clears the slots.
-  void run(const Call& call, size_t first, size_t last);
+  void submit(const Call& call, size_t first, size_t last);
 
  private:
   struct Launch {

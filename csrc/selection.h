@@ -1,4 +1,4 @@
-// The k-th smallest of many values, in about one pass over them. flatparams/selection.py describes the result.
+// The k-th smallest of many values, in about one pass over them. execution/ranks.py describes the result.
 #pragma once
 
 #include <nanobind/ndarray.h>

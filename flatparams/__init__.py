@@ -8,22 +8,22 @@ import torch  # noqa: F401
 
 from .averaging.average import average
 from .averaging.ema import EMA
-from .engines import engine
-from .indexing import Index
-from .params import FlatParams, flatten
-from .rules import PerParameter, Rule, rule
+from .execution.engines import engine
+from .model.params import FlatParams, flatten
+from .rules.rule import PerParameter, Rule, rule
 from .tracing.errors import RuleError
 from .tracing.functions import total
-from .vector import Snapshot, Vector
+from .vectors.indexing import Index
+from .vectors.vector import Snapshot, Vector
 
 if TYPE_CHECKING:
     from . import checkpoints, distributed, optim
     from .averaging.batchnorm import update_bn
-    from .averaging.ensemble import Ensemble
-    from .averaging.merge import merge
     from .averaging.soup import greedy_soup
     from .averaging.swa import SWA
-    from .pruning import prune_
+    from .ensemble.ensemble import Ensemble
+    from .merging.merge import merge
+    from .vectors.pruning import prune_
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,11 +54,11 @@ __all__ = [
 # Imported on first use, to keep `import flatparams` short.
 _PACKAGES = ("checkpoints", "distributed", "optim")
 _MODULES = {
-    "Ensemble": ".averaging.ensemble",
+    "Ensemble": ".ensemble.ensemble",
     "SWA": ".averaging.swa",
     "greedy_soup": ".averaging.soup",
-    "merge": ".averaging.merge",
-    "prune_": ".pruning",
+    "merge": ".merging.merge",
+    "prune_": ".vectors.pruning",
     "update_bn": ".averaging.batchnorm",
 }
 

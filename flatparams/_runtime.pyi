@@ -90,7 +90,7 @@ class Queue:
         launches: Sequence[tuple[int, Any, int, int, int, Sequence[int]]],
         /,
     ) -> None: ...
-    def run(self, call: Call, first: int, last: int, /) -> None: ...
+    def submit(self, call: Call, first: int, last: int, /) -> None: ...
 
 class Binding:
     def __init__(
@@ -117,7 +117,7 @@ class Binding:
         context: list[Any],
     ) -> Call: ...
     def recycle(self, call: Call, /) -> None: ...
-    def run(
+    def execute(
         self,
         classes: tuple[Any, ...],
         resolve: Callable[[int, int], Kernel],

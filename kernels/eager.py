@@ -25,7 +25,7 @@ def _lowered(work: Pass) -> Pass:
     return work.lowered(ops.EAGER)
 
 
-class Segment:
+class Evaluator:
     """Elementwise values are flat, in logical order. The others are 0-d and live on the CPU."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Segment:
         self.reduced, self.totals = reduced[fields["segment"]], reduced[-1]
         self.values: dict[Node, Any] = {}
 
-    def run(self, work: Pass, totals: int) -> None:
+    def evaluate(self, work: Pass, totals: int) -> None:
         work = _lowered(work)
         self.values = {}
         # Copied, because a value that was only read is a view of memory that another store may change.
@@ -52,7 +52,7 @@ class Segment:
             self.reduced[slot] = whole
             self.totals[slot] = self.reduced[slot] + (self.totals[slot] if slot < totals else 0)
         for store, result in zip(work.stores, stored):
-            target = self.tensors[store.slot.position].detach()
+            target = self.tensors[store.port.position].detach()
             target.copy_(result.view(target.shape) if result.ndim else result)
 
     def _reduce(self, kind: str, lanes: Tensor) -> Tensor:

@@ -177,7 +177,7 @@ def field(name: str) -> Node:
     return node("field", I64, attr=name)
 
 
-class Slot(NamedTuple):
+class Port(NamedTuple):
     """An operand as a program sees it. A `single` one has one value per segment."""
 
     position: int
@@ -185,10 +185,10 @@ class Slot(NamedTuple):
     single: bool = False
 
 
-def read(slot: Slot, member: Node | None = None) -> Node:
+def read(port: Port, member: Node | None = None) -> Node:
     """The bits of an operand; `member` counts on from it, into a stack of operands."""
-    raw = STORAGE.get(slot.dtype, (OTHER, OTHER))[0]
-    return node("single" if slot.single else "read", raw, *([member] if member else []), attr=slot)
+    raw = STORAGE.get(port.dtype, (OTHER, OTHER))[0]
+    return node("single" if port.single else "read", raw, *([member] if member else []), attr=port)
 
 
 def decode(raw: Node, dtype: torch.dtype) -> Node:
@@ -204,7 +204,7 @@ def encode(value: Node, dtype: torch.dtype) -> Node:
 
 
 class Store(NamedTuple):
-    slot: Slot
+    port: Port
     raw: Node
 
 

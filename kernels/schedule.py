@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from . import ops
-from .ir import F64, Node, Program, Slot, Store, node, read, substitute, walk
+from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 
 REDUCTIONS = ("sum", "max")
 
@@ -39,16 +39,16 @@ class Pass:
 
     @property
     def elementwise(self) -> bool:
-        return any(not store.slot.single for store in self.stores) or any(r.elementwise for r in self.reductions)
+        return any(not store.port.single for store in self.stores) or any(r.elementwise for r in self.reductions)
 
     @property
-    def reads(self) -> set[Slot]:
+    def reads(self) -> set[Port]:
         return {value.attr for value in self.nodes if value.op == "read"}
 
     @property
     def bytes_per_element(self) -> int:
-        slots = [*self.reads, *(store.slot for store in self.stores if not store.slot.single)]
-        return sum(slot.dtype.itemsize for slot in slots)
+        ports = [*self.reads, *(store.port for store in self.stores if not store.port.single)]
+        return sum(port.dtype.itemsize for port in ports)
 
     def has(self, *names: str) -> bool:
         return any(value.op in names for value in self.nodes)
@@ -95,8 +95,8 @@ def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[P
             work.append((depth[value] - 1, Reduction(slot, value.attr[0], value.args[0], value.attr[1])))
             slot += 1
 
-    pending = [store for store in program.stores if not store.slot.single]
-    singles = [store for store in program.stores if store.slot.single]
+    pending = [store for store in program.stores if not store.port.single]
+    singles = [store for store in program.stores if store.port.single]
     last = max([depth[store.raw] for store in pending] + [at for at, r in work if r.elementwise], default=-1)
     # Every task of a segment reads its single values, so those are stored when no element pass is left.
     final = max([at for at, _ in work] + [max(depth[store.raw], last + 1) for store in singles] + [last])
@@ -134,10 +134,10 @@ def _postpone(work: list[tuple[int, Reduction]], known: dict[Node, Node], stores
 def _reloads(stores: Iterable[Store]) -> dict[Node, Node]:
     """The values that can be read back from memory once `stores` are done."""
     reloads = {}
-    for slot, raw in stores:
-        reloads[raw] = read(slot)
+    for port, raw in stores:
+        reloads[raw] = read(port)
         if raw.op == "encode" and raw.args[0].type == raw.type:
-            reloads[raw.args[0]] = read(slot)
+            reloads[raw.args[0]] = read(port)
     return reloads
 
 
@@ -146,7 +146,7 @@ def _storable(early: list[Store], pending: list[Store], later: list[Node], known
     while True:
         given = known | _reloads(early)
         inputs = _inputs(later + [store.raw for store in pending if store not in early], given)
-        kept = [store for store in early if read(store.slot) not in inputs]
+        kept = [store for store in early if read(store.port) not in inputs]
         if kept == early:
             return early
         early = kept

@@ -10,7 +10,7 @@ import torch
 from support import assert_near, bag
 
 import flatparams as fp
-from flatparams.kernels import cpu
+from flatparams.kernels.cpu import engine as cpu
 from flatparams.tracing.trace import Trace
 
 SHAPES = [(3, 5), (7,), (), (2, 3, 2, 2), (4, 1)]

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import coercion
-from ..dynamo import untraced
-from ..layout import Layout
-from ..owned import Owned
-from ..routine import Routine
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory.layout import Layout
+from ..memory.owned import Owned
 from ..tracing.trace import Spread
-from ..vector import Vector, like, snapshot_of
+from ..vectors import coercion
+from ..vectors.vector import Vector, like, snapshot_of
 from .sources import checked_weights, combining, destination, lacks_buffers, readable
 
 
@@ -50,9 +50,9 @@ def finish_mean(out: Tensor, total: Tensor, common: Tensor, *, divisor: float, n
     out.copy_(torch.where(common.isnan(), total / divisor, common) if normalized else total)
 
 
-WEIGHTED_MEAN = Routine(weighted_mean, stack=1, carry=1, rounding="nearest")
-_ADD_SOURCE = Routine(add_source, carry=2, rounding="nearest")
-_FINISH_MEAN = Routine(finish_mean, carry=1, rounding="nearest")
+WEIGHTED_MEAN = Routine(weighted_mean, stack=1, integers_from=1, rounding="nearest")
+_ADD_SOURCE = Routine(add_source, integers_from=2, rounding="nearest")
+_FINISH_MEAN = Routine(finish_mean, integers_from=1, rounding="nearest")
 
 
 def _divisor(weights: tuple[float, ...], normalize: bool) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from ..dynamo import untraced
+from ..compat.dynamo import untraced
 from .tracked import Tracked
 
 

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..dynamo import untraced
-from ..operand import Listed, Operand
-from ..owned import Owned
+from ..compat.dynamo import untraced
+from ..memory.operand import Borrowed, Operand
+from ..memory.owned import Owned
 from .tracked import UPDATE, Tracked, require_uncaptured
 
 
@@ -100,7 +100,7 @@ class EMA(Tracked):
         for ema in emas:
             ema._optimizer = weakref.ref(optimizer)
 
-    def _split(self, parameters: Listed) -> Split:
+    def _split(self, parameters: Borrowed) -> Split:
         model = self._refresh()
         key = (self._memory, model.table, parameters.table)
         if self._cached.get("split", (None,))[0] != key:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import arithmetic, coercion, modules
-from ..dynamo import untraced
-from ..owned import Owned
-from ..routine import Routine
-from ..vector import Snapshot, copied, like, snapshot_of
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory import modules
+from ..memory.owned import Owned
+from ..vectors import arithmetic, coercion
+from ..vectors.vector import Snapshot, copied, like, snapshot_of
 
 
 def stir(out: Tensor, total: Tensor, source: Tensor, *, count: int) -> None:
@@ -21,7 +22,7 @@ def stir(out: Tensor, total: Tensor, source: Tensor, *, count: int) -> None:
     out.copy_((total + source) / count)
 
 
-_STIR = Routine(stir, carry=2, rounding="nearest")
+_STIR = Routine(stir, integers_from=2, rounding="nearest")
 
 
 class Soup(NamedTuple):

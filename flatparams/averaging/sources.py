@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from .. import coercion, modules
-from ..operand import Gradients, Operand
-from ..owned import Owned
-from ..vector import Vector, like
+from ..memory import modules
+from ..memory.operand import GradientOperand, Operand
+from ..memory.owned import Owned
+from ..vectors import coercion
+from ..vectors.vector import Vector, like
 
 
 def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
@@ -32,7 +33,7 @@ def readable(source: Any) -> Operand:
     if isinstance(source, nn.Module):
         return modules.whole(source)
     operand = coercion.source(source)
-    return source.clone()._weights if type(operand) is Gradients else operand
+    return source.clone()._weights if type(operand) is GradientOperand else operand
 
 
 def destination(out: Any, sources: Sequence[Any]) -> Operand:

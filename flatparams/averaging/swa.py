@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..dynamo import untraced
-from ..owned import Owned
+from ..compat.dynamo import untraced
+from ..memory.owned import Owned
 from .tracked import Tracked, require_uncaptured
 
 

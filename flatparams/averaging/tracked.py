@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import arithmetic, coercion, modules, stored
-from ..dynamo import untraced
-from ..layout import Layout
-from ..operand import Given, Listed, Operand
-from ..owned import Owned
-from ..params import FlatParams
-from ..routine import Routine
-from ..shards import local
-from ..vector import Snapshot, like, snapshot_of, widened
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory import modules
+from ..memory.layout import Layout
+from ..memory.operand import Borrowed, DictOperand, Operand
+from ..memory.owned import Owned
+from ..memory.shards import local
+from ..model.params import FlatParams
+from ..vectors import arithmetic, coercion, stored
+from ..vectors.vector import Snapshot, like, snapshot_of, widened
 
 _requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
 # For each model, its own values at each `applied()` that is open, whichever average that belongs to.
@@ -33,7 +34,7 @@ def ema_update(average: Tensor, current: Tensor, *, weight: Tensor) -> None:
     average.copy_(torch.where(weight == 1, current, blended))
 
 
-UPDATE = Routine(ema_update, carry=1, rounding="nearest")
+UPDATE = Routine(ema_update, integers_from=1, rounding="nearest")
 
 
 def _copy(target: Operand, source: Operand) -> None:
@@ -87,12 +88,12 @@ class Tracked:
     # Which tensors have an average
 
     @property
-    def _model(self) -> Listed:
+    def _model(self) -> Borrowed:
         source = self._source
         return modules.whole(source) if isinstance(source, nn.Module) else source._whole or source._weights
 
     @property
-    def _whole_model(self) -> Listed:
+    def _whole_model(self) -> Borrowed:
         """Also the weights that a FlatParams leaves out."""
         return self._model if self._module is None else modules.whole(self._module)
 
@@ -125,7 +126,7 @@ class Tracked:
             self._memory, self._cached = memory, {}
         self._frozen, self._versions, self._table = frozen, list(map(_version, frozen.values())), model.table
 
-    def _refresh(self) -> Listed:
+    def _refresh(self) -> Borrowed:
         """Returns the model, having taken in what has changed about it."""
         model, frozen = self._model, self._frozen.values()
         if (
@@ -243,8 +244,8 @@ class Tracked:
         if missing := {"format", "weights", "frozen", *self._progress()} - state.keys():
             raise ValueError(f"This is not the state dict of an {type(self).__name__}: it has no {min(missing)!r}.")
         stored.require_format(dict(state))
-        progress, saved, model = self._checked_progress(state), Given(state["weights"]), self._model
-        raw = Given(state.get("raw", {}))
+        progress, saved, model = self._checked_progress(state), DictOperand(state["weights"]), self._model
+        raw = DictOperand(state.get("raw", {}))
         own = _part(self._whole_model, raw.layout) if raw.layout.segments else None
         present, frozen = set(saved.layout.pair(model.check())), set(map(model.layout.find, state["frozen"]))
         for index, (segment, tensor) in enumerate(zip(model.layout.segments, model.objects)):

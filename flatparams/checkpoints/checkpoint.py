@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..layout import MAX_NUMEL, contiguous_strides
+from ..memory.layout import MAX_NUMEL, contiguous_strides
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; the safetensors format has the same limit
 MAX_DEPTH = 64

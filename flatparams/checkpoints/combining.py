@@ -13,10 +13,10 @@ from torch import Tensor
 
 from .. import __version__
 from ..averaging.average import WEIGHTED_MEAN, mean_numbers
-from ..averaging.merge import Recipe
 from ..averaging.sources import checked_weights
-from ..dynamo import untraced
-from ..operand import Given
+from ..compat.dynamo import untraced
+from ..memory.operand import DictOperand
+from ..merging.merge import Recipe
 from . import formats, matching, runs, streaming
 from .checkpoint import Checkpoint, Form, Output, dtype_name
 from .computing import Computation, Method
@@ -48,10 +48,10 @@ class _Mean:
     def __init__(self, weights: tuple[float, ...], normalize: bool) -> None:
         self.numbers = mean_numbers(weights, normalize)
 
-    def run(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
-        # Named by position, the batches of a model's repeated layers share a plan.
+    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
+        # ParametersOperand by position, the batches of a model's repeated layers share a plan.
         names = list(map(str, range(len(pieces))))
-        WEIGHTED_MEAN.run(tuple(Given(dict(zip(names, tensors))) for tensors in (out, *inputs)), self.numbers)
+        WEIGHTED_MEAN.run(tuple(DictOperand(dict(zip(names, tensors))) for tensors in (out, *inputs)), self.numbers)
 
 
 class _Merge:
@@ -74,11 +74,11 @@ class _Merge:
         starts = range(0, first.numel, step)
         return self.recipe.measure(read, [slice(at * width, min(at + step, first.numel) * width) for at in starts])
 
-    def run(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
+    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         if not pieces[0].start:
             self._measured = None if pieces[0].whole else self._measure(pieces[0])
         target, *sources = (streaming.operand(pieces, tensors) for tensors in (out, *inputs))
-        self.recipe.run(target, sources.pop(0) if self.based else None, sources, self._measured)
+        self.recipe.apply(target, sources.pop(0) if self.based else None, sources, self._measured)
 
 
 def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..operand import Given
-from ..routine import Routine
+from ..execution.routine import Routine
+from ..memory.operand import DictOperand
 from ..tracing.functions import total
 from . import streaming
 from .checkpoint import Form, dtype_name
@@ -25,7 +25,7 @@ _ALIGNMENT = 64
 class Method(Protocol):
     hides: bool  # whether it can give a finite result where an input is not finite
 
-    def run(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
+    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         """`out` has a tensor for each piece, and `inputs` has the same for each input."""
 
 
@@ -37,7 +37,7 @@ _NOT_FINITE = Routine(not_finite)
 
 
 def _finite(tensors: Iterable[Tensor]) -> bool:
-    return bool(_NOT_FINITE.run((Given({str(at): tensor for at, tensor in enumerate(tensors)}),), [{}]) == 0)
+    return bool(_NOT_FINITE.run((DictOperand({str(at): tensor for at, tensor in enumerate(tensors)}),), [{}]) == 0)
 
 
 def _refuse_bad_values(name: str, out: Tensor, inputs: Sequence[Tensor], paths: Sequence[Path]) -> None:
@@ -93,7 +93,7 @@ class Computation:
         out = self._outputs(pieces)
         columns = zip(*(self.rows[piece.name] for piece in pieces))
         inputs = [list(map(streaming.read, entries, pieces)) for entries in columns]
-        self.method.run(pieces, out, inputs)
+        self.method.compute(pieces, out, inputs)
         if not _finite(out) or (self.method.hides and not all(map(_finite, inputs))):
             for piece, result, *values in zip(pieces, out, *inputs):
                 _refuse_bad_values(piece.name, result, values, self.paths)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..layout import plain_name
+from ..memory.layout import plain_name
 from . import safetensors_file
 from .checkpoint import Checkpoint, Entry, Output, check_header, json_object, listing, parse_json
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..layout import plain_name
+from ..memory.layout import plain_name
 from .checkpoint import Checkpoint, Entry, dtype_name
 
 Row = tuple[Entry, ...]  # one tensor in each input

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dynamo import untraced
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
 from ..kernels.ir import STORAGE
-from ..operand import Listed
-from ..routine import Routine
+from ..memory.operand import Borrowed
 from . import formats, matching, streaming
 from .checkpoint import Entry, dtype_name
 from .formats import PathLike
@@ -110,7 +110,7 @@ def diff(a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress
     # Integers and 8-bit floats are widened to float64 in a copy.
     for batch in streaming.batches({name: row for name, row in rows.items() if row[0].form.numel}, lambda _: 16):
         operands = tuple(
-            Listed({str(at): _readable(rows[piece.name][side], piece) for at, piece in enumerate(batch)})
+            Borrowed({str(at): _readable(rows[piece.name][side], piece) for at, piece in enumerate(batch)})
             for side in range(2)
         )
         for piece, found in zip(batch, torch.stack(_COMPARE.run(operands, [{}]), 1)):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..layout import Layout, Shard, describe
-from ..operand import Given, Operand
-from ..owned import Owned
+from ..memory.layout import Layout, Shard, describe
+from ..memory.operand import DictOperand, Operand
+from ..memory.owned import Owned
 from .checkpoint import Entry
 from .matching import Row
 
@@ -80,7 +80,7 @@ def operand(pieces: Sequence[Piece], values: Sequence[Tensor]) -> Operand:
     """A piece of a large tensor says where it lies in the whole, since noise and ties in rank go by position."""
     piece = pieces[0]
     if piece.whole:
-        return Given({piece.name: tensor for piece, tensor in zip(pieces, values)})
+        return DictOperand({piece.name: tensor for piece, tensor in zip(pieces, values)})
     width = len(values[0]) // (piece.stop - piece.start)
     shard = Shard((piece.numel * width,), piece.start * width, None, ())
     return Owned(Layout.of([describe(piece.name, values[0])._replace(shard=shard)]), [values[0]])

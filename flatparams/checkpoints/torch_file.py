@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import torch
 
-from ..layout import contiguous_strides
+from ..memory.layout import contiguous_strides
 from . import nesting
 from .checkpoint import MAX_HEADER, Checkpoint, Entry, File, Form, Output, check_header, listing
 from .replacing import create

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import stored
+from ..vectors import stored
 from .checkpoint import MAX_DEPTH, Entry, File, check_depth
 
 STORAGES = {

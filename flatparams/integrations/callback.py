@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import modules
 from ..averaging.ema import EMA
-from ..shards import is_dtensor
+from ..memory import modules
+from ..memory.shards import is_dtensor
 
 
 class KeepsEMA:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules import PerParameter, rule
+from ..rules.rule import PerParameter, rule
 from .optimizer import Builtin
 from .sgd import descent_direction
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules import rule
+from ..rules.rule import rule
 from .optimizer import Builtin
 from .sgd import descent_direction
 

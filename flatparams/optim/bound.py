@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..execution.plan import Grouping
 from ..kernels.ir import NARROW
-from ..layout import OPAQUE, Layout, Segment, describe, mark_overlaps
-from ..operand import Gradients, Listed, Operand, dense, table_of
-from ..owned import Owned
-from ..plan import Grouping
-from ..shards import distribute, local
+from ..memory.layout import OPAQUE, Layout, Segment, describe, mark_overlaps
+from ..memory.operand import Borrowed, GradientOperand, Operand, dense, table_of
+from ..memory.owned import Owned
+from ..memory.shards import distribute, local
 
 _CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ class State(Operand):
         return list(map(local, self.objects))
 
 
-class _DenseGradients(Gradients):
+class _DenseGradientOperand(GradientOperand):
     def rebind(self) -> None:
         for name, parameter in zip(self.source.check().names, self.source.objects):
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
@@ -68,8 +68,8 @@ class Bound:
         self.state, self.groups = optimizer.state, optimizer.param_groups
         self.device_counts = any(group.get("capturable") for group in self.groups)
         group_of = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
-        self.parameters = Listed(dict(zip(optimizer._names_of(group_of), group_of)))
-        self.gradients = (Gradients if sparse else _DenseGradients)(self.parameters)
+        self.parameters = Borrowed(dict(zip(optimizer._names_of(group_of), group_of)))
+        self.gradients = (GradientOperand if sparse else _DenseGradientOperand)(self.parameters)
         indices = tuple(group_of.values())
         self.grouping = self.parameters.layout.derived(("groups", indices), lambda: Grouping(indices))
         self.keys, self.singles = tuple(keys), frozenset(singles)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..arithmetic import COPY, NO_NUMBERS
-from ..dynamo import untraced
-from ..modules import Named
-from ..operand import Clock, Gradients, Listed, Operand
-from ..owned import Owned
-from ..plan import Grouping
-from ..vector import like
+from ..compat.dynamo import untraced
+from ..execution.plan import Grouping
+from ..memory.modules import ParametersOperand
+from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
+from ..memory.owned import Owned
+from ..vectors.arithmetic import COPY, NO_NUMBERS
+from ..vectors.vector import like
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -56,18 +56,18 @@ class Kept:
 class Moving:
     """Those of an optimizer's parameters that are not frozen."""
 
-    def __init__(self, listed: Listed, groups: Sequence[int] | None, frozen_too: bool, device: Any = None) -> None:
+    def __init__(self, listed: Borrowed, groups: Sequence[int] | None, frozen_too: bool, device: Any = None) -> None:
         self._listed, self._flags = listed, bytes(map(_requires_grad, listed.objects))
         indices = tuple(index for index, flag in enumerate(self._flags) if flag or frozen_too)
         if not indices:
             raise ValueError("None of the optimizer's parameters requires grad, so there is nothing to move.")
         self.parameters = listed.subset(indices)
         self.parameters.clock = Clock()
-        self.gradients = Gradients(self.parameters)
+        self.gradients = GradientOperand(self.parameters)
         self.grouping = Grouping([groups[index] for index in indices]) if groups else None
         self.kept = Kept(self.parameters, device)
 
-    def holds(self, listed: Listed) -> bool:
+    def holds(self, listed: Borrowed) -> bool:
         return listed is self._listed and bytes(map(_requires_grad, listed.objects)) == self._flags
 
 
@@ -81,9 +81,9 @@ class Evaluations:
     def __init__(self, model: nn.Module | None) -> None:
         self.replicas: Any = None  # the process group of a DistributedDataParallel that the closure calls
         self._model = model
-        self._parameters: Listed | None = None
+        self._parameters: Borrowed | None = None
 
-    def _start(self, parameters: Listed) -> None:
+    def _start(self, parameters: Borrowed) -> None:
         self._parameters, self._buffers = parameters, list[Kept]()
         self._homeless = set(map(id, parameters.objects))
         self._placed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -100,9 +100,9 @@ class Evaluations:
         if own or module is self._model or getattr(module, "track_running_stats", False):
             self._homeless -= own
             self._placed.update(module.modules())
-            self._buffers.append(Kept(Named(module, (), buffers=True)))
+            self._buffers.append(Kept(ParametersOperand(module, (), buffers=True)))
 
-    def first(self, closure: Callable[[], Any], parameters: Listed) -> Any:
+    def first(self, closure: Callable[[], Any], parameters: Borrowed) -> Any:
         if parameters is not self._parameters:
             self._start(parameters)
         loss = self._watched(closure) if self._watch else closure()

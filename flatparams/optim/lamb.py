@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules import rule
+from ..rules.rule import rule
 from .adam import Betas, corrected_root
 from .lion import cautious
 from .optimizer import Builtin

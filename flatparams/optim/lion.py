@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..rules import rule
+from ..rules.rule import rule
 from .adam import Betas, decayed
 from .optimizer import Builtin
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..shards import is_dtensor, local
+from ..memory.shards import is_dtensor, local
 from .bound import state_dtype
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dynamo import untraced
-from ..layout import Layout
-from ..params import FlatParams
-from ..routine import Routine
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory.layout import Layout
+from ..model.params import FlatParams
 from . import options
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layout import Layout, Segment, contiguous_strides, is_dtensor
-from ..owned import Owned
-from ..rules import Rule, rule
+from ..memory.layout import Layout, Segment, contiguous_strides, is_dtensor
+from ..memory.owned import Owned
+from ..rules.rule import Rule, rule
 from .bound import Bound
 from .optimizer import Builtin
 

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from .. import _runtime, arithmetic, wrappers
+from .. import _runtime
 from ..averaging.ema import EMA
-from ..dynamo import untraced
-from ..gradient import assign
-from ..layout import Layout, Segment, plain_name
-from ..modules import Contents
-from ..operand import Clock, Operand
-from ..params import FlatParams
-from ..rules import Rule, per_parameter
+from ..compat import wrappers
+from ..compat.dynamo import untraced
+from ..memory.layout import Layout, Segment, plain_name
+from ..memory.modules import Contents
+from ..memory.operand import Clock, Operand
+from ..model.gradient import assign
+from ..model.params import FlatParams
+from ..rules.rule import Rule, per_parameter
 from ..tracing.errors import RuleError
+from ..vectors import arithmetic
 from . import loading, options
 from .bound import Bound
 from .step import step_routine
@@ -249,7 +251,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         try:
             self._run(bound, self.rule, weights)
         except RuleError as error:
-            if not self.rule.fallback or error.fusable:
+            if not self.rule.fallback or error.mistake:
                 raise
             self._loop(bound, weights)
 

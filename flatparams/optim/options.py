@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import stored
 from ..kernels.ir import STORAGE
 from ..tracing.trace import ROUNDINGS
+from ..vectors import stored
 
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
 COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, "format": stored.FORMAT}

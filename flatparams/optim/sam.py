@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _runtime, stored
-from ..dynamo import untraced
-from ..operand import Listed
-from ..params import FlatParams
-from ..routine import Routine
+from .. import _runtime
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory.operand import Borrowed
+from ..model.params import FlatParams
 from ..tracing.functions import total
+from ..vectors import stored
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
 
@@ -111,7 +112,9 @@ class SAM(torch.optim.Optimizer):
         if not (self._guard and self._groups is groups and self._guard.holds()):
             names = {} if self._module is None else {each: name for name, each in self._module.named_parameters()}
             fixed, held = set(self._fixed), (parameter for group in groups for parameter in group["params"])
-            self._listed = Listed({names.get(each, str(at)): each for at, each in enumerate(held) if each not in fixed})
+            self._listed = Borrowed(
+                {names.get(each, str(at)): each for at, each in enumerate(held) if each not in fixed}
+            )
             lists = [groups, *(group["params"] for group in groups)]
             self._groups, self._guard = groups, _runtime.Guard(lists, [(group, ["params"]) for group in groups], None)
         if not (self._moving and self._moving.holds(self._listed)):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..averaging.tracked import ema_update
-from ..routine import Routine
-from ..rules import Rule
+from ..execution.routine import Routine
+from ..rules.rule import Rule
 from ..tracing.functions import total
 from ..tracing.trace import EXTRA, Trace
 

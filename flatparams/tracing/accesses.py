@@ -24,7 +24,7 @@ class Called(NamedTuple):
     def error(self, line: int | None, problem: str, remedy: str) -> RuleError:
         """By default at the line that it returned from."""
         file = self.function.__code__.co_filename
-        return rule_error(self.function, file, line or self.last_line, problem, remedy, fusable=True)
+        return rule_error(self.function, file, line or self.last_line, problem, remedy, mistake=True)
 
 
 class Accesses:
@@ -88,4 +88,4 @@ def refuse_discarded(name: str) -> None:
     receiver = bytecode.following(frame)
     if receiver is not None and receiver.opname == "POP_TOP":
         remedy = f"Keep the result, or write in place, as {name}_() does."
-        raise Unfusable(f"drops the result of {name}, which changes nothing", remedy, fusable=True)
+        raise Unfusable(f"drops the result of {name}, which changes nothing", remedy, mistake=True)

@@ -169,9 +169,9 @@ class Captures:
 
     def refuse_loop(self, error: RuleError) -> RuleError:
         """`error`, closed to a fallback if the rule needs the whole model at once."""
-        if self._totals and not error.fusable:
+        if self._totals and not error.mistake:
             error.args = (error.args[0].replace(FALLBACK, "A rule with fp.total cannot fall back to a plain loop."),)
-            error.fusable = True
+            error.mistake = True
         return error
 
 

@@ -18,14 +18,14 @@ class RuleError(Exception):
     """A rule that cannot be fused, or that would silently do nothing."""
 
     __module__ = "flatparams"
-    fusable = False  # if so, running it as a plain loop would be just as wrong
+    mistake = False  # if so, running it as a plain loop would be just as wrong
 
 
 class Unfusable(BaseException):
     """Raised under the user's code, and the tracer adds the place. A rule's `except Exception` must not hide it."""
 
-    def __init__(self, problem: str, remedy: str, fusable: bool = False) -> None:
-        self.problem, self.remedy, self.fusable = problem, remedy, fusable
+    def __init__(self, problem: str, remedy: str, mistake: bool = False) -> None:
+        self.problem, self.remedy, self.mistake = problem, remedy, mistake
 
 
 def is_users(frame: FrameType) -> bool:
@@ -40,10 +40,10 @@ def place_of(error: BaseException, function: FunctionType) -> tuple[str, int]:
 
 
 def rule_error(
-    function: FunctionType, file: str, line: int, problem: str, remedy: str, fusable: bool = False
+    function: FunctionType, file: str, line: int, problem: str, remedy: str, mistake: bool = False
 ) -> RuleError:
     source = linecache.getline(file, line).strip()
     quoted = f"\n    {source}" if source else ""
     error = RuleError(f"rule {function.__name__!r} ({os.path.basename(file)}:{line}) {problem}.{quoted}\n{remedy}")
-    error.fusable = fusable
+    error.mistake = mistake
     return error

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import ir
-from ..kernels.cuda import current_stream
+from ..kernels.cuda.engine import current_stream
 from ..kernels.ir import F64, I64, STORAGE
 from .numbers import Number
 from .values import Value, typed

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels import ir, noise
-from ..kernels.ir import ELEMENT, F32, F64, I32, I64, NARROW, Node, Program, Slot, Store
+from ..kernels.ir import ELEMENT, F32, F64, I32, I64, NARROW, Node, Port, Program, Store
 from . import bytecode, functions, keywords, results
 from .accesses import Accesses, Called, refuse_discarded
 from .captures import Captures
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
 class Trace:
     def __init__(
         self,
-        slots: Sequence[Slot],
+        ports: Sequence[Port],
         arguments: tuple[Any, ...],
         totals: dict[Hashable, int],
         stack: bool,
@@ -65,11 +65,11 @@ class Trace:
         self.on_device, self.peeked = on_device, False
         self.step: Any = None  # an optimizer's count: a Number, or a Value when it lives on the device
         self.default_rounding = "stochastic"
-        self.slots = list(slots)
-        self.widest = torch.float64 if any(slot.dtype == torch.float64 for slot in slots) else torch.float32
-        self.absent = [bool(self.recorder.locals["absent"] >> slot.position & 1) for slot in slots]
+        self.ports = list(ports)
+        self.widest = torch.float64 if any(port.dtype == torch.float64 for port in ports) else torch.float32
+        self.absent = [bool(self.recorder.locals["absent"] >> port.position & 1) for port in ports]
         self.recorder.guard("absent == {}", self.recorder.locals["absent"])
-        self.operands = [self._operand(slot, stack and slot is slots[-1]) for slot in slots]
+        self.operands = [self._operand(port, stack and port is ports[-1]) for port in ports]
         self.accesses = Accesses(self.operands)
         self._total_ids, self._totals = totals, dict[tuple[Hashable, int], Node]()
         self._draws, self._depth, self._shaped = 0, 0, False
@@ -77,13 +77,13 @@ class Trace:
         self._frame: FrameType | None = None
         self._called: list[Called] = []
 
-    def _operand(self, slot: Slot, stacked: bool) -> Value:
-        node = ir.decode(ir.read(slot, ir.node("member", I64) if stacked else None), slot.dtype)
-        if self.absent[slot.position] and node.type != ir.OTHER:
+    def _operand(self, port: Port, stacked: bool) -> Value:
+        node = ir.decode(ir.read(port, ir.node("member", I64) if stacked else None), port.dtype)
+        if self.absent[port.position] and node.type != ir.OTHER:
             node = ir.const(0, node.type)
-        dtype = torch.float32 if slot.dtype in NARROW else slot.dtype
-        value = typed(node, dtype, False) if slot.single else Value(node, dtype, True)
-        value.stored = slot.dtype
+        dtype = torch.float32 if port.dtype in NARROW else port.dtype
+        value = typed(node, dtype, False) if port.single else Value(node, dtype, True)
+        value.stored = port.dtype
         return value
 
     def __enter__(self) -> Trace:
@@ -150,7 +150,7 @@ class Trace:
             with self.captures.unchanged(), Mode():
                 return shimmed(*bound.args, **bound.kwargs)
         except Unfusable as error:
-            raise rule_error(function, *place_of(error, function), error.problem, error.remedy, error.fusable) from None
+            raise rule_error(function, *place_of(error, function), error.problem, error.remedy, error.mistake) from None
         except (TypeError, AttributeError) as error:
             if not _PROXY_NAMES.search(str(error)):
                 raise
@@ -232,16 +232,16 @@ class Trace:
 
     def settle(self, position: int) -> None:
         """Rounds an operand as its store will, so that what follows sees what would be read back."""
-        slot, operand = self.slots[position], self.operands[position]
+        port, operand = self.ports[position], self.operands[position]
         value = operand.node
         source = value.args[0] if value.op == "cast" else value
         computed = value.axes & ELEMENT and source.op != "decode"
-        if self._rounding() == "stochastic" and slot.dtype in NARROW and computed:
+        if self._rounding() == "stochastic" and port.dtype in NARROW and computed:
             tick = self.recorder.let("{}(context, {})", keywords.tick_of, position) if self.step is None else self.step
             bits = ir.node("rounding_bits", I32, as_value(tick).node, attr=position)
-            value = ir.node("dither", F32, value, bits, attr=slot.dtype)
-        if not slot.single:
-            operand.memory = Memory(ir.decode(ir.encode(value, slot.dtype), slot.dtype))
+            value = ir.node("dither", F32, value, bits, attr=port.dtype)
+        if not port.single:
+            operand.memory = Memory(ir.decode(ir.encode(value, port.dtype), port.dtype))
 
     def _returned(self, returned: Any) -> list[Value]:
         items = returned if isinstance(returned, (tuple, list)) else () if returned is None else (returned,)
@@ -253,13 +253,13 @@ class Trace:
 
     def finish(self, returned: Any, skipped: bool = False) -> Variant:
         stores = []
-        for slot, operand, initial in zip(self.slots, self.operands, self.accesses.initial):
+        for port, operand, initial in zip(self.ports, self.operands, self.accesses.initial):
             if operand.node is not initial:
-                self.settle(slot.position)
-                stores.append(Store(slot, ir.encode(operand.node, slot.dtype)))
+                self.settle(port.position)
+                stores.append(Store(port, ir.encode(operand.node, port.dtype)))
         values = self._returned(returned)
-        for position, value in enumerate((value for value in values if value.elementwise), len(self.slots)):
-            stores.append(Store(Slot(position, value.dtype), ir.encode(value.node, value.dtype)))
+        for position, value in enumerate((value for value in values if value.elementwise), len(self.ports)):
+            stores.append(Store(Port(position, value.dtype), ir.encode(value.node, value.dtype)))
         scalars = tuple(value.node.to(F64) for value in values if not value.elementwise)
         program = Program(tuple(stores), scalars, tuple(self._totals.values()))
         for called in self._called:

@@ -75,15 +75,15 @@ class Value:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "grad":
-            raise Unfusable("reads .grad", "Pass flat.grad as another argument.", fusable=True)
+            raise Unfusable("reads .grad", "Pass flat.grad as another argument.", mistake=True)
         if name == "requires_grad" or not hasattr(Tensor, name):
             remedy = "Check the spelling, or choose parameters outside the rule, with select() or a glob."
-            raise Unfusable(f"reads .{name}, which a rule's tensors lack", remedy, fusable=True)
+            raise Unfusable(f"reads .{name}, which a rule's tensors lack", remedy, mistake=True)
         return functools.partial(call, name, self) if callable(getattr(Tensor, name)) else call(name, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("memory", "dtype", "elementwise", "stored", "flat", "number", "data"):
-            raise Unfusable(f"sets .{name}, which a rule's tensors lack", "Set it outside the rule.", fusable=True)
+            raise Unfusable(f"sets .{name}, which a rule's tensors lack", "Set it outside the rule.", mistake=True)
         object.__setattr__(self, name, value)
 
     @property
@@ -94,7 +94,7 @@ class Value:
     def data(self, source: Any) -> None:
         source = as_value(source)
         if (source.dtype, source.elementwise, source.flat) != (self.dtype, self.elementwise, self.flat):
-            raise Unfusable("assigns .data of another dtype or shape", "Write in place, with copy_().", fusable=True)
+            raise Unfusable("assigns .data of another dtype or shape", "Write in place, with copy_().", mistake=True)
         if source.memory is not self.memory:
             current.trace.accesses.rebind(self)
             self.memory = source.memory

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import flatparams as fp
 from bench.files import COMMAND, run
-from flatparams.averaging.merge import METHODS
 from flatparams.cli import app
+from flatparams.merging.merge import METHODS
 
 
 def call(*arguments):

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_model
 from support import FLOATS, Tied, assert_near, assert_same, convnet
 
 import flatparams as fp
-from flatparams.averaging.merge import METHODS
 from flatparams.checkpoints import checkpoint, streaming
+from flatparams.merging.merge import METHODS
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""All that rests on torch's private names or unannounced behaviour."""

@@ -1,0 +1,1 @@
+"""K models of one architecture, run and combined as one."""

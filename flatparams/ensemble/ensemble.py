@@ -1,0 +1,255 @@
+"""Several live models of one architecture, as the rows of one buffer."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..averaging.average import average
+from ..averaging.sources import checked_weights
+from ..compat.dynamo import untraced
+from ..execution.routine import Routine
+from ..memory.operand import Operand
+from ..memory.owned import Owned
+from ..model.params import FlatParams
+from ..tracing.functions import ranked_sum
+from ..vectors import coercion
+from ..vectors.vector import Vector, like, snapshot_of
+from . import rows
+from .batched import Batched, in_turn
+from .members import Members
+from .mixture import Mixer
+
+# A GPU ranks one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
+MAX_RANKED = 4096
+
+
+def middle_mean(out: Tensor, members: Tensor, *, cut: int, count: int, nans: int) -> None:
+    """out <- the mean of the members' values without the `cut` lowest and highest. NaN ranks highest.
+
+    With more than `nans` of them the result is NaN.
+    """
+    lost = members.isnan()
+    kept = ranked_sum(torch.where(lost, math.inf, members), int(cut), int(count - cut)) / (count - 2 * cut)
+    # A sum over all ranks needs no sorting, and reads the members while they are at hand.
+    out.copy_(torch.where(ranked_sum(lost, 0, int(count)) > nans, math.nan, kept))
+
+
+_MIDDLE_MEAN = Routine(middle_mean, stack=1, integers_from=1, rounding="nearest")
+
+
+class _State:
+    """All that is derived from the members' tensors. It is dropped when one of those is replaced or moved."""
+
+    def __init__(self, models: tuple[nn.Module, ...]) -> None:
+        self.members = Members(models)
+        self.obstacle: str | None = None
+        self.batched: Batched | None = None
+
+    @functools.cached_property
+    def mixer(self) -> Mixer:
+        return Mixer(self.members)
+
+
+@untraced
+class Ensemble(nn.Module):
+    """K models with the same names and shapes. They stay live models, and their weights become the rows of `tensor`.
+
+    As a module it has `parameters()`, `train()`, `eval()`, `to()` and `state_dict()`. `members` are the models, and
+    `ens[k]` is one's FlatParams.
+
+    vectorize: whether a call may run the members together under vmap. If not, it runs them one by one.
+
+    >>> ens = fp.Ensemble([torch.nn.Linear(1, 1, bias=False) for _ in range(3)])
+    >>> ens.tensor[:, 0] = torch.tensor([1.0, 2.0, 9.0])
+    >>> ens(torch.ones(1)).tolist()
+    [[1.0], [2.0], [9.0]]
+    >>> ens.median()["weight"]
+    tensor([[2.]])
+    >>> ens.mixed([0.5, 0.5, 0.0])(torch.ones(1)).item()
+    1.5
+    """
+
+    __module__ = "flatparams"
+
+    def __init__(self, members: Iterable[nn.Module], vectorize: bool = True) -> None:
+        coercion.require_several(members, "Ensemble")
+        models = tuple(members)
+        for index, model in enumerate(models):
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"Member {index} is a {type(model).__name__}, not a module. fp.average takes those.")
+        super().__init__()
+        self.members, self.vectorize = nn.ModuleList(models), vectorize
+        self._state: _State | None = None
+        self._flats: MutableMapping[nn.Module, FlatParams] = {}
+        self._rows: rows.Rows | None = None
+        self._aliases: tuple[Tensor, ...] = ()
+        self._names: tuple[str, ...] = ()
+        self._current()
+        self.training = models[0].training
+        for flat in self:
+            flat._packing.released = False
+        self._packed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_state": None, "_flats": {}, "_rows": None, "_aliases": ()}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Ensemble:
+        """Lets go of the old rows after `to()`, which may have been called to free a GPU."""
+        super()._apply(*args, **kwargs)
+        if self._state is None or not self._state.members.holds():
+            self._state, self._rows, self._aliases = None, None, ()
+            self._flats = weakref.WeakValueDictionary(self._flats)
+        return self
+
+    def _current(self, checked: int | None = None) -> _State:
+        """Looks at the first `checked` members, by default all. A kernel checks those that it reads by itself."""
+        state = self._state
+        models: tuple[Any, ...] = tuple(self.members._modules.values())
+        if state is None or state.members.models != models or not state.members.holds(checked):
+            state = self._state = _State(models)
+            # A FlatParams keeps the names that it was made with.
+            kept = models if state.members.names == self._names else ()
+            self._flats = {model: flat for model in kept if (flat := self._flats.get(model)) is not None}
+            self._names = state.members.names
+        return state
+
+    def _packed(self) -> _State:
+        """The state, once the members are in their rows if they can be."""
+        state = self._current()
+        if state.batched is None and state.obstacle is None:
+            flats = list(map(self._flat, state.members.models))
+            packings = [flat._packing for flat in flats]
+            if self._rows is None or self._rows.packings != packings or self._rows.strayed() is not None:
+                self._rows, self._aliases = None, ()
+                state.obstacle = rows.obstacle(flats)
+                if state.obstacle:
+                    return state
+                self._rows = rows.Rows(flats)
+                self._aliases, state = self._rows.aliases(), self._current()
+            state.batched = Batched(state.members, self._rows)
+        return state
+
+    # The members
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> FlatParams:
+        return self._flat(self._current().members.models[operator.index(index)])
+
+    def _flat(self, model: nn.Module) -> FlatParams:
+        flat = self._flats.get(model)
+        if flat is None:
+            flat = self._flats[model] = rows.flat_of(model)
+        return flat
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        """Copies weights into one member, so `ens[k] += x` and `ens[worst] = ens[best]` work."""
+        if value is not (flat := self[index]):
+            flat.copy_(value)
+
+    def __iter__(self) -> Iterator[FlatParams]:
+        return map(self._flat, self._current().members.models)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """One member's weights, frozen ones too, in the order of the columns of per-layer shares."""
+        return self._current().members.names
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """A [K, N] tensor over the weights for each device and dtype. It packs them again if some have moved."""
+        self._current().obstacle = None
+        if obstacle := self._packed().obstacle:
+            raise RuntimeError(f"No one tensor holds the members' weights: {obstacle}. Use ens[k].to_vector().")
+        return self._aliases
+
+    tensor: Any = property(
+        vars(Vector)["tensor"].fget,
+        vars(Vector)["tensor"].fset,
+        doc="The [K, N] tensor whose row k is `ens[k].tensor`. Writing to it writes to the members.",
+    )
+
+    def release(self) -> None:
+        """Gives every member ordinary storage again. All but `tensor` keeps working, and calls run them one by one."""
+        for flat in self:
+            flat.release()
+        self._state, self._rows, self._aliases = None, None, ()
+
+    # Running
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Every member's output for the same input, stacked along a new first dimension, leaf by leaf."""
+        together = self.vectorize and not torch._C._are_functorch_transforms_active()
+        batched = self._packed().batched if together else None
+        return batched.call(args, kwargs) if batched else in_turn(list(self.members), args, kwargs)
+
+    def _shares(self, p: Any, members: Members) -> Tensor:
+        shares = p if isinstance(p, Tensor) else torch.tensor(p, dtype=torch.float64, device="cpu")
+        count, names = members.count, len(members.names)
+        if shares.shape not in ((count,), (count, names)):
+            raise ValueError(
+                f"The shares have shape {list(shares.shape)}. Give [{count}], one for each member, "
+                f"or [{count}, {names}], one for each member and name."
+            )
+        shares = shares if shares.is_floating_point() else shares.double()
+        # On a GPU, looking would make the host wait.
+        if shares.is_cpu and not torch._C._are_functorch_transforms_active():
+            checked_weights(shares if shares.ndim == 1 else shares.detach().sum(1), count)
+        return shares
+
+    def mixed(self, p: Any) -> Callable[..., Any]:
+        """The model whose weights are sum(p[k] * member k), as a function. Backward reaches the members and `p`.
+
+        `p` is [K] or [K, len(names)], and is used as given. Each call mixes the weights as they are then.
+        """
+        self._shares(p, self._current().members)
+        return functools.partial(self._call_mixed, p)
+
+    def _call_mixed(self, p: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = self._current()
+        return state.mixer.call(self._shares(p, state.members), args, kwargs)
+
+    # Combining
+
+    def _combined(self, members: Members, out: Any, write: Callable[[Operand, bool], Any]) -> Any:
+        lead = members.operands[0]
+        target = Owned.allocate(like(members.layout), lender=lead) if out is None else coercion.source(out)
+        write(target, not isinstance(out, Vector))
+        return snapshot_of(target) if out is None else out  # type: ignore[arg-type]
+
+    def average(self, p: Any = None, *, out: Any = None) -> Any:
+        """The weights and buffers that `mixed(p)` runs on, or the plain mean, as a Snapshot or in `out`."""
+        state = self._current(checked=1)
+        if p is None:
+            return average(list(state.members.models), out=out)
+        mix = functools.partial(state.mixer.mix, self._shares(p, state.members))
+        return self._combined(state.members, out, mix)
+
+    def median(self, *, out: Any = None) -> Any:
+        """Each element's median over the members: the midpoint for an even count, and NaN if any member's is."""
+        return self._middle_mean((len(self) - 1) // 2, 0, out)
+
+    def trimmed_mean(self, proportion: float = 0.1, *, out: Any = None) -> Any:
+        """Each element's mean without its `int(proportion * K)` lowest and highest values. NaN ranks highest."""
+        if not 0 <= proportion < 0.5:
+            raise ValueError(f"proportion={proportion!r} is cut from each end, so it must be at least 0 and below 0.5.")
+        cut = int(proportion * len(self))
+        return self._middle_mean(cut, cut, out)
+
+    def _middle_mean(self, cut: int, nans: int, out: Any) -> Any:
+        members = self._current(checked=1).members
+        if members.count > MAX_RANKED:
+            raise ValueError(f"There are {members.count} members; the limit for ranking them is {MAX_RANKED}.")
+        numbers = [{"cut": cut, "count": members.count, "nans": nans}]
+        return self._combined(
+            members, out, lambda target, exact: _MIDDLE_MEAN.run((target, *members.operands), numbers, exact=exact)
+        )

@@ -1,0 +1,79 @@
+"""Whether one member's code can compute for all of them, as it must under vmap."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _runtime
+from ..memory import modules
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_BOOKKEEPING = {*vars(nn.Module()), modules._CACHE} - {"training"}
+
+
+def same(a: Any, b: Any) -> bool:
+    """False unless two values are known to be interchangeable. Two tensors are not: either may change unnoticed."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or isinstance(a, Tensor):
+        return False
+    if isinstance(a, dict):
+        return list(a) == list(b) and all(map(same, a.values(), b.values()))
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, FunctionType):
+        defaults = same((a.__defaults__, a.__kwdefaults__), (b.__defaults__, b.__kwdefaults__))
+        return a.__code__ is b.__code__ and not a.__closure__ and defaults
+    try:
+        return (a == b) is True
+    except (RuntimeError, ValueError):  # it holds tensors or arrays
+        return False
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+
+
+def _containers(parts: Iterable[nn.Module]) -> list[Any]:
+    """The dicts and lists that hold what, besides its tensors, a module's forward depends on."""
+    found: list[Any] = []
+    for module in parts:
+        found += (vars(module), *(vars(module)[key] for key in _HOOKS))
+        found += (value for value in _settings(module).values() if isinstance(value, (dict, list)))
+    return found
+
+
+def _batches(module: nn.Module) -> bool:
+    """A hook expects to see its own member. vmap has no sparse gradients, and fails on them only in backward."""
+    return not any(vars(module)[key] for key in _HOOKS) and vars(module).get("sparse") is not True
+
+
+class Likeness:
+    """A verdict on the members' classes, modes, settings and hooks, which stands for as long as `guard` holds."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        trees = [list(model.modules()) for model in models]
+        lead = [(type(module), _settings(module)) for module in trees[0]]
+        self.alike = all(
+            all(map(_batches, tree)) and same(lead, [(type(module), _settings(module)) for module in tree])
+            for tree in trees
+        )
+        self.guard = _runtime.Guard(_containers(module for tree in trees for module in tree), [], None)
+        registries = [vars(module)[key] for module in trees[0] for key in modules._REGISTRIES]
+        self._watched = _containers(trees[0]) + registries if self.alike else []
+        self._contents = list(map(copy.copy, self._watched))
+        self._lead_guard = _runtime.Guard(self._watched, [], None)
+
+    def undo(self) -> bool:
+        """Takes back what a forward stored on the first member's modules. Returns whether it stored anything."""
+        if self._lead_guard.holds():
+            return False
+        for container, contents in zip(self._watched, self._contents):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(contents)
+        return True

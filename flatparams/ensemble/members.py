@@ -1,0 +1,63 @@
+"""An ensemble's models as they are at one moment, checked to have the same tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from .. import _runtime
+from ..memory import modules
+from ..memory.layout import Layout
+from ..memory.operand import Borrowed
+
+
+def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
+    for own, theirs, holder, lacker in ((first, other, 0, member), (other, first, member, 0)):
+        for name in own.positions:
+            if theirs.find(name) is None:
+                raise ValueError(f"Member {holder} has {name!r} and member {lacker} does not. Is it another model?")
+    for index, segment in enumerate(first.segments):
+        if {other.find(name) for name in (segment.name, *segment.aliases)} != {index}:
+            raise ValueError(f"{segment.name!r} is tied or ordered differently in members 0 and {member}.")
+        for field in ("shape", "dtype", "device"):
+            own, theirs = getattr(segment, field), getattr(other.segments[index], field)
+            if own != theirs:
+                raise ValueError(f"{segment.name!r} has {field} {own} in member 0 and {theirs} in member {member}.")
+        if segment.buffer != other.segments[index].buffer:
+            raise ValueError(f"{segment.name!r} is a parameter in only one of members 0 and {member}.")
+
+
+class Members:
+    """`weights` has every member's version of the first weight, then of the second, and so on."""
+
+    def __init__(self, models: tuple[nn.Module, ...]) -> None:
+        if not models:
+            raise ValueError("An Ensemble needs at least one member.")
+        self.models, self.count = models, len(models)
+        self.operands = tuple(map(modules.whole, models))
+        self.layout = layout = self.operands[0].check()
+        for member, operand in enumerate(self.operands):
+            if operand.check() is not layout:
+                _require_same_tensors(layout, operand.layout, member)
+        if not layout.weights:
+            raise ValueError("The members have no parameters.")
+        layout.require_whole("Ensemble")
+        self.names = tuple(layout.names[index] for index in layout.weights)
+        self.weights = tuple(operand.objects[index] for index in layout.weights for operand in self.operands)
+        self._tables = [operand.table for operand in self.operands]
+        owners: dict[int, int] = {}
+        for position, weight in enumerate(self.weights):
+            if (earlier := owners.setdefault(id(weight), position)) != position:
+                raise ValueError(
+                    f"Members {earlier % self.count} and {position % self.count} share the parameter "
+                    f"{self.names[position // self.count]!r}. Each needs its own: use copy.deepcopy."
+                )
+
+    def holds(self, checked: int | None = None) -> bool:
+        """Whether every name of the first `checked` members still points to the same tensor and memory."""
+        return all(map(_runtime.Table.refresh, self._tables[:checked]))
+
+    def listed(self, names: Iterable[str], tensors: Iterable[Tensor]) -> Borrowed:
+        """Tensors in the order of `weights`, as one operand."""
+        return Borrowed(dict(zip((f"{k}.{name}" for name in names for k in range(self.count)), tensors)))

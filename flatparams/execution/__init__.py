@@ -1,0 +1,1 @@
+"""Binds a traced function to operands, and runs it on an engine."""

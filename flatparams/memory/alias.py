@@ -1,0 +1,152 @@
+"""The tensors that users get over a live model's memory. They tell autograd about writes that it would not see."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..compat.dynamo import untraced
+
+# These read no values, so they work on an alias that has gone stale.
+_METADATA = frozenset(
+    {"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"}
+)
+_UNCHANGED = contextlib.nullcontext()
+
+
+def normal_mode() -> contextlib.AbstractContextManager[Any]:
+    """A block outside inference mode, for tensors that outlive the call. Switching modes costs a microsecond."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
+def announce(written: list[Tensor]) -> None:
+    """Tells autograd and autocast of a write that torch did not see."""
+    torch.autograd.graph.increment_version(written)
+    torch.clear_autocast_cache()
+
+
+class Link:
+    """What an Alias, and every view of it, stands for."""
+
+    buffers: Sequence[Tensor] = ()  # the allocations that its memory is a slice of
+
+    def verify(self) -> None:
+        """Raises if the memory is no longer the model's."""
+
+    def watchers(self) -> list[Tensor]:
+        """The tensors over the same memory that have other version counters."""
+        return []
+
+    def written(self) -> None:
+        announce(self.watchers())
+
+
+class _Kind(NamedTuple):
+    """How a torch function treats its tensors."""
+
+    function: Callable[..., Any]
+    reads: bool
+    in_place: bool
+    collective: bool  # these write without counting a version
+    linked: bool  # whether a view that it returns is an Alias too
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(function: Any) -> _Kind:
+    name = getattr(function, "__name__", "")
+    if name == "__set__" and function.__self__.__name__ == "data":
+        return _Kind(lambda target, source: target.detach().copy_(source), True, True, False, False)
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_", "detach_")))
+    collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+    # A linked `_base` would have a `_base` in turn, without end.
+    linked = function not in torch.overrides.get_default_nowrap_functions()
+    return _Kind(function, name not in _METADATA, in_place, collective, linked)
+
+
+def _find_aliases(items: Iterable[Any], found: list[Alias]) -> list[Alias]:
+    for item in items:
+        if type(item) is Alias:
+            found.append(item)
+        elif type(item) in (tuple, list):
+            _find_aliases(item, found)
+    return found
+
+
+@untraced
+class Alias(Tensor):
+    """Computes, prints, saves and copies as a plain tensor. Only views of it are Aliases too."""
+
+    link = Link()
+
+    @classmethod
+    def of(cls, tensor: Tensor, link: Link) -> Alias:
+        with torch.inference_mode() if tensor.is_inference() else normal_mode():
+            alias = tensor.as_subclass(cls)
+        alias.link = link
+        return alias
+
+    def plain(self) -> Tensor:
+        self.link.verify()
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.plain())
+
+    def __format__(self, spec: str) -> Any:
+        return format(self.plain(), spec)
+
+    def record_stream(self, stream: Any) -> None:
+        """Torch passes over a slice of an allocation, so the allocation itself is recorded too."""
+        for tensor in (plain := self.plain(), *self.link.buffers):
+            if tensor.device == plain.device:
+                tensor.record_stream(stream)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("That would cut this tensor off from the model. Do it to the model, or to a clone().")
+
+    set_ = resize_ = resize_as_ = share_memory_ = _refuse
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.plain().detach().requires_grad_(self.requires_grad), memo)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function, reads, in_place, collective, linked = _kind(function)
+        aliases = _find_aliases((*args, *kwargs.values()) if kwargs else args, [])
+        for alias in aliases if reads else ():
+            alias.link.verify()
+        with torch._C.DisableTorchFunctionSubclass():
+            if in_place and args and type(args[0]) is Alias and not args[0].requires_grad:
+                # `flat.tensor -= x` must not hang the graph of every x on the one tensor that is kept.
+                with torch._C._AutoDispatchBelowAutograd():
+                    result = function(*args, **kwargs or {})
+                args[0].link.written()
+                return result
+            versions = [None if alias.is_inference() else alias._version for alias in aliases]
+            result = function(*args, **kwargs or {})
+            for alias, version in zip(aliases, versions):
+                if collective or (in_place if version is None else alias._version != version):
+                    alias.link.written()
+            if not linked:
+                return result
+            if type(result) in (tuple, list):
+                return type(result)(_linked(item, aliases) for item in result)
+            return _linked(result, aliases)
+
+
+def _linked(result: Any, aliases: list[Alias]) -> Any:
+    if type(result) is Tensor:
+        for alias in aliases:
+            if torch._C._is_alias_of(result, alias):  # type: ignore[attr-defined]
+                return Alias.of(result, alias.link)
+    return result

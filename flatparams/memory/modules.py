@@ -1,0 +1,192 @@
+"""A module's tensors as an operand. It follows names, so it never acts on a tensor that the module has replaced."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _runtime
+from ..compat import wrappers
+from .layout import Layout, plain_name
+from .operand import Borrowed, table_of
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_CACHE = "_flatparams"
+
+
+def never() -> _runtime.Guard:
+    """A guard that does not hold, for what has not been looked at yet."""
+    return _runtime.Guard([], [], bool)
+
+
+class Contents:
+    """A module's parameters and persistent buffers by name, in state dict order, and a guard on the way to them."""
+
+    def __init__(self, root: nn.Module, watch_root: bool = True) -> None:
+        wrappers.reshard(root)
+        self.named: dict[str, Tensor] = {}
+        self.buffers: set[str] = set()
+        self.others: list[Tensor] = []  # buffers that are not persistent
+        whole, entries, scripted = [], [], []
+        pending: list[tuple[str, Any, tuple[nn.Module, ...]]] = [("", root, ())]
+        while pending:
+            prefix, module, ancestors = pending.pop()
+            if isinstance(module._parameters, dict):
+                whole += [getattr(module, registry) for registry in _REGISTRIES]
+                entries += [(vars(module), _REGISTRIES)] if watch_root or module is not root else []
+            else:
+                scripted += [
+                    (registry, list(map(id, registry.values()))) for registry in (module._parameters, module._buffers)
+                ]
+            self.named.update((prefix + name, value) for name, value in module._parameters.items() if value is not None)
+            for name, value in module._buffers.items():
+                if value is not None and name in module._non_persistent_buffers_set:
+                    self.others.append(value)
+                elif value is not None:
+                    self.named[prefix + name] = value
+                    self.buffers.add(prefix + name)
+            ancestors = (*ancestors, module)
+            children = [
+                (name, child) for name, child in module._modules.items() if child is not None and child not in ancestors
+            ]
+            pending += [(f"{prefix}{name}.", child, ancestors) for name, child in reversed(children)]
+
+        def same_scripted() -> bool:
+            return all(list(map(id, registry.values())) == ids for registry, ids in scripted)
+
+        self.guard = _runtime.Guard(whole, entries, same_scripted if scripted else None)
+
+
+class ParametersOperand(Borrowed):
+    """The parameters that `keys` name in a module, and its buffers too if `buffers` is set.
+
+    It looks at the module on first use, since an unpickled module may not be complete before then.
+    """
+
+    def __init__(self, module: nn.Module, keys: Iterable[str], buffers: bool = False, align: int = 0) -> None:
+        self.module, self.wanted, self.with_buffers, self.align = module, tuple(keys), buffers, align
+        self.watchers = []
+        self.layout = Layout.of(())
+        self.table = table_of(self.layout, (), never())
+
+    def rebind(self) -> None:
+        if type(self.module) is Skeleton:
+            # The skeleton is kept, since a packing may be known by its id.
+            self._skeleton, self.module = self.module, self.module.body()
+        contents = Contents(self.module)
+        kept, renamed = set(contents.buffers if self.with_buffers else ()), None
+        for name in self.wanted:
+            if name not in contents.named:
+                # A checkpoint or torch.compile wrapper may have been put around a layer, or taken off.
+                renamed = renamed or {plain_name(key): key for key in contents.named}
+                if plain_name(name) not in renamed:
+                    raise ValueError(
+                        f"The model no longer has a parameter {name!r}; it was removed, renamed or reparametrized. "
+                        "Call fp.flatten(model) again."
+                    )
+                name = renamed[plain_name(name)]
+            kept.add(name)
+        self.named = {name: tensor for name, tensor in contents.named.items() if name in kept}
+        self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
+        super().rebind()
+
+    def subset(self, indices: tuple[int, ...]) -> ParametersOperand:
+        return ParametersOperand(self.module, self.keys(indices), align=self.align)
+
+
+def _follow(module: Any, name: str) -> Tensor | None:
+    *path, leaf = name.split(".")
+    try:
+        for step in path:
+            module = module._modules[step]
+        return (module._parameters if leaf in module._parameters else module._buffers)[leaf]
+    except (AttributeError, KeyError):
+        return None
+
+
+def look_up(operand: Borrowed, name: str) -> tuple[str, Tensor] | None:
+    """The operand's own spelling of a name, and the tensor that it points to now.
+
+    It follows that one name through the module, so a loop over all the names takes linear time.
+    """
+    if not isinstance(operand, ParametersOperand):
+        if name in operand.named:
+            return name, operand.named[name]
+    elif name in operand.layout.positions and _follow(operand.module, name) is operand.named[name]:
+        return name, operand.named[name]
+    index = operand.check().find(name)
+    if index is None:
+        return None
+    return name if name in operand.named else operand.layout.names[index], operand.objects[index]
+
+
+def bones_of(module: nn.Module) -> tuple[Any, ...]:
+    """The module's own dicts of tensors, nested as its children are."""
+    children = {name: bones_of(child) for name, child in module._modules.items() if child is not None}
+    return module._parameters, module._buffers, sorted(module._non_persistent_buffers_set), children
+
+
+class Skeleton(nn.Module):
+    """A bare module around what `bones_of` returned."""
+
+    def __init__(self, bones: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._parameters, self._buffers, transient, children = bones
+        self._non_persistent_buffers_set.update(transient)
+        self._modules.update((name, Skeleton(child)) for name, child in children.items())
+
+    def body(self) -> nn.Module:
+        """The module that was unpickled with the same dicts, if it was in the same file, or else this one."""
+        if "found" not in vars(self):
+            modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+            same = (each for each in modules if vars(each).get("_parameters") is self._parameters)
+            vars(self)["found"] = next((each for each in same if type(each) is not Skeleton), None)
+        found = vars(self)["found"]
+        return self if found is None else found
+
+
+class ModuleOperand(Borrowed):
+    """All of a module's state dict. The module keeps it, and it holds the module weakly, so `del model` frees both."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+        self.watchers = []
+        self.rebind()
+
+    def rebind(self) -> None:
+        module = self.module()
+        contents = Contents(module, watch_root=False)
+        self.parameters, self.buffers, self.children = (getattr(module, registry) for registry in _REGISTRIES)
+        self.named, self.guard = contents.named, contents.guard
+        integers = (
+            name for name, tensor in self.named.items() if not (tensor.is_floating_point() or tensor.is_complex())
+        )
+        self.buffer_names = frozenset((*contents.buffers, *integers))
+        super().rebind()
+
+    def subset(self, indices: tuple[int, ...]) -> ParametersOperand:
+        return ParametersOperand(self.module(), self.keys(indices))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied or saved module must not need this library.
+        return OrderedDict, ()
+
+
+def whole(module: nn.Module) -> ModuleOperand:
+    attributes = module.__dict__
+    cached = attributes.get(_CACHE)
+    if (
+        type(cached) is ModuleOperand
+        and cached.module() is module
+        and cached.parameters is attributes["_parameters"]
+        and cached.children is attributes["_modules"]
+        and cached.buffers is attributes["_buffers"]
+    ):
+        return cached
+    made = attributes[_CACHE] = ModuleOperand(module)
+    return made

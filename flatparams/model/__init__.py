@@ -1,0 +1,1 @@
+"""A live model's parameters and gradients as Vectors."""

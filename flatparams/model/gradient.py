@@ -1,0 +1,113 @@
+"""`flat.grad`: the Vector over each parameter's gradient."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat.dynamo import untraced
+from ..memory.alias import Alias, Link, normal_mode
+from ..memory.layout import Layout, describe
+from ..memory.modules import look_up
+from ..memory.operand import GradientOperand
+from ..memory.owned import Owned
+from ..vectors import arithmetic
+from ..vectors.arithmetic import NO_NUMBERS
+from ..vectors.indexing import refuse_shard
+from ..vectors.vector import Vector
+
+
+def assign(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    """Sets each `p.grad`, with no Python loop."""
+    deque(map(setattr, parameters, itertools.repeat("grad"), gradients), maxlen=0)
+
+
+class _Pending(Link):
+    """Makes zeros that stand for missing gradients the parameters' gradients when they are written."""
+
+    def __init__(self, parameters: Iterable[Tensor], zeros: Iterable[Tensor]) -> None:
+        self.pairs = list(zip(parameters, zeros))
+
+    def written(self) -> None:
+        pairs, self.pairs = self.pairs, []
+        for parameter, zeros in pairs:
+            if parameter.grad is None:
+                parameter.grad = zeros
+
+
+def _packed_form(layout: Layout) -> tuple[Layout, tuple[tuple[Any, ...], ...]]:
+    """The parameters' layout with the gradients' dtypes; and the buffer, shape, strides and offset of each segment."""
+    assert layout.parameters is not None
+    layout.parameters.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
+    packed = layout.parameters.fresh(lambda segment: layout.segments[layout.positions[segment.name]].dtype)
+    spots = zip(packed.segments, packed.placement.spots)
+    return packed, tuple(zip(*((buffer, s.shape, s.strides, offset) for s, (buffer, offset) in spots)))
+
+
+def _views(buffers: list[Tensor], forms: tuple[tuple[Any, ...], ...], chosen: list[Any]) -> list[Tensor]:
+    which, *rest = (itertools.compress(column, chosen) for column in forms)
+    with normal_mode():
+        return list(map(Tensor.as_strided, map(buffers.__getitem__, which), *rest))
+
+
+@untraced
+class GradientVector(Vector):
+    """Each parameter's gradient, where autograd left it. A missing one reads as zero, and writing creates it."""
+
+    _weights: GradientOperand
+
+    def __init__(self, gradients: GradientOperand) -> None:
+        self._weights = gradients
+        # The last packing: its layout, its buffers, and the pointers that the gradients have while they lie there.
+        # The buffers are held weakly, so that zero_grad() frees them.
+        self._packed: tuple[Any, list[weakref.ref[Tensor]], list[list[int]]] = None, [], []
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Packs the gradients, and makes each existing `p.grad` a view of the result."""
+        gradients = self._weights
+        layout, parameters, present = gradients.check(), gradients.source.objects, gradients.table.pointers
+        packed, forms = layout.derived("packed", lambda: _packed_form(layout))
+        known, references, pointers = self._packed
+        buffers: list[Any] = [reference() for reference in references]
+        if not (known is packed and present in pointers and any(present) and all(map(torch.is_tensor, buffers))):
+            # New memory each time, since the caller may have kept the last step's.
+            memory = Owned.allocate(packed)
+            arithmetic.COPY.run((memory, gradients), NO_NUMBERS)
+            buffers = memory.buffers
+            assign(itertools.compress(parameters, present), _views(buffers, forms, present))
+            gradients.check()
+            self._packed = packed, list(map(weakref.ref, buffers)), [gradients.table.pointers, memory.table.pointers]
+        missing = list(map(operator.not_, present))
+        if zeros := _views(buffers, forms, missing) if any(missing) else []:
+            torch._foreach_zero_(zeros)
+        link = _Pending(itertools.compress(parameters, missing), zeros)
+        return tuple(Alias.of(buffer, link) for buffer in buffers)
+
+    def _named(self, name: str) -> Tensor:
+        _, parameter = look_up(self._weights.source, name) or self._unknown(name)
+        refuse_shard(describe(name, parameter))
+        if parameter.grad is not None:
+            return parameter.grad.detach()
+        with normal_mode():
+            zeros = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)
+        return Alias.of(zeros, _Pending([parameter], [zeros]))
+
+    def _view(self, operand: Any, index: int) -> Tensor:
+        parameter = operand.source.objects[index]
+        return torch.zeros_like(parameter, requires_grad=False) if parameter.grad is None else parameter.grad.detach()
+
+    def _subset(self, indices: tuple[int, ...]) -> GradientVector:
+        part = self._weights.subset(indices)
+        part.clock = self._weights.clock
+        return GradientVector(part)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Vector, ({},), self.clone().__getstate__()

@@ -1,0 +1,1 @@
+"""Users' rules, fused or as a plain loop."""

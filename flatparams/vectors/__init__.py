@@ -1,0 +1,1 @@
+"""Vectors: their arithmetic, indices and stored form."""

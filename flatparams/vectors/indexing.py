@@ -1,0 +1,325 @@
+"""Positions across many parameters, read and written in one operation."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compat.dynamo import untraced
+from ..kernels.ir import NARROW
+from ..memory.alias import announce, normal_mode
+from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
+from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
+from ..memory.owned import Owned
+from . import arithmetic
+from .coercion import is_scalar
+
+# An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
+_REMEMBERED = 4
+_grad = operator.attrgetter("grad")
+
+
+def refuse_shard(segment: Segment) -> None:
+    if segment.distributed:
+        raise ValueError(
+            f"{segment.name!r} is sharded across ranks, so an index would mean other elements on each. "
+            "Use the DTensor in state_dict(), or select()."
+        )
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _positions(segment: Segment, index: Any) -> Tensor:
+    """Row-major positions, found by applying the index to each coordinate in turn."""
+    shape = segment.shape
+    items = [item.cpu() if isinstance(item, Tensor) else item for item in _as_tuple(index)]
+    try:
+        positions = torch.zeros((), dtype=torch.int64, device="cpu").expand(shape)[tuple(items)].reshape(-1)
+    except (IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise IndexError(f"The index for {segment.name!r}, of shape {shape}, is not valid: {error}") from None
+    if not len(positions):
+        return positions
+    axes = _narrow_axes(shape, items)
+    sizes = tuple(map(len, axes))
+    for dim, (axis, stride) in enumerate(zip(axes, contiguous_strides(shape))):
+        steps = (axis * stride).view(-1, *[1] * (len(shape) - dim - 1))
+        positions = positions + steps.expand(sizes)[tuple(items)].reshape(-1)
+    return positions
+
+
+def _narrow_axes(shape: tuple[int, ...], items: list[Any]) -> list[Tensor]:
+    """The coordinates along each axis, so few that a long axis costs nothing. It rewrites `items` to index these."""
+    axes: dict[int, Tensor] = {}
+    for dim, item in enumerate(items):
+        if isinstance(item, slice):
+            axes[dim], items[dim] = torch.arange(*item.indices(shape[dim]), device="cpu"), slice(None)
+            continue
+        chosen = None if item is None or item is Ellipsis else torch.as_tensor(item, device="cpu")
+        if chosen is None or chosen.dtype not in (torch.int32, torch.int64):
+            break
+        if chosen.numel() < shape[dim]:
+            axes[dim] = chosen.reshape(-1).long() % shape[dim]
+            items[dim] = torch.arange(chosen.numel(), device="cpu").view(chosen.shape)
+    return [axes[dim] if dim in axes else torch.arange(size, device="cpu") for dim, size in enumerate(shape)]
+
+
+class _Group(NamedTuple):
+    """The positions in tensors of one device and dtype. Each array has an item for each position."""
+
+    like: Segment
+    entries: np.ndarray
+    offsets: np.ndarray  # in bytes, within the entry's tensor
+    order: np.ndarray  # which of the index's positions it is
+
+
+class _Reach(NamedTuple):
+    """What an Index touches in any operand of one layout."""
+
+    groups: list[_Group]
+    entries: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    narrow: bool  # whether some of the tensors are 16-bit
+
+
+class _Block:
+    """Positions as offsets into one 1-D tensor."""
+
+    def __init__(self, memory: Tensor, offsets: np.ndarray, order: np.ndarray | None) -> None:
+        self.memory, self._offsets = memory, offsets
+        self.offsets = self._upload(offsets)
+        self.order = None if order is None else self._upload(order)  # None if it has all of them
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.memory.device, non_blocking=self.memory.is_cuda)
+
+    @functools.cached_property
+    def distinct(self) -> tuple[Tensor, ...]:
+        """The offsets without repeats, and which of them each position has."""
+        return tuple(map(self._upload, np.unique(self._offsets, return_inverse=True)))
+
+
+def _spanning(like: Segment, first: int, last: int) -> Tensor:
+    """A tensor from one address to another, so that one torch call reaches tensors that lie apart.
+
+    It owns nothing, and the memory between those tensors may not even be mapped: only ever index it.
+    """
+    size = last - first + like.dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(first, like.device, size)
+    with normal_mode():
+        return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
+
+
+@functools.lru_cache(maxsize=64)
+def _list_of(count: int, dtype: torch.dtype, device: torch.device) -> Layout:
+    return Layout.of([describe("values", torch.empty(1, dtype=dtype, device=device))._replace(shape=(count,))])
+
+
+def _store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
+    """Rounds one contiguous tensor into another."""
+    target, source = (Owned(_list_of(each.numel(), each.dtype, each.device), [each]) for each in (narrow, wide))
+    target.clock = clock
+    arithmetic.STORE.run((target, source), [{"rounding": rounding}])
+    return narrow
+
+
+def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    @untraced
+    def method(self: Gathered, other: Any) -> Tensor:
+        if self.requires_grad or not self.is_contiguous():
+            return function(self, other)
+        with torch.no_grad():
+            if self.dtype in NARROW:
+                _store(self, function(self.float(), other), self.clock)
+                torch.autograd.graph.increment_version(self)
+            else:
+                function(self, other)
+                self.unrounded = True
+        return self
+
+    return method
+
+
+class Gathered(Tensor):
+    """Values from 16-bit weights. Its `+= -= *= /=` round as the Vector's would, and it is otherwise plain."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    clock: Clock
+    unrounded = False  # if it is wider than some of the weights, and storing it must do the rounding
+    __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
+    __imul__, __itruediv__ = _rounded(Tensor.mul_), _rounded(Tensor.div_)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+        return repr(self.detach())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+
+class Index:
+    """Elements of named parameters. `Vector.index` makes one, and it fits any Vector with those names and shapes.
+
+    >>> flat = fp.flatten(torch.nn.Linear(3, 2))
+    >>> len(flat.index({"weight": (slice(None), [0, 2]), "bias": 1}))
+    5
+    """
+
+    __module__ = "flatparams"
+
+    def __init__(self, layout: Layout, indices: Mapping[str, Any]) -> None:
+        if not isinstance(indices, Mapping):
+            raise TypeError(f"index takes a dict from names to indices; got {type(indices).__name__}.")
+        self._parts: list[tuple[Segment, np.ndarray]] = []
+        for name, index in indices.items():
+            entry = layout.find(name)
+            if entry is None:
+                raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(layout.names[:3])}.")
+            refuse_shard(layout.segments[entry])
+            self._parts.append((layout.segments[entry], _positions(layout.segments[entry], index).numpy()))
+        self._size = sum(len(positions) for _, positions in self._parts)
+        self._reaches: dict[Layout, _Reach] = {}
+        self._blocks: dict[int, list[_Block]] = {}  # by a table's stamp, which changes with its pointers
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"Index({self._size} positions in {len(self._parts)} parameters)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reaches": {}, "_blocks": {}}
+
+    def _reach(self, layout: Layout) -> _Reach:
+        if (known := self._reaches.get(layout)) is not None:
+            return known
+        entries = list(Layout.of(segment for segment, _ in self._parts).pair(layout))
+        rows: dict[Any, list[Any]] = {}
+        first = 0
+        for entry, (_, positions) in zip(entries, self._parts):
+            segment, count = layout.segments[entry], len(positions)
+            refuse_shard(segment)
+            if segment.access == OPAQUE and segment.device.type in ("cpu", "cuda"):
+                raise ValueError(f"{segment.name!r} is sparse or a lazy view, so its elements cannot be indexed.")
+            if not count:
+                continue
+            if not segment.walks(contiguous_strides(segment.shape)):
+                positions = np.dot(segment.strides, np.unravel_index(positions, segment.shape))
+            # Tensors on a device without addresses are reached one by one.
+            key = entry if segment.access == OPAQUE else (segment.device, segment.dtype)
+            offsets, order = positions * segment.dtype.itemsize, np.arange(first, first + count)
+            rows.setdefault(key, []).append((np.full(count, entry), offsets, order))
+            first += count
+        groups = [_Group(layout.segments[row[0][0][0]], *map(np.concatenate, zip(*row))) for row in rows.values()]
+        kinds = [group.like for group in groups] or layout.segments[:1]
+        dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
+        reach = _Reach(groups, entries, dtype, kinds[0].device, any(s.dtype in NARROW for s in kinds))
+        self._reaches = dict([*self._reaches.items(), (layout, reach)][-_REMEMBERED:])
+        return reach
+
+    def _locate(self, operand: Operand, reach: _Reach) -> list[_Block]:
+        table = operand.table
+        if (known := self._blocks.get(table.stamp)) is not None:
+            return known
+        blocks, pointers = [], np.array(table.pointers, dtype=np.int64)
+        for like, entries, offsets, order in reach.groups:
+            starts, size = pointers[entries], like.dtype.itemsize
+            if not (present := starts != 0).all():
+                starts, offsets, order = starts[present], offsets[present], order[present]
+            if not len(order):
+                continue
+            if like.access == OPAQUE:
+                memory = operand.tensors()[entries[0]].detach().as_strided((like.span,), (1,))
+            else:
+                if (starts % size).any():
+                    name = operand.layout.names[entries[present][np.argmax(starts % size)]]
+                    raise ValueError(f"{name!r} starts at a misaligned address, so it cannot be indexed. Clone it.")
+                offsets = offsets + (starts - (first := int(starts.min())))
+                memory = _spanning(like, first, first + int(offsets.max()))
+            blocks.append(_Block(memory, offsets // size, None if len(order) == self._size else order))
+        if all(group.like.access != OPAQUE for group in reach.groups):
+            self._blocks = dict([*self._blocks.items(), (table.stamp, blocks)][-_REMEMBERED:])
+        return blocks
+
+    def gather(self, operand: Operand) -> Tensor:
+        reach = self._reach(operand.check())
+        blocks = self._locate(operand, reach)
+        if blocks and blocks[0].order is None:
+            values = blocks[0].memory.index_select(0, blocks[0].offsets)
+        else:
+            values = torch.zeros(self._size, dtype=reach.dtype, device=reach.device)
+            for block in blocks:
+                part = block.memory.index_select(0, block.offsets)
+                values[block.order.to(reach.device)] = part.to(values)  # type: ignore[union-attr]
+        if reach.narrow:
+            values = Tensor._make_subclass(Gathered, values)
+            values.clock = operand.clock
+        return values
+
+    def scatter(self, operand: Operand, values: Any, alpha: Any = None, rounding: str = "nearest") -> None:
+        """Stores `values`, or with `alpha` adds that multiple of them."""
+        unrounded, values = type(values) is Gathered and values.unrounded, self._checked(values)
+        if alpha is not None and not is_scalar(alpha):
+            raise TypeError(f"alpha is a number or a 0-d tensor; got {type(alpha).__name__}.")
+        reach = self._reach(operand.check())
+        if isinstance(operand, GradientOperand) and 0 in map(operand.table.pointers.__getitem__, reach.entries):
+            operand.create(reach.entries)
+            reach = self._reach(operand.check())
+        blocks = self._locate(operand, reach)
+        if values.is_cpu and reach.device.type == "cuda":
+            # From memory that is not pinned, this copy is safe and does not wait for the GPU.
+            values = values.clone().to(reach.device, non_blocking=True)
+        # Every part is a copy, made before the first write: `values` may be a view of what is written.
+        parts = [values.clone() if block.order is None else _pick(values, block.order) for block in blocks]
+        announce(_written(operand, reach.entries))
+        for block, part in zip(blocks, parts):
+            memory = block.memory
+            if alpha is None:
+                if unrounded and memory.dtype in NARROW:
+                    part = _store(memory.new_empty(len(part)), part.to(memory.device), operand.clock)
+                memory.index_copy_(0, block.offsets, part.to(memory))
+                continue
+            part = part.to(memory.device, torch.float32 if memory.dtype in NARROW else memory.dtype)
+            if isinstance(alpha, Tensor) or alpha != 1:
+                part = (part * (alpha.detach() if isinstance(alpha, Tensor) else alpha)).to(part.dtype)
+            if memory.dtype in NARROW:
+                offsets, inverse = block.distinct
+                narrow = memory.index_select(0, offsets)
+                wide = narrow.float().index_add_(0, inverse, part)
+                memory.index_copy_(0, offsets, _store(narrow, wide, operand.clock, rounding))
+            else:
+                memory.index_add_(0, block.offsets, part)
+
+    def _checked(self, values: Any) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = torch.tensor(values, dtype=torch.float64, device="cpu")
+        if values.shape not in ((self._size,), (), (1,)) or values.is_complex():
+            raise ValueError(
+                f"Expected one real value or {self._size}, one for each position; got shape {tuple(values.shape)}."
+            )
+        values = values.detach() if values.requires_grad else values
+        return values if values.shape == (self._size,) else values.expand(self._size)
+
+
+def _pick(values: Tensor, order: Tensor) -> Tensor:
+    return values.to(order.device).index_select(0, order)
+
+
+def _written(operand: Operand, entries: list[int]) -> list[Tensor]:
+    """The tensors whose version a write to these segments changes."""
+    owner = operand.source if isinstance(operand, GradientOperand) else operand
+    if not isinstance(owner, Borrowed) or not entries:
+        return getattr(owner, "watchers", [])
+    # One entry is given twice, since itemgetter returns a tuple only for several.
+    tensors = operator.itemgetter(*entries, entries[0])(owner.objects)
+    return [*tensors, *owner.watchers] if owner is operand else list(map(_grad, tensors))

@@ -1,0 +1,360 @@
+"""Vector: one value for each parameter element, addressed by name."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..compat.dynamo import untraced
+from ..kernels.ir import NARROW
+from ..memory.layout import Layout, Segment, contiguous_strides
+from ..memory.operand import Operand
+from ..memory.owned import Owned
+from ..memory.pool import LARGE
+from ..tracing.trace import ROUNDINGS
+from . import arithmetic, coercion, stored
+from .algebra import Algebra
+from .arithmetic import NO_NUMBERS
+from .indexing import Index, refuse_shard
+
+Self = TypeVar("Self", bound="Vector")
+_MAX_SELECTIONS = 32
+
+
+def widened(segment: Segment) -> torch.dtype:
+    return torch.float32 if segment.dtype in NARROW else segment.dtype
+
+
+@untraced
+class Vector(Algebra):
+    """One value for each parameter element, in one buffer per device and dtype.
+
+    `Vector(source)` copies a module's or a state dict's tensors; more often one comes from `clone()`,
+    `zeros_like()` or arithmetic. Operands pair by name and logical index, and nothing here is differentiable.
+
+    >>> flat = fp.flatten(torch.nn.Linear(2, 1)).fill_(3)
+    >>> (flat * flat + 1).to_vector()
+    tensor([10., 10., 10.])
+    """
+
+    __module__ = "flatparams"
+    _selections: Mapping[Any, Any] = {}
+
+    def __init__(self, source: Any) -> None:
+        operand = coercion.source(source)
+        layout = operand.check()
+        self._adopt(copied(operand if self._covers else operand.subset(layout.weights)))
+
+    def _adopt(self: Self, memory: Owned) -> Self:
+        self._weights = memory
+        return self
+
+    def _like(self, memory: Owned) -> Vector:
+        whole = self._covers and (
+            len(memory.layout.weights) < len(memory.layout.segments) or self._whole is self._weights
+        )
+        return object.__new__(Snapshot if whole else Vector)._adopt(memory)
+
+    # Looking
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The weights' names, in order, with a tied weight under its first."""
+        return self._weights.check().names
+
+    def numel(self) -> int:
+        return self._weights.check().whole_numel
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and (self._whole or self._weights).check().find(name) is not None
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Vector is neither true nor false. Count with .sum(), or compare with `is None`.")
+
+    def __repr__(self) -> str:
+        layout = self._weights.check()
+        kinds = ", ".join(dict.fromkeys(f"{str(segment.dtype)[6:]} on {segment.device}" for segment in layout.segments))
+        return f"{type(self).__name__}({len(layout.names)} tensors, {layout.whole_numel} elements, {kinds})"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """A 1-D tensor over the weights for each device and dtype, in order of first appearance."""
+        assert isinstance(self._weights, Owned)
+        return self._weights.flat_views()
+
+    @property
+    def tensor(self) -> Tensor:
+        """A 1-D tensor over the weights, in memory order. Writing to it writes to them."""
+        tensors = self.tensors
+        if len(tensors) != 1:
+            kinds = " and ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
+            raise RuntimeError(f"The weights are {kinds}, so no one tensor holds them. Use .tensors, or to_vector().")
+        return tensors[0]
+
+    @tensor.setter
+    def tensor(self, value: Tensor) -> None:
+        _assign(self.tensor, value, "The tensor")
+
+    def _unknown(self, name: str) -> NoReturn:
+        raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(self.names[:3])}.")
+
+    def _view(self, operand: Any, index: int) -> Tensor:
+        return operand.view(index)
+
+    def _named(self, name: str) -> Tensor:
+        index = self._covered.layout.find(name)
+        if index is None:
+            self._unknown(name)
+        refuse_shard(self._covered.layout.segments[index])
+        return self._view(self._covered, index)
+
+    def __getitem__(self, key: str | Index) -> Tensor:
+        """A view of one parameter by name, or a copy of the values at the positions of an Index."""
+        if isinstance(key, Index):
+            return key.gather(self._covered)
+        if not isinstance(key, str):
+            raise TypeError(f"A Vector is indexed by a name or by what index() returns, not by {type(key).__name__}.")
+        return self._named(key)
+
+    def __setitem__(self, key: str | Index, value: Any) -> None:
+        if isinstance(key, Index):
+            key.scatter(self._covered, value)
+        else:
+            _assign(self[key], value, repr(key))
+
+    def index(self, indices: Mapping[str, Any]) -> Index:
+        """Positions across parameters, from any torch index for each name: in dict order, then row-major.
+
+        >>> flat = fp.flatten(torch.nn.Linear(2, 2)).zero_()
+        >>> where = flat.index({"bias": [1], "weight": (0, slice(None))})
+        >>> flat[where] += torch.tensor([1.0, 2.0, 3.0])
+        >>> flat.to_vector()
+        tensor([2., 3., 0., 0., 0., 1.])
+        """
+        return Index(self._covered.check(), indices)
+
+    def index_add_(self: Self, index: Index, values: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:
+        """Adds `alpha * values` at the positions of `index`. Repeated positions accumulate."""
+        if rounding not in ROUNDINGS:
+            raise ValueError(f"rounding={rounding!r} is neither 'stochastic' nor 'nearest'.")
+        if not isinstance(index, Index):
+            raise TypeError(f"index_add_ takes what index() returns; got {type(index).__name__}.")
+        index.scatter(self._covered, values, alpha, rounding)
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Views by name, with every name of a tied weight, and the buffers that it covers."""
+        operand = self._covered
+        layout = operand.check()
+        views = [self._view(operand, index) for index in range(len(layout.segments))]
+        return {name: views[index] for name, index in layout.positions.items()}
+
+    def select(self: Self, *globs: str, where: Callable[[str, Tensor], bool] | None = None) -> Self:
+        """The weights that match any glob and satisfy `where`, in the same memory.
+
+        A module's buffers go with the selection when all of that module's weights do.
+
+        >>> fp.flatten(torch.nn.Linear(2, 1)).select("b*").names
+        ('bias',)
+        """
+        for glob in globs:
+            if not isinstance(glob, str):
+                raise TypeError(f"select takes globs, each a string of its own, and where=; got {type(glob).__name__}.")
+        layout = self._weights.check()
+        key = (layout, globs)
+        if where is None and (known := self._selections.get(key)) is not None:
+            return known
+        chosen = sorted({i for glob in globs for i in layout.matching(glob)}) if globs else range(len(layout.names))
+        if where is not None:
+            indices = tuple(i for i in chosen if where(layout.names[i], self._tested(i)))
+            if not indices:
+                raise ValueError("No parameter satisfies `where`.")
+            return self._subset(indices)
+        subset = self._subset(tuple(chosen))
+        self._selections = dict([*self._selections.items(), (key, subset)][-_MAX_SELECTIONS:])
+        return subset
+
+    def _tested(self, index: int) -> Tensor:
+        """What `where` sees of a weight."""
+        return self._view(self._weights, index)
+
+    def _subset(self: Self, indices: tuple[int, ...]) -> Self:
+        assert isinstance(self._weights, Owned)
+        return object.__new__(type(self))._adopt(self._weights.subset(indices))
+
+    def record_stream(self, stream: Any) -> None:
+        """Keeps its GPU memory from being reused until the work now queued on `stream` is done."""
+        for tensor in self._allocations():
+            if tensor is not None and tensor.is_cuda:
+                tensor.record_stream(stream)
+
+    def _allocations(self) -> Sequence[Tensor | None]:
+        operand = self._whole or self._weights
+        operand.check()
+        return operand.buffers if isinstance(operand, Owned) else operand.tensors()
+
+    # Copies
+
+    def to_vector(self) -> Tensor:
+        """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
+        memory = self._memory()
+        if memory is not None and memory.layout.derived(("cloned", memory.placement), lambda: _is_cloned(memory)):
+            return memory.buffers[0].clone()
+        layout = self._weights.check()
+        (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
+        arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
+        return vector
+
+    def _memory(self) -> Owned | None:
+        """The buffers, if all the weights lie in some."""
+        return self._weights if isinstance(self._weights, Owned) else None
+
+    def load_vector(self: Self, vector: Tensor) -> Self:
+        """Copies the weights from a 1-D tensor in `to_vector` order."""
+        if not isinstance(vector, Tensor) or vector.ndim != 1:
+            raise ValueError(f"load_vector takes a 1-D tensor of {self.numel()} elements.")
+        return self.copy_(vector)
+
+    def clone(self) -> Vector:
+        return self._like(copied(self._covered))
+
+    def to(self, *targets: Any, dtype: torch.dtype | None = None, device: Any = None) -> Vector:
+        """A copy with another floating dtype, on another device, or both. Integer buffers keep their dtype."""
+        for target in targets:
+            if not isinstance(target, (torch.dtype, torch.device, str, int)):
+                raise TypeError(f"to takes a dtype, a device or both; got {type(target).__name__}.")
+            dtype, device = (target, device) if isinstance(target, torch.dtype) else (dtype, target)
+        return self._like(copied(self._covered, dtype, device))
+
+    def zeros_like(self, dtype: torch.dtype | None = None) -> Vector:
+        """Zeros with the same names and shapes; in float32 where the weights are 16-bit, unless `dtype` is given."""
+        layout = self._covered.check()
+        choose = widened if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
+        zeros = layout.derived(("zeros", dtype), lambda: layout.fresh(choose))
+        return self._like(Owned.allocate(zeros, zero=True, lender=self._covered))
+
+    def __copy__(self) -> Vector:
+        return self.clone()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Vector:
+        twin = self.clone()
+        twin._weights.clock.ticks = self._weights.clock.ticks
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        operand = self._covered
+        assert isinstance(operand, Owned)
+        return stored.dump(operand) | {"tick": operand.clock.ticks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(stored.load(state))._weights.clock.ticks = state["tick"]
+
+
+@untraced
+class Snapshot(Vector):
+    """A Vector of weights that also carries a model's persistent buffers.
+
+    `names`, `tensor` and reductions cover the weights. `state_dict()` and `[name]` have the buffers too, and
+    arithmetic covers the floating ones and copies the integers.
+
+    >>> snapshot = fp.flatten(torch.nn.BatchNorm1d(2)).snapshot()
+    >>> snapshot.names, snapshot["running_var"]
+    (('weight', 'bias'), tensor([1., 1.]))
+    """
+
+    __module__ = "flatparams"
+    _covers = True
+    _whole: Owned
+
+    def _adopt(self, memory: Owned) -> Snapshot:
+        weights = memory.layout.weights
+        self._whole = memory
+        self._weights = memory if len(weights) == len(memory.layout.segments) else memory.subset(weights)
+        return self
+
+    def _subset(self, indices: tuple[int, ...]) -> Snapshot:
+        kept = with_buffers(self._whole.layout, [self._weights.layout.names[index] for index in indices])
+        return snapshot_of(self._whole.subset(kept))
+
+
+def snapshot_of(memory: Owned) -> Snapshot:
+    return object.__new__(Snapshot)._adopt(memory)
+
+
+def like(layout: Layout, dtype: torch.dtype | None = None, device: Any = None, pinned: bool = False) -> Layout:
+    """The layout of a copy, with `dtype` for all but the buffers that are only copied."""
+    device = None if device is None else torch.empty(0, device=device).device
+    if device is not None and device.type == "meta":
+        raise ValueError("A Vector holds values, so it cannot lie on the meta device.")
+    choose = None if dtype is None else lambda segment: segment.dtype if segment.inert else dtype
+    return layout.derived(("copy", dtype, device, pinned), lambda: layout.fresh(choose, device, pinned))
+
+
+def _as_one(layout: Layout) -> Layout:
+    dtype = functools.reduce(torch.promote_types, {segment.dtype for segment in layout.segments})
+    return Layout.of([Segment("vector", (layout.numel,), (1,), dtype, layout.segments[0].device)])
+
+
+def _is_cloned(memory: Owned) -> bool:
+    """Whether a clone of the buffer is `to_vector`'s result, and the fastest way to it."""
+    segments, buffer = memory.layout.segments, memory.buffers[0]
+    starts = itertools.accumulate((segment.count for segment in segments), initial=0)
+    return (
+        len(buffer) == memory.layout.numel
+        # A large buffer of ours has huge pages, and fills faster than a clone's.
+        and (not buffer.is_cpu or buffer.nbytes < LARGE)
+        and all(spot == (0, start) for spot, start in zip(memory.placement.spots, starts))
+        and all(segment.walks(contiguous_strides(segment.shape)) and not segment.shard for segment in segments)
+    )
+
+
+def with_buffers(layout: Layout, names: list[str]) -> tuple[int, ...]:
+    """The segments of these weights, and each buffer whose innermost module with weights has no others."""
+    chosen = {layout.positions[name] for name in names}
+    complete: dict[str, bool] = {}
+    for index in layout.weights:
+        for module in _enclosing(layout.names[index]):
+            complete[module] = complete.get(module, True) and index in chosen
+    for index, segment in enumerate(layout.segments):
+        if segment.buffer and next(complete[module] for module in _enclosing(segment.name) if module in complete):
+            chosen.add(index)
+    return tuple(sorted(chosen))
+
+
+def _enclosing(name: str) -> Iterator[str]:
+    """The names of the modules around a tensor, from the innermost to the root."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _assign(target: Tensor, value: Any, what: str) -> None:
+    source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
+    with torch._C.DisableTorchFunctionSubclass():
+        # After `vector[name] += x`, Python assigns the view to itself.
+        if source.device == target.device and source.dtype == target.dtype and source.is_set_to(target):
+            return
+    sizes = zip(reversed(source.shape), reversed(target.shape))
+    if source.ndim > target.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"{what} has shape {tuple(target.shape)}; got {tuple(source.shape)}.")
+    target.copy_(source.detach().clone())
+
+
+def copied(operand: Operand, dtype: torch.dtype | None = None, device: Any = None) -> Owned:
+    memory = Owned.allocate(like(operand.check(), dtype, device), lender=operand)
+    arithmetic.COPY.run((memory, operand), NO_NUMBERS)
+    return memory
+
+
+torch.serialization.add_safe_globals([Vector, Snapshot])

@@ -1,0 +1,1 @@
+"""The CPU engine: vector LLVM IR, compiled by llvmlite."""

@@ -1,0 +1,120 @@
+"""The CPU engine: compiles passes with llvmlite, for the runtime in csrc/ to call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+from .. import noise, ops, rounding
+from ..ir import ELEMENT, QUAD
+from ..schedule import Pass
+from .stacks import Stack, StackSource
+
+# Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
+FORCED = {"avx2": "x86-64-v3", "baseline": "x86-64"}
+
+# In nodes. A longer pass keeps narrow tiles, so that its first call stays quick.
+_LONG = 200
+
+_lock = threading.Lock()
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+    lanes: int  # float32 values in a register
+    converts_half: bool
+
+
+@functools.cache
+def _llvm() -> Any:
+    # Imported on the first call, because loading LLVM takes longer than the rest of `import flatparams`.
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def target(forced: str) -> Target:
+    if forced in FORCED:
+        return Target(FORCED[forced], "", 8 if forced == "avx2" else 4, forced == "avx2")
+    if forced:
+        raise ValueError(f"FLATPARAMS_CPU is {forced!r}; it takes {' or '.join(map(repr, FORCED))}.")
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features()
+    lanes = 16 if features.get("avx512bw") else 8 if features.get("avx2") else 4
+    half = bool(features.get("f16c")) or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return Target(llvm.get_host_cpu_name(), features.flatten(), lanes, half)
+
+
+def current_target() -> Target:
+    return target(os.environ.get("FLATPARAMS_CPU", ""))
+
+
+def _lowered(work: Pass, cpu: Target) -> Pass:
+    return work.lowered(ops.COMPILED | noise.WIDE_LANES | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+
+
+def _registers(work: Pass, cpu: Target) -> int:
+    """How many registers of float32 make a tile."""
+    if work.has("ranked"):
+        return 1 if cpu.lanes == 16 else 2
+    if work.has("quad"):
+        # A counter serves four elements, and Philox's rounds wait for each other unless two sets of them interleave.
+        return 8 if cpu.lanes == 16 else 4
+    # On Zen 5, four make AdamW 9% faster beyond the cache than two, and a copy slower. They take longer to compile.
+    several = cpu.lanes == 16 and len(work.nodes) < _LONG and (len(work.reads) > 1 or work.reductions)
+    return 4 if work.has("fold") or several else 2
+
+
+def source(work: Pass, cpu: Target, stack: Stack) -> str:
+    work = _lowered(work, cpu)
+    return StackSource(work, cpu.lanes * _registers(work, cpu), stack).render("kernel")
+
+
+def _machine(cpu: Target) -> Any:
+    return (
+        _llvm().Target.from_default_triple().create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+    )
+
+
+def _module(work: Pass, cpu: Target, stack: Stack) -> Any:
+    module = _llvm().parse_assembly(source(work, cpu, stack))
+    module.triple = _llvm().get_process_triple()
+    module.verify()
+    return module
+
+
+def assembly(work: Pass, cpu: Target, members: int) -> str:
+    with _lock:
+        return str(_machine(cpu).emit_assembly(_module(work, cpu, Stack.of(work, members))))
+
+
+class Compiled(NamedTuple):
+    address: int
+    cost: int
+    code: Any  # owns the memory at `address`
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_pass(work: Pass, cpu: Target, stack: Stack) -> Compiled:
+    with _lock:
+        code = _llvm().create_mcjit_compiler(_module(work, cpu, stack), _machine(cpu))
+        code.finalize_object()
+        address = code.get_function_address("kernel")
+    operations = sum(
+        4 if value.axes & ELEMENT else 1 for value in _lowered(work, cpu).nodes if value.axes & (ELEMENT | QUAD)
+    )
+    return Compiled(address, 1 + work.bytes_per_element + operations // 8 if work.elementwise else 0, code)

@@ -1,0 +1,1 @@
+"""The CUDA engine: generated Triton, launched through the driver."""

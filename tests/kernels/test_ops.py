@@ -1,0 +1,82 @@
+"""Every engine can run every op, and the polynomials stay within their error bounds."""
+
+import math
+
+import pytest
+import torch
+from support import INTERPRETED
+
+import flatparams as fp
+from flatparams.kernels import eager, ops
+from flatparams.kernels.cpu import source as cpu_source
+from flatparams.kernels.cpu import stacks as cpu_stacks
+from flatparams.kernels.cuda import source as cuda_source
+
+PRIMITIVE = {name for name, op in ops.OPS.items() if not op.lowering}
+
+
+def methods(engine):
+    return {name.removeprefix("_") for name in dir(engine)}
+
+
+def test_each_compiled_engine_has_a_row_for_each_primitive():
+    # Only noise takes the high word of a product, and on a CPU it multiplies in wide lanes.
+    assert PRIMITIVE - {*cpu_source.INSTRUCTIONS, *cpu_source.INTRINSICS} - methods(cpu_stacks.StackSource) == {"mulhi"}
+    assert PRIMITIVE - set(cuda_source.EXPRESSIONS) - methods(cuda_source.PassSource) == set()
+
+
+def test_the_eager_engine_has_a_meaning_or_a_lowering_for_each_op():
+    assert {name for name, op in ops.OPS.items() if not op.meaning} - set(ops.EAGER) == set()
+    assert set(ops.STRUCTURAL_LOWERINGS) - methods(eager.Evaluator) == set()
+
+
+def test_each_engine_has_each_structural_op():
+    """The eager engine names them: it has a method that takes a node for each, and for nothing else."""
+    structural = {
+        name[1:]
+        for name, method in vars(eager.Evaluator).items()
+        if name[0] == "_"
+        and list(getattr(method, "__annotations__", {}).items()) == [("value", "Node"), ("return", "Tensor")]
+    } - {"arithmetic", "decode", "encode"}
+    assert {"read", "fold", "weave"} < structural
+    assert structural - methods(cpu_stacks.StackSource) == set()
+    assert structural - methods(cuda_source.PassSource) - set(cuda_source.EXPRESSIONS) == set()
+
+
+# The largest error in units in the last place, as docs/rules.md states it.
+BOUNDS = {"exp": 2, "exp2": 2, "expm1": 3, "log": 4, "log2": 4, "log10": 4, "log1p": 5, "tanh": 4, "sigmoid": 4}
+BOUNDS |= {"atan": 4}
+
+
+def arguments(dtype):
+    """Every exponent that the dtype has, and more densely the ranges where the reductions switch."""
+    count, info = 500 if INTERPRETED else 100_000, torch.finfo(dtype)
+    spread = torch.empty(count, dtype=torch.float64).uniform_(math.log(info.tiny), math.log(info.max)).exp()
+    near = [torch.randn(count, dtype=torch.float64) * scale + centre for centre, scale in [(0, 1), (1, 0.1), (0, 40)]]
+    return torch.cat([spread, -spread, *near]).to(dtype)
+
+
+def ulps(actual, exact):
+    """Over the results that are finite and not subnormal."""
+    info = torch.finfo(actual.dtype)
+    normal = (exact.abs() >= info.tiny) & (exact.abs() <= info.max)
+    spacing = info.eps * (torch.frexp(exact).exponent - 1).double().exp2()
+    return ((actual.cpu().double() - exact).abs() / spacing)[normal].max().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("name", "bound"), BOUNDS.items())
+def test_error_bounds(on, name, bound, dtype):
+    """In float64 the reference, torch's own, may itself be one unit off."""
+    x, function = arguments(dtype), getattr(torch, name)
+    result = fp.rule(lambda x: function(x))(fp.Vector({"x": x.to(on)}))["x"]
+    assert ulps(result, function(x.double())) <= bound + (dtype == torch.float64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_error_bound_of_pow(on, dtype):
+    x = arguments(dtype).abs()
+    y = (torch.randn_like(x).double() * 3 / x.double().log2().abs().clamp(min=1)).to(dtype).clamp(-8, 8)
+    exact = x.double() ** y.double()
+    result = fp.rule(lambda x, y: x**y)(*(fp.Vector({"x": each.to(on)}) for each in (x, y)))["x"]
+    assert ulps(result, exact) <= (1 if dtype == torch.float32 else 2 + 4 * exact[exact > 0].log2().abs().max())
