@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops
-from .ir import DTYPES, ELEMENT, F64, I64, MEMBER, OTHER, QUAD, Node, node, walk
+from . import lowering, ops
+from .ir import DTYPES, F64, I64, OTHER, Node, node, walk
+from .ops import ELEMENT, MEMBER, QUAD
 from .schedule import Pass
 
 _CPU = torch.device("cpu")
@@ -22,7 +23,7 @@ _LOOPS = ("fold", "ranked")
 
 @functools.lru_cache(maxsize=1024)
 def _lowered(work: Pass) -> Pass:
-    return work.lowered(ops.EAGER)
+    return work.lowered(lowering.EAGER)
 
 
 class Evaluator:
@@ -64,7 +65,8 @@ class Evaluator:
     def value(self, root: Node) -> Tensor:
         for value in walk([root], lambda value: value in self.values or value.op in _LOOPS):
             if value not in self.values:
-                self.values[value] = getattr(self, f"_{value.op}", self._arithmetic)(value)
+                compute = getattr(self, f"_{value.op}") if ops.OPS[value.op].structural else self._arithmetic
+                self.values[value] = compute(value)
         return self.values[root]
 
     def _dtype(self, value: Node) -> torch.dtype:

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from .ir import I64, MEMBER, Node, node, walk
+from .ir import I64, Node, node, walk
+from .ops import MEMBER, OPS
 from .schedule import Pass
 
 LOOPS = ("fold", "ranked")
@@ -30,7 +31,8 @@ class Emitter:
     def emit(self, root: Node) -> str:
         for value in walk([root], lambda value: value in self.names or value.op in LOOPS):
             if value not in self.names:
-                self.names[value] = getattr(self, f"_{value.op}", self.arithmetic)(value)
+                render = getattr(self, f"_{value.op}") if OPS[value.op].structural else self.arithmetic
+                self.names[value] = render(value)
         return self.names[root]
 
     def hoist(self, roots: Iterable[Node], axes: int) -> None:

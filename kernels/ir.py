@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .ops import OPS
+
 BOOL, I8, I16, I32, I64 = "i1", "i8", "i16", "i32", "i64"
 F16, F32, F64 = "f16", "f32", "f64"
 OTHER = "other"  # complex, float8 and the like: copied by the eager engine, never computed on
 BITS = {BOOL: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32, F64: 64}
 FLOATS = (F16, F32, F64)
-
-# What a value varies with, besides the segment. A quad is four neighbouring elements.
-ELEMENT, QUAD, MEMBER = 1, 2, 4
 
 # dtype: (its bits in memory, the type that it is computed in)
 STORAGE = {
@@ -140,9 +139,6 @@ class Node:
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
-_ADDS = {"index": ELEMENT, "read": ELEMENT, "weave": ELEMENT, "normal": ELEMENT, "uniform": ELEMENT}
-_ADDS |= {"rounding_bits": ELEMENT, "quad": QUAD, "member": MEMBER}
-_DROPS = {"reduce": ELEMENT, "weave": QUAD, "fold": MEMBER, "ranked": MEMBER}
 
 
 def node(op: str, type: str, *args: Node, attr: Hashable = None) -> Node:
@@ -152,9 +148,9 @@ def node(op: str, type: str, *args: Node, attr: Hashable = None) -> Node:
     if made is None:
         made = Node()
         made.op, made.type, made.args, made.attr = op, type, args, attr
-        made.axes = _ADDS.get(op, 0)
+        made.axes = OPS[op].adds
         for arg in args:
-            made.axes |= arg.axes & ~_DROPS.get(op, 0)
+            made.axes |= arg.axes & ~OPS[op].drops
         _interned[key] = made
     return made
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from . import ops
+from . import lowering
 from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 
 REDUCTIONS = ("sum", "max")
@@ -59,7 +59,7 @@ class Pass:
         return Pass(stores, tuple(reduction._replace(value=next(new)) for reduction in self.reductions))
 
     def lowered(self, lowerings: Mapping[str, Any]) -> Pass:
-        return self.with_roots(ops.lower(self.roots, lowerings))
+        return self.with_roots(lowering.lower(self.roots, lowerings))
 
 
 def depths(program: Program, ready: Mapping[int, int]) -> dict[Node, int]:

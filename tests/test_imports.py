@@ -16,7 +16,7 @@ LAYERS = [
     "memory tracing",
     "kernels",
     "compat",
-    "__version__ _runtime recent formats",
+    "__version__ _runtime recent versioning",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 FILES = {path.relative_to(ROOT / "flatparams").with_suffix("").parts: path for path in ROOT.glob("flatparams/**/*.py")}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..compat.dynamo import untraced
 from ..memory.operand import Borrowed, Operand
 from ..memory.owned import Owned
+from ..versioning import Format
 from .tracked import UPDATE, Tracked, require_uncaptured
 
 
@@ -50,6 +51,7 @@ class EMA(Tracked):
     """
 
     __module__ = "flatparams"
+    _format = Format("EMA state")
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..compat.dynamo import untraced
 from ..memory.owned import Owned
+from ..versioning import Format
 from .tracked import Tracked, require_uncaptured
 
 
@@ -35,6 +36,7 @@ class SWA(Tracked):
     """
 
     __module__ = "flatparams"
+    _format = Format("SWA state")
 
     def __init__(self, model: Any, *, device: Any = None, every: int = 1) -> None:
         self.total = 0.0

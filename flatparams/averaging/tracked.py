@@ -7,7 +7,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,9 @@ from ..memory.operand import Borrowed, DictOperand, Operand
 from ..memory.owned import Owned
 from ..memory.shards import local
 from ..model.params import FlatParams
-from ..vectors import arithmetic, coercion, stored
+from ..vectors import arithmetic, coercion
 from ..vectors.vector import Snapshot, like, snapshot_of, widened
+from ..versioning import Format
 
 _requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
 # For each model, its own values at each `applied()` that is open, whichever average that belongs to.
@@ -60,6 +61,8 @@ def require_uncaptured(what: str) -> None:
 @untraced
 class Tracked:
     """A frozen weight is its own average, so it is left out until it is unfrozen or written to."""
+
+    _format: ClassVar[Format]
 
     def __init__(self, model: Any, device: Any, every: int) -> None:
         if not isinstance(model, (nn.Module, FlatParams)):
@@ -233,7 +236,7 @@ class Tracked:
         """The average, as views. Inside `applied()` it also holds the model's own values, under "raw"."""
         self._refresh()
         weights = snapshot_of(self._memory).state_dict()
-        state = {"format": stored.FORMAT, "weights": weights, "frozen": list(self._frozen), **self._progress()}
+        state = {"format": self._format.number, "weights": weights, "frozen": list(self._frozen), **self._progress()}
         if self._raw:
             state["raw"] = dict(ChainMap(*(snapshot_of(raw).state_dict() for raw in self._raw)))
         return state
@@ -243,7 +246,7 @@ class Tracked:
         self._require_own_weights()
         if missing := {"format", "weights", "frozen", *self._progress()} - state.keys():
             raise ValueError(f"This is not the state dict of an {type(self).__name__}: it has no {min(missing)!r}.")
-        stored.require_format(dict(state))
+        state = self._format.opened(state)
         progress, saved, model = self._checked_progress(state), DictOperand(state["weights"]), self._model
         raw = DictOperand(state.get("raw", {}))
         own = _part(self._whole_model, raw.layout) if raw.layout.segments else None

@@ -17,6 +17,7 @@ from ..averaging.sources import checked_weights
 from ..compat.dynamo import untraced
 from ..memory.operand import DictOperand
 from ..merging.merge import Recipe
+from ..versioning import Format
 from . import formats, matching, runs, streaming
 from .checkpoint import Checkpoint, Form, Output, dtype_name
 from .computing import Computation, Method
@@ -25,7 +26,7 @@ from .matching import Row
 from .streaming import Meter, Piece, Progress
 
 RECIPE_KEY = "flatparams"
-RECIPE_FORMAT = 1
+RECIPE_FORMAT = Format("recipe")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 _DTYPES |= {dtype_name(dtype): dtype for dtype in _DTYPES.values()} | {"half": torch.float16, "float": torch.float32}
 
@@ -49,7 +50,7 @@ class _Mean:
         self.numbers = mean_numbers(weights, normalize)
 
     def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
-        # ParametersOperand by position, the batches of a model's repeated layers share a plan.
+        # Named by position, the batches of a model's repeated layers share a plan.
         names = list(map(str, range(len(pieces))))
         WEIGHTED_MEAN.run(tuple(DictOperand(dict(zip(names, tensors))) for tensors in (out, *inputs)), self.numbers)
 
@@ -136,7 +137,7 @@ def _combine(
 
     read = [checkpoint.path for checkpoint in (*bases, *sources)]
     labels = _labels(read)
-    recipe = {"format": RECIPE_FORMAT, "version": __version__, "inputs": labels[len(bases) :]}
+    recipe = {"format": RECIPE_FORMAT.number, "version": __version__, "inputs": labels[len(bases) :]}
     recipe |= options | {"base": labels[0] if bases else None, "key": key, "dtype": dtype and dtype_name(dtype)}
     recipe = {name: value for name, value in recipe.items() if value is not None}
     settings: dict[str, Any] = dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)) if dtype else {}

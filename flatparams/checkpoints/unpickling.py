@@ -186,8 +186,7 @@ class Rebuilder:
                 return _COLLECTIONS[name](self.value(items, depth))
             case name, _ if name.startswith("flatparams.") and "tensors" in (call.state or ()):
                 # A Vector or a Snapshot, as stored.dump gives it, is read as its state dict.
-                state = self.value(call.state, depth)
-                stored.require_format(state)
+                state = stored.FORMAT.opened(self.value(call.state, depth))
                 tensors = state["tensors"]
                 return tensors | {alias: tensors[name] for name, aliases in state["ties"].items() for alias in aliases}
             case "_codecs.encode", [str() as text, "latin1"]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..execution.plan import Grouping
+from ..execution.planning import Grouping
 from ..execution.routine import Routine
 from ..memory.layout import Layout
 from ..memory.operand import Operand, dense, table_of

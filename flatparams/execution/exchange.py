@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _runtime
 from ..memory.layout import Layout
+from ..recent import Recent
 
 _MAX_SCHEDULES = 16
 
@@ -53,14 +54,12 @@ class Exchange:
         self.compiled, self.ready = compiled, ready
         shards = (segment.shard if segment.distributed else None for segment in lead.segments)
         self.spans = [(shard.mesh, shard.split) if shard and shard.split else None for shard in shards]
-        self._schedules: dict[Hashable, list[list[_Message]]] = {}
+        self._schedules: Recent[Hashable, list[list[_Message]]] = Recent(_MAX_SCHEDULES)
 
     def complete(self, call: _runtime.Call, index: int, reduced: Mapping[Any, Tensor]) -> None:
         """Leaves in each device's last row its share of the totals that pass `index` completed."""
         key = tuple(identity for identity, _ in call.rows()), tuple(call.row_of())
         if key not in self._schedules:
-            if len(self._schedules) >= _MAX_SCHEDULES:
-                self._schedules.clear()
             kernels = [self.compiled[key[0][row]] for row in key[1]]
             self._schedules[key] = [self._messages(kernels, at, reduced) for at in range(call.passes)]
         for message in self._schedules[key][index]:

@@ -17,6 +17,7 @@ from ..kernels.cuda import engine as cuda
 from ..kernels.schedule import Pass
 from ..memory.layout import Layout
 from ..memory.operand import Operand
+from ..recent import Recent
 from . import staging
 from .exchange import Exchange
 
@@ -110,12 +111,12 @@ class Launch:
     def _queue(self, call: _runtime.Call, device: torch.device) -> cuda.Queue:
         stream = cuda.current_stream(device)
         # A graph must not share its memory with calls outside it.
-        known = {} if stream and _runtime.capturing(stream) else call.queues
+        if not call.queues:
+            call.queues[None] = Recent(_MAX_QUEUES)
+        known = {} if stream and _runtime.capturing(stream) else call.queues[None]
         key = (device, stream, call.kernels())
         queue = known.get(key)
         if queue is None or queue.capacity < call.words:
-            if len(known) >= _MAX_QUEUES:
-                known.clear()
             kernels = ((identity, *self.compiled[identity][:2]) for identity in key[-1])
             works = [
                 cuda.Work(identity, passes, functools.partial(self._grid, place))

@@ -13,12 +13,14 @@ from .. import _runtime
 from ..kernels.ir import Port
 from ..memory.layout import OPAQUE
 from ..memory.operand import GradientOperand, Operand
+from ..recent import Recent
 from ..tracing.branches import Branches
 from ..tracing.errors import RuleError
 from ..tracing.trace import Trace
 from . import engines
 from .explain import report
-from .plan import Grouping, Plan
+from .plan import Plan
+from .planning import Grouping
 
 _layout_of = operator.attrgetter("layout")
 _RETRY = (_runtime.Stale, _runtime.Missing, _runtime.Overlap)
@@ -61,7 +63,7 @@ class Routine:
             stack,
         )
         self.singles, self.optional = frozenset(singles), frozenset(optional)
-        self.plans: dict[Hashable, Plan] = {}
+        self.plans: Recent[Hashable, Plan] = Recent(_MAX_PLANS)
         self._branches: dict[Hashable, Branches] = {}
         self._totals: dict[Hashable, int] = {}
         engines.routines.add(self)
@@ -153,8 +155,6 @@ class Routine:
         plan = self.plans.get(key)
         if plan is None or plan.outgrown():
             plan = Plan(self, layouts, numbers, grouping, members, counted, context)
-            if len(self.plans) >= _MAX_PLANS:
-                self.plans.pop(next(iter(self.plans)), None)
             self.plans[key] = plan
         return plan
 

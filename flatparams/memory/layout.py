@@ -18,6 +18,7 @@ from torch import Tensor
 from .. import _runtime
 from ..kernels.ir import STORAGE
 from ..kernels.noise import KEY_BITS
+from ..recent import Recent
 from .shards import Shard, is_dtensor, local, shard_of
 
 T = TypeVar("T")
@@ -222,13 +223,12 @@ class Layout:
     """Equal layouts are one object, so plans are cached by identity and hold no tensors."""
 
     _interned: weakref.WeakValueDictionary[Hashable, Layout] = weakref.WeakValueDictionary()
-    _MAX_DERIVED = 64
 
     def __init__(self, segments: tuple[Segment, ...], parameters: Layout | None) -> None:
         self.segments = segments
         self.parameters = parameters  # set if it describes their gradients, any of which may be None
         self.names = tuple(segment.name for segment in segments)
-        self._derived: dict[Hashable, Any] = {}
+        self._derived: Recent[Hashable, Any] = Recent(64)
 
     @classmethod
     def of(cls, segments: Iterable[Segment], parameters: Layout | None = None) -> Layout:
@@ -239,8 +239,6 @@ class Layout:
         """Remembers something that takes a loop over the segments to work out."""
         found = self._derived.get(key)
         if found is None:
-            if len(self._derived) >= self._MAX_DERIVED:
-                self._derived.clear()
             found = self._derived[key] = make()
         return found
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _runtime
 from ..compat import wrappers
+from ..recent import Recent
 from .alias import normal_mode
 from .layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
 from .pool import Lender
@@ -117,14 +118,13 @@ class DictOperand(Borrowed):
     It borrows the layout of the last one with the same keys, which the runtime checks, so that no Python loop runs.
     """
 
-    _layouts: dict[Hashable, list[Layout]] = {}
-    _REMEMBERED, _PER_KEYS = 64, 4
+    _layouts: Recent[Hashable, Recent[Layout, None]] = Recent(64)
 
     def __init__(self, named: Mapping[str, Any]) -> None:
         self.named, self.watchers = named, []  # type: ignore[assignment]
         key, self.objects = _ties(named)
         if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
-            for layout in self._layouts.get(key, ()):
+            for layout in reversed(list(self._layouts.get(key, ()))):
                 self.layout, self.table = layout, table_of(layout, self.objects)
                 if self.table.refresh() and (not layout.sharers or layout.overlaps_at(self.table.pointers)):
                     return
@@ -139,10 +139,9 @@ class DictOperand(Borrowed):
         super().rebind()
         # The runtime does not check how a DTensor is placed.
         if not self.layout.distributed:
-            if len(self._layouts) >= self._REMEMBERED:
-                self._layouts.clear()
             key, _ = _ties(self.named)
-            self._layouts[key] = [*dict.fromkeys([self.layout, *self._layouts.get(key, ())])][: self._PER_KEYS]
+            known = self._layouts[key] = self._layouts.get(key) or Recent(4)
+            known[self.layout] = None
 
 
 def _ties(named: Mapping[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:

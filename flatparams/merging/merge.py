@@ -15,7 +15,7 @@ from torch import Tensor
 from ..averaging.sources import checked_weights, combining, lacks_buffers
 from ..compat.dynamo import untraced
 from ..execution import ranks
-from ..execution.plan import Grouping
+from ..execution.planning import Grouping
 from ..execution.ranks import beyond, difference
 from ..execution.routine import Routine
 from ..memory.layout import Layout

@@ -19,14 +19,16 @@ from ..memory.layout import describe
 from ..memory.modules import Contents, ParametersOperand, Skeleton, bones_of, look_up
 from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
 from ..memory.owned import Owned
-from ..vectors import arithmetic, coercion, stored
+from ..vectors import arithmetic, coercion
 from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.indexing import refuse_shard
 from ..vectors.vector import Snapshot, Vector, like, snapshot_of, with_buffers
+from ..versioning import Format
 from . import substitution
 from .gradient import GradientVector, assign
 from .packing import Packing, Window, moving, shared
 
+FORMAT = Format("FlatParams")
 # A module's clock outlives its FlatParams: `fp.flatten(model).add_(x)` in a loop must not round alike each time.
 _clocks: weakref.WeakKeyDictionary[nn.Module, Clock] = weakref.WeakKeyDictionary()
 
@@ -237,7 +239,7 @@ class FlatParams(Vector):
         if isinstance(root, ParametersOperand) and sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
             holder = bones_of(holder)
         return {
-            "format": stored.FORMAT,
+            "format": FORMAT.number,
             "holder": holder,
             "keys": _keys(root),
             "selected": None if weights is root else _keys(weights),
@@ -248,7 +250,7 @@ class FlatParams(Vector):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored.require_format(state)
+        state = FORMAT.opened(state)
         holder, align = state["holder"], state["align"]
         holder = Skeleton(holder) if isinstance(holder, tuple) else holder
         packing = shared(Packing(_operand(holder, state["keys"], align)))

@@ -74,7 +74,7 @@ class Adagrad(Builtin):
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if not any(parameter.is_meta or torch.nn.parameter.is_lazy(parameter) for parameter in parameters):
             bound = self._bind()
-            self._allocate(bound, {"sum": range(len(bound.layout.segments))})
+            bound.allocate({"sum": range(len(bound.layout.segments))}, self._initial)
 
     def _other_options(self) -> set[str]:
         return {"initial_accumulator_value"}

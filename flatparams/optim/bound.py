@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
-from ..execution.plan import Grouping
+from ..execution.planning import Grouping
 from ..kernels.ir import NARROW
 from ..memory.layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from ..memory.operand import Borrowed, GradientOperand, Operand, dense, table_of
@@ -139,6 +139,8 @@ class Bound:
 
     def allocate(self, wanted: Mapping[str, Sequence[int]], initial: Any) -> None:
         """Creates the state `key` of the parameters `wanted[key]`, in one buffer, as `initial(key, group)`."""
+        if self.parameters.check() is not self.layout:
+            self.describe_parameters()
         made = []
         for key, indices in wanted.items():
             blank, values = self._blanks[key], [initial(key, group) for group in self.groups]

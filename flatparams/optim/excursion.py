@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.dynamo import untraced
-from ..execution.plan import Grouping
+from ..execution.planning import Grouping
 from ..memory.modules import ParametersOperand
 from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
 from ..memory.owned import Owned

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..memory.shards import is_dtensor, local
 from .bound import state_dtype
-
-if TYPE_CHECKING:
-    from .optimizer import RuleOptimizer
+from .options import FORMAT
 
 
-def checked_groups(optimizer: RuleOptimizer, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def checked_groups(optimizer: Any, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The saved groups, with the optimizer's own value for each option that they lack."""
     sizes = [[len(group["params"]) for group in groups] for groups in (saved, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
@@ -23,7 +21,7 @@ def checked_groups(optimizer: RuleOptimizer, saved: Sequence[Mapping[str, Any]])
             f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}."
         )
     groups = [
-        {key: own[key] for key in optimizer.defaults if key in own} | dict(group)
+        {key: own[key] for key in optimizer.defaults if key in own} | FORMAT.opened(group)
         for own, group in zip(optimizer.param_groups, saved)
     ]
     for group, own in zip(groups, optimizer.param_groups):
@@ -32,7 +30,7 @@ def checked_groups(optimizer: RuleOptimizer, saved: Sequence[Mapping[str, Any]])
 
 
 def copied_state(
-    optimizer: RuleOptimizer, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]], extra_keys: bool
+    optimizer: Any, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]], extra_keys: bool
 ) -> dict[Tensor, dict[str, Any]]:
     """Each parameter's state, on its device. `extra_keys` allows tensors that the rule does not keep."""
     parameters, keys = [parameter for group in optimizer.param_groups for parameter in group["params"]], optimizer._keys

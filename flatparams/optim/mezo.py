@@ -120,7 +120,7 @@ class MeZO(RuleOptimizer):
         if not (self._moving and self._moving.holds(bound.parameters)):
             self._moving = Moving(bound.parameters, bound.grouping.indices, self._frozen_too, self._device)
         moving, first = self._moving, self.param_groups[0]
-        evaluations = self._evaluations = self._evaluations or Evaluations(self._module)
+        evaluations = self._evaluations = self._evaluations or Evaluations(self._model.module)
         weights = [ema._next_weight() for ema in self._emas]
         seed = first["seed"] + first["steps"] * _SEED_STRIDE
         numbers = [{**group, "seed": seed} for group in self.param_groups]

@@ -99,7 +99,7 @@ class Muon(Builtin):
             raise ValueError("Muon takes three ns_coefficients, and fewer than 100 ns_steps.")
         for parameter in group["params"]:
             if parameter.ndim != 2 or is_dtensor(parameter):
-                name = self._names.get(parameter, "a parameter")
+                name = self._model.names.get(parameter, "a parameter")
                 found = "is sharded" if parameter.ndim == 2 else f"has shape {tuple(parameter.shape)}"
                 raise ValueError(f"Muon takes only whole matrices, and {name} {found}. Give it to another optimizer.")
 

@@ -17,16 +17,15 @@ from .. import _runtime
 from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
-from ..memory.layout import Layout, Segment, plain_name
-from ..memory.modules import Contents
-from ..memory.operand import Clock, Operand
+from ..memory.layout import Layout, Segment
+from ..memory.operand import Operand
 from ..model.gradient import assign
 from ..model.params import FlatParams
 from ..rules.rule import Rule, per_parameter
 from ..tracing.errors import RuleError
-from ..vectors import arithmetic
-from . import loading, options
+from . import loading, looping, options
 from .bound import Bound
+from .following import Followed
 from .step import step_routine
 
 _params_of = operator.itemgetter("params")
@@ -87,30 +86,19 @@ class RuleOptimizer(torch.optim.Optimizer):
         defaults = options.COMMON | {name: value for name, value in rule.keywords.items() if name != "step"}
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
-        self._names: dict[Tensor, str] = {}
-        self._module: nn.Module | None = None
-        if isinstance(params, (nn.Module, FlatParams)):
-            named: Iterable[tuple[str, Tensor]]
-            if isinstance(params, nn.Module):
-                wrappers.reshard(params)
-                self._module, named = params, params.named_parameters()
-            else:
-                self._module = getattr(params._weights, "module", None)
-                named = zip(params.names, params._weights.objects)
-            self._names = {parameter: name for name, parameter in named}
-            params = list(self._names)
+        self._model = Followed.of(params)
+        params = list(self._model.names) if isinstance(params, (nn.Module, FlatParams)) else params
         self._constructed = False
         super().__init__(params, defaults | hyperparameters)
         self._constructed = True
         self.param_groups[:] = [part for group in self.param_groups for part in self._split(group)]
-        self._follow_model()
+        self._model.follow(self)
         EMA.fuse(self._emas, self)
 
     def _prepare(self) -> None:
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
         self._keys = [parameter.name for parameter in self.rule.positional[2 : self.rule.vectors]]
         self._singles = [self._keys[position - 2] for position in self.rule.singles]
-        self._model_guard: _runtime.Guard | None = None
         self._bound = None
 
     # What a subclass may override
@@ -129,7 +117,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _names_of(self, parameters: Iterable[Tensor]) -> list[str]:
         """A name for each: the model's if it is known, else the parameter's position."""
-        known = dict(self._names)
+        known = dict(self._model.names)
         for group in self.param_groups:
             known.update(zip(group["params"], group.get("param_names", ())))
         names = [known.get(parameter, str(position)) for position, parameter in enumerate(parameters)]
@@ -174,33 +162,8 @@ class RuleOptimizer(torch.optim.Optimizer):
                 self.param_groups.pop()
             self.param_groups.extend(parts)
 
-    def _follow_model(self) -> None:
-        """Takes up the parameters that a model's names point to now, each with the state of its predecessor."""
-        if self._module is None:
-            return
-        contents = Contents(self._module)
-        # A wrapper may have renamed a parameter, with or without replacing it.
-        by_identity = {parameter: name for name, parameter in reversed(contents.named.items())}
-        by_plain_name = {plain_name(name): name for name in contents.named}
-        names = {}
-        for old, name in self._names.items():
-            found = name if name in contents.named else by_identity.get(old) or by_plain_name.get(plain_name(name))
-            if found is None:
-                raise ValueError(f"The model no longer has a parameter {name!r}. Make a new optimizer.")
-            names[old] = found
-        new = {old: contents.named[name] for old, name in names.items() if contents.named[name] is not old}
-        for group in self.param_groups if new else ():
-            group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
-        self.state.update({new[old]: self.state.pop(old) for old in new if old in self.state})
-        self._names = {new.get(parameter, parameter): name for parameter, name in names.items()}
-        self._model_guard = contents.guard
-
-    def _keep_up(self) -> None:
-        if self._module is not None and not (self._model_guard and self._model_guard.holds()):
-            self._follow_model()
-
     def _bind(self) -> Bound:
-        self._keep_up()
+        self._model.keep_up(self)
         bound = self._bound
         if (
             bound is None
@@ -216,7 +179,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         # Between forward and backward FSDP2 keeps gathered copies under the names, and following would discard them.
         if not (self._bound and self._bound.layout.distributed):
-            self._keep_up()
+            self._model.keep_up(self)
         if not set_to_none:
             return _plain(torch.optim.Optimizer.zero_grad)(self, False)
         parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
@@ -253,7 +216,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         except RuleError as error:
             if not self.rule.fallback or error.mistake:
                 raise
-            self._loop(bound, weights)
+            looping.step(self.rule, bound, self._initial)
+            for ema, weight in zip(self._emas, weights):
+                ema._apply(weight)
 
     def _run(
         self,
@@ -284,39 +249,9 @@ class RuleOptimizer(torch.optim.Optimizer):
                 wanted = collections.defaultdict(list)
                 for position, segment in missing.args[0]:
                     wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
-                self._allocate(bound, wanted)
+                bound.allocate(wanted, self._initial)
         for split, weight in zip(splits, weights):
             split.update_rest(weight)
-
-    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
-        if bound.parameters.check() is not bound.layout:
-            bound.describe_parameters()
-        bound.allocate(wanted, self._initial)
-
-    def _loop(self, bound: Bound, weights: list[Any]) -> None:
-        """The step of a rule that does not fuse."""
-        bound.parameters.check().require_whole("a rule that runs as a plain loop", "Write it so that it fuses.")
-        names = bound.gradients.check().names
-        tensors, gradients = bound.parameters.tensors(), bound.gradients.tensors()
-        active = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        self._allocate(bound, dict.fromkeys((*bound.keys, "step"), active))
-        groups = [bound.groups[number] for number in bound.grouping.indices]
-        clipped = tuple(index for index in active if groups[index].get("max_grad_norm") is not None)
-        if clipped:
-            norm = arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients.subset(clipped),), [{"p": 2}])
-        try:
-            for index in active:
-                group, state, gradient = groups[index], self.state[bound.parameters.objects[index]], gradients[index]
-                if group.get("max_grad_norm") is not None:
-                    gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
-                step = int(state["step"]) + 1
-                row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
-                self.rule.run_once(names[index], row, group, Clock(step << 8), step)
-                state["step"] += 1
-        finally:
-            torch.clear_autocast_cache()
-        for ema, weight in zip(self._emas, weights):
-            ema._apply(weight)
 
     # Saving
 
@@ -333,7 +268,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             loaded.update(loading.copied_state(self, saved["state"], groups, type(self).step is not RuleOptimizer.step))
             return {**saved, "state": {}, "param_groups": groups}
 
-        self._follow_model()
+        self._model.follow(self)
         with (
             self.register_load_state_dict_pre_hook(set_state_aside),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
@@ -341,12 +276,13 @@ class RuleOptimizer(torch.optim.Optimizer):
             _plain(torch.optim.Optimizer.load_state_dict)(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_given_rule", "_emas", "_names", "_module", "_constructed")
-        return super().__getstate__() | {key: vars(self)[key] for key in own}
+        own = {key: vars(self)[key] for key in ("_given_rule", "_emas", "_constructed")}
+        return super().__getstate__() | own | {"_names": self._model.names, "_module": self._model.module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_given_rule" in state:
+            self._model = Followed(vars(self).pop("_module"), vars(self).pop("_names"))
             self._prepare()
             EMA.fuse(self._emas, self)
 

@@ -10,10 +10,11 @@ import torch
 
 from ..kernels.ir import STORAGE
 from ..tracing.trace import ROUNDINGS
-from ..vectors import stored
+from ..versioning import Format
 
+FORMAT = Format("optimizer state")  # of each param group, with the state of its parameters
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
-COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, "format": stored.FORMAT}
+COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, "format": FORMAT.number}
 ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")
@@ -26,7 +27,7 @@ def _require(condition: Any, name: str, value: Any, expected: str) -> None:
 
 def check_common(group: Mapping[str, Any]) -> None:
     """What holds for any rule."""
-    stored.require_format(dict(group))
+    FORMAT.opened(group)
     for name, value in group.items():
         for item in value if isinstance(value, tuple) else [value]:
             _require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")

@@ -15,7 +15,7 @@ from ..execution.routine import Routine
 from ..memory.operand import Borrowed
 from ..model.params import FlatParams
 from ..tracing.functions import total
-from ..vectors import stored
+from ..versioning import Format
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
 
@@ -30,6 +30,7 @@ def ascend(p: Tensor, g: Tensor, kept: Tensor, *, rho: float, adaptive: bool) ->
     p.copy_(torch.where(norm < math.inf, moved, p))
 
 
+FORMAT = Format("SAM state")
 _ASCEND = Routine(ascend)
 
 
@@ -157,12 +158,11 @@ class SAM(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The base optimizer's, which can load it, and SAM's own options and count under "sam"."""
-        own = {"format": stored.FORMAT, "rho": self.rho, "adaptive": self.adaptive, "steps": self.steps}
+        own = {"format": FORMAT.number, "rho": self.rho, "adaptive": self.adaptive, "steps": self.steps}
         return self.base_optimizer.state_dict() | {"sam": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        own = state_dict.get("sam") or self.state_dict()["sam"]
-        stored.require_format(own)
+        own = FORMAT.opened(state_dict.get("sam") or self.state_dict()["sam"])
         checked = _checked(own["rho"]), bool(own["adaptive"]), int(own["steps"])
         self.base_optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != "sam"})
         self.rho, self.adaptive, self.steps = checked

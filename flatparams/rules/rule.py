@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, overload
 from torch import Tensor
 
 from ..compat.dynamo import untraced
-from ..execution.plan import Grouping
+from ..execution.planning import Grouping
 from ..execution.routine import Routine
 from ..memory.layout import Layout
 from ..memory.operand import Operand

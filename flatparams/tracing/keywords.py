@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +14,7 @@ from ..kernels import ir
 from ..kernels.cuda.engine import current_stream
 from ..kernels.ir import F64, I64, STORAGE
 from .numbers import Number
-from .values import Value, typed
-
-if TYPE_CHECKING:
-    from .trace import Trace
+from .values import Tracer, Value, typed
 
 # A call's context is a list of these. The seed and the tick are drawn when first needed, then kept for the call.
 OPERANDS, SEED, TICK, EXTRA = range(4)
@@ -68,7 +65,7 @@ def tick_of(context: list[Any], position: int) -> int:
     return context[TICK]
 
 
-def proxy(trace: Trace, name: str, found: Number) -> Any:
+def proxy(trace: Tracer, name: str, found: Number) -> Any:
     """What the rule sees for a value that is looked up at every call."""
     recorder, value = trace.recorder, found.value
     if type(value) in (int, float):

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels import ir, noise
-from ..kernels.ir import ELEMENT, F32, F64, I32, I64, NARROW, Node, Port, Program, Store
+from ..kernels.ir import F32, F64, I32, I64, NARROW, Node, Port, Program, Store
+from ..kernels.ops import ELEMENT
 from . import bytecode, functions, keywords, results
 from .accesses import Accesses, Called, refuse_discarded
 from .captures import Captures

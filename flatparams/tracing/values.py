@@ -5,27 +5,44 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels import ir
-from ..kernels.ir import F64, I64, MEMBER, OTHER, STORAGE, Node
+from ..kernels.ir import F64, I64, OTHER, STORAGE, Node
+from ..kernels.ops import MEMBER
 from .errors import FALLBACK, Unfusable
-from .numbers import Number
-
-if TYPE_CHECKING:
-    from .trace import Trace
+from .numbers import Number, Recorder
 
 # Literals that are compiled in. Any other is a kernel argument, so that changing it needs no new kernel.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, math.inf, -math.inf)
 
 
+class Tracer(Protocol):
+    """What the proxies and the functions on them ask of the running trace."""
+
+    recorder: Recorder
+    accesses: Any
+    widest: torch.dtype
+    on_device: bool
+    peeked: bool
+
+    @property
+    def members(self) -> int: ...
+    def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def measure(self, function: Callable[[tuple[int, ...]], int]) -> Any: ...
+    def shape(self) -> tuple[Number, ...]: ...
+    def device(self) -> torch.device: ...
+    def noise(self, kind: str, seed: tuple[Node, Node] | None = None) -> Node: ...
+    def total(self, part: Node) -> Node: ...
+
+
 class _Current(threading.local):
-    trace: Trace
+    trace: Tracer
 
 
 current = _Current()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from ..tracing.trace import Spread, split_seed
 from . import arithmetic, coercion
 from .arithmetic import NO_NUMBERS, Operation
 
-if TYPE_CHECKING:
-    from .vector import Vector
-
-Self = TypeVar("Self", bound="Algebra")
+Self = TypeVar("Self", bound="Algebra[Any]")
+Result = TypeVar("Result")  # the class of a new Vector
 
 _FILL, _ADD, _MUL = Operation(arithmetic.copy), Operation(arithmetic.add), Operation(arithmetic.mul)
 _DIV, _POWER = Operation(arithmetic.div), Operation(arithmetic.power)
@@ -32,10 +30,10 @@ def _is_list(value: Any) -> bool:
     return type(value) not in (float, int) and (isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0)
 
 
-def _binary(name: str, covers: bool = True) -> Callable[..., Vector]:
+def _binary(name: str, covers: bool = True) -> Callable[[Algebra[Result], Any], Result]:
     operation = Operation(arithmetic.OPERATORS[name])
 
-    def method(self: Algebra, other: Any) -> Vector:
+    def method(self: Algebra[Result], other: Any) -> Result:
         if other is None or isinstance(other, str):
             return NotImplemented
         return self._like(self._apply(operation, other, {}, covers))
@@ -43,17 +41,17 @@ def _binary(name: str, covers: bool = True) -> Callable[..., Vector]:
     return method
 
 
-def _unary(name: str, covers: bool = True) -> Callable[..., Vector]:
+def _unary(name: str, covers: bool = True) -> Callable[[Algebra[Result]], Result]:
     routine = arithmetic.routine(arithmetic.OPERATORS[name])
 
-    def method(self: Algebra) -> Vector:
+    def method(self: Algebra[Result]) -> Result:
         return self._like(routine.run((self._covered if covers else self._weights,), NO_NUMBERS))
 
     return method
 
 
 @untraced
-class Algebra(coercion.Addressed):
+class Algebra(coercion.Addressed, Generic[Result]):
     """In-place methods compute in float32 or wider, and store 16-bit results with `rounding`."""
 
     def _apply(self, operation: Operation, other: Any, numbers: dict[str, Any], covers: bool = True) -> Any:
@@ -193,7 +191,7 @@ class Algebra(coercion.Addressed):
     __hash__ = object.__hash__
     __array_ufunc__ = None
 
-    def __pow__(self, exponent: Any) -> Vector:
+    def __pow__(self, exponent: Any) -> Result:
         shortcut = {2: self.square, 0.5: self.sqrt}.get(exponent) if type(exponent) in (int, float) else None
         return shortcut() if shortcut else self._pow(exponent)
 

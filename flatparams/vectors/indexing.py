@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,12 +19,26 @@ from ..memory.alias import announce, normal_mode
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
 from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
 from ..memory.owned import Owned
+from ..recent import Recent
+from ..versioning import Format
 from . import arithmetic
 from .coercion import is_scalar
 
 # An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
 _REMEMBERED = 4
 _grad = operator.attrgetter("grad")
+_CPU = torch.device("cpu")
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    parts = state["_parts"]
+    return {"parts": [([part[0], *part[7]], part[1], torch.from_numpy(positions)) for part, positions in parts]}
+
+
+FORMAT = Format("Index", _from_format_1)
+# Format 1 names this class for each parameter. Its first two fields are the name and shape, and its eighth the ties.
+sys.modules["flatparams.layout"] = types.ModuleType("flatparams.layout")
+vars(sys.modules["flatparams.layout"])["Segment"] = type("Segment", (), {"__new__": lambda _, *fields: fields})
 
 
 def refuse_shard(segment: Segment) -> None:
@@ -187,9 +203,12 @@ class Index:
                 raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(layout.names[:3])}.")
             refuse_shard(layout.segments[entry])
             self._parts.append((layout.segments[entry], _positions(layout.segments[entry], index).numpy()))
+        self._start()
+
+    def _start(self) -> None:
         self._size = sum(len(positions) for _, positions in self._parts)
-        self._reaches: dict[Layout, _Reach] = {}
-        self._blocks: dict[int, list[_Block]] = {}  # by a table's stamp, which changes with its pointers
+        self._reaches: Recent[Layout, _Reach] = Recent(_REMEMBERED)
+        self._blocks: Recent[int, list[_Block]] = Recent(_REMEMBERED)  # by a table's stamp, which follows its pointers
 
     def __len__(self) -> int:
         return self._size
@@ -198,7 +217,15 @@ class Index:
         return f"Index({self._size} positions in {len(self._parts)} parameters)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reaches": {}, "_blocks": {}}
+        parts = [([s.name, *s.aliases], list(s.shape), torch.from_numpy(positions)) for s, positions in self._parts]
+        return {"format": FORMAT.number, "parts": parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._parts = [
+            (Segment(name, tuple(shape), (), torch.float32, _CPU, aliases=tuple(aliases)), positions.cpu().numpy())
+            for (name, *aliases), shape, positions in FORMAT.opened(state)["parts"]
+        ]
+        self._start()
 
     def _reach(self, layout: Layout) -> _Reach:
         if (known := self._reaches.get(layout)) is not None:
@@ -224,7 +251,7 @@ class Index:
         kinds = [group.like for group in groups] or layout.segments[:1]
         dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
         reach = _Reach(groups, entries, dtype, kinds[0].device, any(s.dtype in NARROW for s in kinds))
-        self._reaches = dict([*self._reaches.items(), (layout, reach)][-_REMEMBERED:])
+        self._reaches[layout] = reach
         return reach
 
     def _locate(self, operand: Operand, reach: _Reach) -> list[_Block]:
@@ -248,7 +275,7 @@ class Index:
                 memory = _spanning(like, first, first + int(offsets.max()))
             blocks.append(_Block(memory, offsets // size, None if len(order) == self._size else order))
         if all(group.like.access != OPAQUE for group in reach.groups):
-            self._blocks = dict([*self._blocks.items(), (table.stamp, blocks)][-_REMEMBERED:])
+            self._blocks[table.stamp] = blocks
         return blocks
 
     def gather(self, operand: Operand) -> Tensor:
@@ -323,3 +350,6 @@ def _written(operand: Operand, entries: list[int]) -> list[Tensor]:
     # One entry is given twice, since itemgetter returns a tuple only for several.
     tensors = operator.itemgetter(*entries, entries[0])(owner.objects)
     return [*tensors, *owner.watchers] if owner is operand else list(map(_grad, tensors))
+
+
+torch.serialization.add_safe_globals([Index])

@@ -7,21 +7,17 @@ from typing import Any
 from ..memory.layout import Layout
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
+from ..versioning import Format
 from . import arithmetic
 
-FORMAT = 1
-
-
-def require_format(state: dict[str, Any]) -> None:
-    if state.get("format") != FORMAT:
-        raise ValueError(f"This was stored in format {state.get('format')!r}, which needs a newer flatparams.")
+FORMAT = Format("Vector")
 
 
 def dump(memory: Owned) -> dict[str, Any]:
     segments = memory.layout.segments
     memory.layout.require_whole("pickling", "Save state_dict() with torch.distributed.checkpoint.")
     return {
-        "format": FORMAT,
+        "format": FORMAT.number,
         "tensors": dict(zip(memory.layout.names, memory.carve_segments())),
         "ties": {segment.name: list(segment.aliases) for segment in segments if segment.aliases},
         "buffers": [segment.name for segment in segments if segment.buffer],
@@ -30,7 +26,6 @@ def dump(memory: Owned) -> dict[str, Any]:
 
 
 def load(state: dict[str, Any]) -> Owned:
-    require_format(state)
     source = Borrowed(state["tensors"], state["buffers"])
     layout = Layout.of(
         segment._replace(aliases=tuple(state["ties"].get(segment.name, ())), align=state["align"].get(segment.name, 1))

@@ -16,6 +16,7 @@ from ..memory.layout import Layout, Segment, contiguous_strides
 from ..memory.operand import Operand
 from ..memory.owned import Owned
 from ..memory.pool import LARGE
+from ..recent import Recent
 from ..tracing.trace import ROUNDINGS
 from . import arithmetic, coercion, stored
 from .algebra import Algebra
@@ -31,7 +32,7 @@ def widened(segment: Segment) -> torch.dtype:
 
 
 @untraced
-class Vector(Algebra):
+class Vector(Algebra["Vector"]):
     """One value for each parameter element, in one buffer per device and dtype.
 
     `Vector(source)` copies a module's or a state dict's tensors; more often one comes from `clone()`,
@@ -43,7 +44,6 @@ class Vector(Algebra):
     """
 
     __module__ = "flatparams"
-    _selections: Mapping[Any, Any] = {}
 
     def __init__(self, source: Any) -> None:
         operand = coercion.source(source)
@@ -182,8 +182,12 @@ class Vector(Algebra):
                 raise ValueError("No parameter satisfies `where`.")
             return self._subset(indices)
         subset = self._subset(tuple(chosen))
-        self._selections = dict([*self._selections.items(), (key, subset)][-_MAX_SELECTIONS:])
+        self._selections[key] = subset
         return subset
+
+    @functools.cached_property
+    def _selections(self) -> Recent[Any, Any]:
+        return Recent(_MAX_SELECTIONS)
 
     def _tested(self, index: int) -> Tensor:
         """What `where` sees of a weight."""
@@ -258,6 +262,7 @@ class Vector(Algebra):
         return stored.dump(operand) | {"tick": operand.clock.ticks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = stored.FORMAT.opened(state)
         self._adopt(stored.load(state))._weights.clock.ticks = state["tick"]
 
 

@@ -7,8 +7,8 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from .. import noise, ops, rounding
-from ..ir import ELEMENT, QUAD
+from .. import lowering, noise, rounding
+from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
 from .stacks import Stack, StackSource
 
@@ -64,7 +64,7 @@ def current_target() -> Target:
 
 
 def _lowered(work: Pass, cpu: Target) -> Pass:
-    return work.lowered(ops.COMPILED | noise.WIDE_LANES | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+    return work.lowered(lowering.COMPILED | noise.WIDE_LANES | (rounding.NATIVE_HALF if cpu.converts_half else {}))
 
 
 def _registers(work: Pass, cpu: Target) -> int:

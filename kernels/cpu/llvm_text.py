@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from .. import frame
 from ..emitter import Emitter
-from ..ir import ELEMENT, F16, F32, F64, I32, I64, QUAD, Node
+from ..ir import F16, F32, F64, I32, I64, Node
+from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
 
 _TYPES = {F16: "half", F32: "float", F64: "double"}

@@ -10,7 +10,8 @@ import struct
 from collections.abc import Callable
 
 from .. import frame
-from ..ir import BITS, BOOL, ELEMENT, F32, F64, FLOATS, I32, I64, QUAD, Node, Store, const
+from ..ir import BITS, BOOL, F32, F64, FLOATS, I32, I64, Node, Store, const
+from ..ops import ELEMENT, QUAD
 from ..schedule import Pass, Reduction
 from .llvm_text import Builder, Typed, lane_numbers, llvm_type, overload
 
@@ -198,14 +199,13 @@ class CpuSource(Builder):
 
     def arithmetic(self, value: Node) -> str:
         arguments = self._arguments(value)
+        if value.op == "where":
+            return self._do("select " + ", ".join(map(" ".join, arguments)))
         if value.op in INTRINSICS:
             name = f"{INTRINSICS[value.op]}.{overload(value.type, self._width(value))}"
             return self._call(arguments[0][0], name, *arguments)
         instruction = INSTRUCTIONS[value.op][value.args[0].type not in FLOATS]
         return self._do(f"{instruction} {' '.join(arguments[0])}, {arguments[1][1]}")
-
-    def _where(self, value: Node) -> str:
-        return self._do("select " + ", ".join(" ".join(argument) for argument in self._arguments(value)))
 
     def _convert(self, instruction: str, value: Node) -> str:
         source = " ".join(self._arguments(value)[0])

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ... import _runtime
-from .. import ops, rounding
+from .. import lowering, rounding
 from ..ir import NARROW
 from ..schedule import Pass
 from .source import ARGUMENTS, CombineSource, PassSource
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def sources(work: Pass, totals: int) -> tuple[Source, ...]:
     """The pass, and after it the kernel that combines its partial results if it has any."""
-    writer = PassSource(work.lowered(ops.COMPILED | rounding.NATIVE_HALF))
+    writer = PassSource(work.lowered(lowering.COMPILED | rounding.NATIVE_HALF))
     # On 16-bit arithmetic ptxas spills a few bytes to reach the next step of occupancy, unless it is given a limit.
     narrow = len(work.reads) > 1 and any(port.dtype in NARROW for port in work.reads)
     first = Source(writer.render(), writer.warps, writer.chunk, _MAX_REGISTERS if narrow else None)

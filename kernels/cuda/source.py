@@ -13,7 +13,8 @@ from contextlib import contextmanager
 
 from .. import frame
 from ..emitter import Emitter
-from ..ir import BITS, BOOL, ELEMENT, F32, F64, FLOATS, I64, QUAD, Node, const
+from ..ir import BITS, BOOL, F32, F64, FLOATS, I64, Node, const
+from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
 
 _MASKED_TILE = 1024
@@ -214,6 +215,8 @@ class PassSource(_Source):
             # The interpreter gives a comparison of scalars their dtype, and broadcasts it as that.
             template = f"({template}).to(tl.int8) != 0"
         return self._do(template.format(*names, type=_TYPES[value.type]))
+
+    _cast = _bitcast = arithmetic
 
     def _scalar(self, value: Node) -> str:
         return self._do(f"tl.load(row + {frame.FIRST_SCALAR + value.attr}).to(tl.float64, bitcast=True)")

@@ -7,12 +7,14 @@ import torch
 from support import INTERPRETED
 
 import flatparams as fp
-from flatparams.kernels import eager, ops
+from flatparams.kernels import eager, ir, lowering, ops
 from flatparams.kernels.cpu import source as cpu_source
 from flatparams.kernels.cpu import stacks as cpu_stacks
 from flatparams.kernels.cuda import source as cuda_source
 
-PRIMITIVE = {name for name, op in ops.OPS.items() if not op.lowering}
+STRUCTURAL = {name for name, op in ops.OPS.items() if op.structural}
+# The scheduler replaces every `reduce`, and a loop names its `member`.
+ARITHMETIC = ops.OPS.keys() - STRUCTURAL - {"reduce", "member"}
 
 
 def methods(engine):
@@ -20,27 +22,25 @@ def methods(engine):
 
 
 def test_each_compiled_engine_has_a_row_for_each_primitive():
+    primitive = ARITHMETIC - lowering.COMPILED.keys()
     # Only noise takes the high word of a product, and on a CPU it multiplies in wide lanes.
-    assert PRIMITIVE - {*cpu_source.INSTRUCTIONS, *cpu_source.INTRINSICS} - methods(cpu_stacks.StackSource) == {"mulhi"}
-    assert PRIMITIVE - set(cuda_source.EXPRESSIONS) - methods(cuda_source.PassSource) == set()
+    assert primitive - {*cpu_source.INSTRUCTIONS, *cpu_source.INTRINSICS, "where"} == {"mulhi"}
+    assert primitive - set(cuda_source.EXPRESSIONS) == set()
 
 
 def test_the_eager_engine_has_a_meaning_or_a_lowering_for_each_op():
-    assert {name for name, op in ops.OPS.items() if not op.meaning} - set(ops.EAGER) == set()
-    assert set(ops.STRUCTURAL_LOWERINGS) - methods(eager.Evaluator) == set()
+    assert {name for name in ARITHMETIC if not ops.OPS[name].meaning} == set(lowering.EAGER)
 
 
 def test_each_engine_has_each_structural_op():
-    """The eager engine names them: it has a method that takes a node for each, and for nothing else."""
-    structural = {
-        name[1:]
-        for name, method in vars(eager.Evaluator).items()
-        if name[0] == "_"
-        and list(getattr(method, "__annotations__", {}).items()) == [("value", "Node"), ("return", "Tensor")]
-    } - {"arithmetic", "decode", "encode"}
-    assert {"read", "fold", "weave"} < structural
-    assert structural - methods(cpu_stacks.StackSource) == set()
-    assert structural - methods(cuda_source.PassSource) - set(cuda_source.EXPRESSIONS) == set()
+    assert STRUCTURAL - methods(eager.Evaluator) == set()
+    for engine in (cpu_stacks.StackSource, cuda_source.PassSource):
+        assert STRUCTURAL - methods(engine) == {"decode", "encode"} <= lowering.COMPILED.keys()
+
+
+def test_an_op_outside_the_table_is_refused():
+    with pytest.raises(KeyError, match="cosh"):
+        ir.const(1, ir.F32).apply("cosh")
 
 
 # The largest error in units in the last place, as docs/rules.md states it.

@@ -99,3 +99,11 @@ def test_files_of_format_1_open(kind, buffers):
     assert type(loaded) is kind and loaded.names == ("0.weight", "0.bias", "1.weight", "1.bias")
     assert_same(loaded, model.state_dict() if buffers else dict(model.named_parameters(remove_duplicate=False)))
     assert_same(fp.flatten(model).zero_().restore(loaded).to_vector(), fp.flatten(fixture_model()).to_vector())
+
+
+@pytest.mark.parametrize("copier", [through_torch, through_pickle, copy.deepcopy])
+def test_an_index_survives(copier):
+    model = fixture_model()
+    flat = fp.flatten(model)
+    where = copier(flat.index({"2.weight": (1, [1, 0]), "1.bias": 0}))
+    assert flat[where].tolist() == [*model[0].weight[1].flip(0).tolist(), model[1].bias[0].item()]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ...kernels import ir
-from ...kernels.ir import BOOL, F32, F64, I64, MEMBER, NARROW
+from ...kernels.ir import BOOL, F32, F64, I64, NARROW
+from ...kernels.ops import MEMBER
 from ..errors import FALLBACK, Unfusable
 from ..numbers import Number
 from ..values import Value, as_value, current, promote, typed
