@@ -19,9 +19,10 @@ from torch.profiler import ProfilerActivity, profile
 import flatparams as fp
 from examples import published_optimizers as published
 
-from .bench_optimizers import lion, training_step
 from .harness import flat_of
 from .models import MODELS, STANDARD, Setting, trainable
+from .optim.adam import training_step
+from .rules.rule import lion
 
 
 def _seconds(call: Callable[[], Any], device: str) -> float:

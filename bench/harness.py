@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -64,9 +63,10 @@ def job(name: str, targets: Iterable[float] | float = (), models: tuple[str, ...
 
 
 def jobs() -> dict[str, Job]:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith("bench_"):
-            importlib.import_module(f"bench.{module.name}")
+    """The jobs of every file in this package's folders."""
+    root = Path(__file__).parent
+    for path in sorted(root.glob("*/**/[!_]*.py")):
+        importlib.import_module(".".join([__package__, *path.relative_to(root).with_suffix("").parts]))
     return _jobs
 
 

@@ -17,6 +17,18 @@ _MODELS = ("MLP: 6 tensors, 6k", "Transformer: 288, 205k", "MobileNetV3-S: 142, 
 _COLOURS = ("#9ecae1", "#4292c6", "#08519c", "#e6550d")
 
 
+def duration(seconds: float) -> str:
+    value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms") if seconds < 1 else (seconds, "s")
+    return f"{value:.3g} {unit}" if value < 999.5 else f"{value:.0f} {unit}"
+
+
+def line(row: dict[str, Any]) -> str:
+    target = "" if row["target"] is None else f"{row['target']:g}" + (" missed" if row["ratio"] < row["target"] else "")
+    cells = [row["job"], row["model"], duration(row["ours"]), row["peer"], duration(row["peers"][row["peer"]])]
+    cells += ["{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["quartiles"]), target]
+    return "| " + " | ".join([*cells, f"{row['bandwidth']:.0%}" if row["bandwidth"] else ""]) + " |"
+
+
 def _cell(row: Row | None) -> str:
     if row is None:
         return ""

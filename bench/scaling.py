@@ -15,9 +15,9 @@ from torch import nn
 
 import flatparams as fp
 
-from .__main__ import duration
 from .first_step import in_new_process
 from .harness import interleave
+from .report import duration
 
 _SIZES = ((5_000, 16), (50_000, 16), (20, 1_000_000), (20, 10_000_000))
 

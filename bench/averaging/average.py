@@ -8,8 +8,8 @@ import torch
 
 import flatparams as fp
 
-from .harness import Contest, agree, job
-from .models import Setting
+from ..harness import Contest, agree, job
+from ..models import Setting
 
 
 def _average(setting: Setting, given: str) -> Contest:

@@ -14,9 +14,9 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 
 import flatparams as fp
 
-from .__main__ import duration
-from .harness import agree, flat_of
-from .models import MODELS, STANDARD, Setting
+from ..harness import agree, flat_of
+from ..models import MODELS, STANDARD, Setting
+from ..report import duration
 
 TARGETS = {"transformer": 2, "mobilenet": 2, "resnet50": 1}
 
@@ -70,7 +70,3 @@ def main() -> None:
     print("| Model | average_ | average_parameters | Ratio (quartiles) | Target |\n" + "|---" * 5 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run, (options, folder), options.ranks)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,43 @@
+"""Running all of an Ensemble's members."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch.func import functional_call, stack_module_state
+
+import flatparams as fp
+from flatparams.ensemble.batched import differentiable_attention
+
+from ..harness import Contest, agree, job
+from ..models import Setting, trainable
+from .sides import all_agree, backward, members
+
+
+def _ensemble(setting: Setting, training: bool) -> Contest:
+    models, x = [model.train(training) for model in members(setting, 8)], setting.batch()
+    state, base = stack_module_state(models), copy.deepcopy(models[0]).to("meta")
+    ens, results = fp.Ensemble(models), list[Any]()
+
+    def vmapped() -> Any:
+        with differentiable_attention() if training else contextlib.nullcontext():
+            return torch.vmap(lambda state: functional_call(base, state, x))(state)
+
+    if not training:
+        ours, theirs = torch.no_grad()(lambda: ens(x)), torch.no_grad()(vmapped)
+        return Contest(ours, {"stack_module_state, vmap": theirs}, lambda: agree([ours()], [theirs()], 1e-4))
+    ours = backward(lambda: ens(x), trainable(ens), results)
+    theirs = backward(vmapped, list(state[0].values()), results)
+
+    def check() -> None:
+        all_agree([results[0], [results[1][0], results[1][1][-1]]])
+
+    return Contest(ours, {"stack_module_state, vmap": theirs}, check)
+
+
+job("ensemble of 8, forward", targets=1)(functools.partial(_ensemble, training=False))
+job("ensemble of 8, forward + backward")(functools.partial(_ensemble, training=True))

@@ -1,0 +1,28 @@
+"""Muon."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import flatparams as fp
+
+from ..harness import Contest, job
+from ..models import Setting
+from .sides import steps
+
+
+@job("Muon step", models=("mlp", "transformer"))
+def muon(setting: Setting) -> Contest:
+    def matrices(flat: fp.FlatParams) -> Any:
+        return fp.optim.Muon(flat.select(where=lambda _, tensor: tensor.ndim == 2)).step
+
+    return steps(
+        setting,
+        matrices,
+        {"loop": lambda weights: torch.optim.Muon([p for p in weights if p.ndim == 2]).step},
+        -1,
+        0,
+        1e-3,
+    )
