@@ -5,17 +5,22 @@
 #include <memory>
 #include <tuple>
 
+#include "names.h"
 #include "table.h"
 
 namespace flatparams {
 
 // A frame is an array of 64-bit words: a header, a record for each segment, then rows.
 // A row is a kernel's id and its scalars; segments that have the same scalars share one.
-enum Header { kMembers, kStream, kRecordWords, kSkipRow, kHeaderWords };
+NAMED_ENUM(Header, int, kMembers, kStream, kRecordWords, kSkipRow);
 // The operands' pointers follow these fields of a record.
-enum Field { kRow, kCount, kNumel, kOrigin, kKey, kSegment, kAligned, kFieldWords };
+NAMED_ENUM(Field, int, kRow, kCount, kNumel, kOrigin, kKey, kSegment, kAligned);
+constexpr int kHeaderWords = kHeaderNames.size(), kFieldWords = kFieldNames.size();
 
-enum Reduction { kSum, kMax };
+NAMED_ENUM(Reduction, int, kSum, kMax);
+
+// Besides the members of a stack. A set of operands is one word, with a bit for each.
+constexpr size_t kMaxOperands = 8 * sizeof(uint64_t);
 
 using PassFunction = void (*)(const int64_t* frame, const int64_t* record, int64_t start, int64_t count,
                               double* partials, const double* reduced, const double* totals);

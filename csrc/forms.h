@@ -7,6 +7,7 @@
 
 namespace flatparams {
 
+// Stored Indexes hold these values.
 enum Access : uint8_t {
   kDirect,  // an ordinary tensor
   kShard,   // a DTensor, whose local tensor is ordinary

@@ -28,7 +28,7 @@ struct Host {
   std::vector<PyTypeObject*> plain_types;
   nb::handle increment_version, clear_autocast_cache, get_num_threads;
   nb::handle stale, missing, overlap;
-  nb::handle grad, table, local_tensor, data_ptr;
+  nb::handle grad, table, local_tensor, to_local, data_ptr;
   bool forked = false;
 
   bool trusts(PyObject* tensor) const {
@@ -41,6 +41,13 @@ struct Host {
     if (trusts(tensor) && read_tensor(tensor, &view) == 0) return true;
     PyErr_Clear();
     return false;
+  }
+
+  // A DTensor's part on this rank, or None for any other tensor. The private attribute is there for speed:
+  // the public method goes through autograd.
+  nb::object local(nb::handle tensor) const {
+    nb::object part = nb::getattr(tensor, local_tensor, nb::none());
+    return part.is_none() && nb::hasattr(tensor, to_local) ? tensor.attr(to_local)() : part;
   }
 
   // OpenMP hangs in a forked child whose parent has used it.

@@ -7,6 +7,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "names.h"
+
 // One build serves every processor, so the loader picks among copies of each hot loop.
 #if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
@@ -17,7 +19,8 @@
 
 namespace flatparams {
 
-enum Kind : int64_t { kFloat64, kFloat32, kBFloat16, kFloat16 };  // FLOATS in selection.py
+// Named as torch's dtypes are.
+NAMED_ENUM(Kind, int64_t, kFloat64, kFloat32, kBfloat16, kFloat16);
 
 struct Part {
   int64_t address, base;
@@ -58,7 +61,7 @@ INLINED void decode(int64_t address, Kind kind, int64_t start, int count, R* __r
     for (int i = 0; i < count; ++i) out[i] = 0;
   else if (kind == kFloat32)
     for (int i = 0; i < count; ++i) out[i] = element<float>(address, start + i);
-  else if (kind == kBFloat16)
+  else if (kind == kBfloat16)
     for (int i = 0; i < count; ++i) out[i] = bits<float>(uint32_t(element<uint16_t>(address, start + i)) << 16);
   else if (kind == kFloat16)
     for (int i = 0; i < count; ++i) out[i] = from_half(element<uint16_t>(address, start + i));

@@ -6,10 +6,14 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
-#include "queue.h"
-#include "shortcut.h"
+#include <cstdlib>
+#include <cstring>
+
 #include "call.h"
+#include "keys.h"
+#include "queue.h"
 #include "selection.h"
+#include "shortcut.h"
 
 using namespace flatparams;
 using namespace nb::literals;
@@ -31,6 +35,14 @@ void trust(nb::type_object type) {
   host.plain_types.push_back(plain);
 }
 
+bool wants_shortcut() {
+  const char* given = std::getenv("FLATPARAMS_SHORTCUT");
+  std::string setting = given && *given ? given : "1";
+  if (setting != "0" && setting != "1")
+    throw nb::import_error(("FLATPARAMS_SHORTCUT is '" + setting + "'; it takes '0' or '1'.").c_str());
+  return setting == "1";
+}
+
 void find_torch(nb::module_ module) {
   nb::module_ torch = nb::module_::import_("torch");
   nb::object capsule = torch.attr("Tensor").attr("__dlpack_c_exchange_api__");
@@ -41,17 +53,18 @@ void find_torch(nb::module_ module) {
   trust(nb::borrow<nb::type_object>(torch.attr("Tensor")));
   trust(nb::borrow<nb::type_object>(torch.attr("nn").attr("Parameter")));
   auto forever = [](nb::object object) { return object.release(); };
-  host.increment_version = forever(torch.attr("_C").attr("_increment_version"));
+  host.increment_version = forever(nb::module_::import_("torch.autograd.graph").attr("increment_version"));
   host.clear_autocast_cache = forever(torch.attr("clear_autocast_cache"));
   host.get_num_threads = forever(torch.attr("get_num_threads"));
   host.grad = PyUnicode_InternFromString("grad");
   host.table = PyUnicode_InternFromString("table");
   host.local_tensor = PyUnicode_InternFromString("_local_tensor");
+  host.to_local = PyUnicode_InternFromString("to_local");
   host.data_ptr = PyUnicode_InternFromString("data_ptr");
   module.attr("Stale") = host.stale = PyErr_NewException("flatparams._runtime.Stale", nullptr, nullptr);
   module.attr("Missing") = host.missing = PyErr_NewException("flatparams._runtime.Missing", nullptr, nullptr);
   module.attr("Overlap") = host.overlap = PyErr_NewException("flatparams._runtime.Overlap", nullptr, nullptr);
-  shortcut.calibrate(torch);
+  if (wants_shortcut()) shortcut.calibrate(torch);
   module.attr("HAS_SHORTCUT") = shortcut.usable();
   pthread_atfork(nullptr, nullptr, [] { host.forked = true; });
 }
@@ -77,6 +90,32 @@ void offer_pages([[maybe_unused]] uintptr_t begin, [[maybe_unused]] size_t bytes
 #endif
 }
 
+// "kRow, kSkipRow" becomes ("row", "skip_row").
+nb::tuple python_names(Names names) {
+  std::vector<std::string> result(1);
+  for (char letter : names.text) {
+    if (letter == ',') result.emplace_back();
+    else if (letter >= 'A' && letter <= 'Z') result.back() += {'_', char(letter - 'A' + 'a')};
+    else if (letter != ' ') result.back() += letter;
+  }
+  for (std::string& name : result) name.erase(0, std::strlen("k_"));
+  return nb::tuple(nb::cast(result));
+}
+
+void export_constants(nb::module_ module) {
+  module.attr("HEADER") = python_names(kHeaderNames);
+  module.attr("FIELDS") = python_names(kFieldNames);
+  module.attr("REDUCTIONS") = python_names(kReductionNames);
+  module.attr("FLOATS") = python_names(kKindNames);
+  module.attr("DIRECT") = int(kDirect);
+  module.attr("SHARD") = int(kShard);
+  module.attr("OPAQUE") = int(kOpaque);
+  module.attr("WRITTEN") = int(kWritten);
+  module.attr("OPTIONAL") = int(kOptional);
+  module.attr("INTERPRETER") = kInterpreter;
+  module.attr("MAX_OPERANDS") = kMaxOperands;
+}
+
 nb::object reduced_of(const Call& call) {
   return nb::bytearray(call.reduced.data(), call.reduced.size() * sizeof(double));
 }
@@ -86,8 +125,7 @@ nb::object reduced_of(const Call& call) {
 NB_MODULE(_runtime, m) {
   nb::set_leak_warnings(false);
   find_torch(m);
-  m.attr("HEADER") = nb::make_tuple("members", "stream", "record_words", "skip_row");
-  m.attr("FIELDS") = nb::make_tuple("row", "count", "numel", "origin", "key", "segment", "aligned");
+  export_constants(m);
   m.def("trust", trust);
   m.def("use_huge_pages", use_huge_pages);
   m.def("offer_pages", offer_pages);

@@ -28,8 +28,9 @@ Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::v
       frame_(kHeaderWords + size_ * words_),
       totals_(totals),
       may_alias_(may_alias) {
-  if (fixed_ > 64 || roles_.size() != operands_ || forms.size() != operands_)
-    throw nb::value_error("a binding takes one role and one layout per operand, and 64 operands besides a stack");
+  if (fixed_ > kMaxOperands) throw nb::value_error("more than MAX_OPERANDS operands besides a stack");
+  if (roles_.size() != operands_ || forms.size() != operands_)
+    throw nb::value_error("a binding takes one role and one layout per operand");
   for (size_t op = 0; op < operands_; ++op) {
     forms_.push_back(nb::cast<Forms*>(forms[op]));
     if (entries_[op].size() != size_) throw nb::value_error("one entry per segment");

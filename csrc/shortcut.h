@@ -1,13 +1,17 @@
 // Reads a tensor's sizes and address straight from torch's objects: 8 ns, where DLPack takes 55.
 //
 // Nothing about those objects is assumed. Their fields are found at import, by looking for known values in tensors made
-// for the purpose, and if any is not found there is no shortcut. The fields that say what kind of tensor and memory it is
-// are never interpreted: they must equal those of a tensor that DLPack has vouched for.
+// for the purpose. That search reads through the system, so a wrong guess cannot fault. If a field is not found, or a
+// private name that the search uses is gone, or FLATPARAMS_SHORTCUT is 0, there is no shortcut and DLPack reads all.
+// The fields that say what kind of tensor and memory it is are never interpreted: they must equal those of a tensor
+// that DLPack has vouched for.
 #pragma once
 
 #include "forms.h"
 
 namespace flatparams {
+
+class Reader;
 
 class Shortcut {
  public:
@@ -75,8 +79,8 @@ class Shortcut {
             form.dtype,            form.device_type,     form.device_index};
   }
   bool find(const Kind& kind, const Form& form) const;
-  bool find_fields(nb::module_ torch);
-  bool find_version(nb::handle probe);
+  bool find_fields(const Reader& reader, nb::module_ torch);
+  bool find_version(const Reader& reader, nb::handle probe);
 
   bool usable_ = false;
   int body_ = 0, storage_ = 0, sizes_ = 0, data_ = 0, deleter_ = 0, bytes_ = 0, counter_ = 0;  // in words

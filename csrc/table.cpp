@@ -69,7 +69,7 @@ std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
     return kNoMemory;
   }
   if (form.access == kShard) {
-    local = nb::getattr(tensor, host.local_tensor, nb::none());
+    local = host.local(tensor);
     tensor = local.ptr();
   }
   if (!host.trusts(tensor)) return {};

@@ -3,9 +3,24 @@ from typing import Any, overload
 
 from torch import Tensor
 
+# Enums of csrc/, as names. A name's position is its value.
 HEADER: tuple[str, ...]
 FIELDS: tuple[str, ...]
-HAS_SHORTCUT: bool  # whether this torch lets csrc/shortcut.h read tensors directly
+REDUCTIONS: tuple[str, ...]
+FLOATS: tuple[str, ...]  # the dtypes that select_ranks reads
+
+# How a segment's memory is reached: Access in csrc/forms.h.
+DIRECT: int
+SHARD: int
+OPAQUE: int
+
+# The bits of an operand's role in a Binding.
+WRITTEN: int
+OPTIONAL: int
+
+INTERPRETER: int  # the device of a Queue that runs in Triton's interpreter
+MAX_OPERANDS: int  # of a Binding, besides the members of a stack
+HAS_SHORTCUT: bool  # whether csrc/shortcut.h reads tensors directly
 
 # A tensor no longer fits its layout.
 class Stale(Exception): ...

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -45,17 +46,80 @@ def test_one_dimensional_operands_of_different_kinds_take_turns():
         vector.load_vector(values[:2])
 
 
-def test_this_torch_lets_the_runtime_read_tensors_directly():
-    """If not, all still works, more slowly: csrc/shortcut.cpp must learn where the fields have moved to."""
-    assert fp._runtime.HAS_SHORTCUT
+def test_the_runtime_reads_tensors_directly_unless_told_not_to():
+    """If it cannot, all still works, more slowly: csrc/shortcut.cpp must learn where the fields have moved to."""
+    assert fp._runtime.HAS_SHORTCUT is (os.environ.get("FLATPARAMS_SHORTCUT") != "0")
 
 
-def test_the_shortcut_is_found_in_any_mode_and_leaves_that_mode_alone():
-    program = """import torch
-with torch.inference_mode():
-    import flatparams
-    assert flatparams._runtime.HAS_SHORTCUT and torch.is_inference_mode_enabled() and not torch.is_grad_enabled()"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+# Each case loads the runtime in a forked process, since importing torch takes seconds.
+IMPORTS = """
+import os, sys, torch
+
+def without(owner, name):
+    def gone(self):
+        raise AttributeError(name)
+    setattr(owner, name, property(gone)) if isinstance(owner, type) else delattr(owner, name)
+
+def rename_increment_version():
+    private = torch._C._increment_version
+    torch.autograd.graph.increment_version = lambda given: private([given] if torch.is_tensor(given) else given)
+    del torch._C._increment_version
+
+def attempt(change):
+    undo = change()
+    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    try:
+        import flatparams as fp
+    except ImportError as error:
+        return error
+    assert modes == (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+    with torch.inference_mode(False), fp.engine("eager"):
+        tensor = torch.zeros(3)
+        fp.average([{"w": torch.ones(3)}, {"w": torch.full((3,), 2.0)}], out={"w": tensor})
+        assert tensor.tolist() == [1.5] * 3 and tensor._version > 0
+    return fp._runtime.HAS_SHORTCUT
+
+def inference():
+    mode = torch.inference_mode()
+    mode.__enter__()
+    return mode
+
+os.environ.pop("FLATPARAMS_SHORTCUT", None)
+for change in sys.argv[1:]:
+    if not os.fork():
+        print(attempt(lambda: eval(change)), flush=True)
+        os._exit(0)
+    if status := os.wait()[1]:
+        print("status", status, flush=True)
+"""
+OUTCOMES = {
+    "inference()": "True",
+    "os.environ.update(FLATPARAMS_SHORTCUT='0')": "False",
+    "os.environ.update(FLATPARAMS_SHORTCUT='no')": "FLATPARAMS_SHORTCUT is 'no'; it takes '0' or '1'.",
+    "rename_increment_version()": "True",
+    "without(torch, '_lazy_clone')": "False",
+    "without(torch.Tensor, '_cdata')": "False",
+    # Words that the objects do hold, and that are no addresses.
+    "setattr(torch.Tensor, '_cdata', 0)": "False",
+    "setattr(torch.UntypedStorage, '_cdata', 0)": "False",
+}
+
+
+def test_the_import_survives_any_mode_a_renamed_function_and_a_wrong_guess():
+    result = subprocess.run([sys.executable, "-c", IMPORTS, *OUTCOMES], capture_output=True, text=True, check=True)
+    assert dict(zip(OUTCOMES, result.stdout.splitlines())) == OUTCOMES, result.stderr
+
+
+def test_a_shard_is_found_through_the_public_method_if_the_private_attribute_is_gone():
+    class Sharded:
+        def to_local(self):
+            return part
+
+    part, runtime = torch.ones(3), fp._runtime
+    forms = runtime.Forms([(runtime.SHARD, runtime.dtype_code(part), 4, 1, 0, (3,), (1,))])
+    found, replaced = (runtime.Table(forms, (each,), False, None, bool, [], True) for each in (Sharded(), part))
+    assert found.refresh() and found.pointers == [part.data_ptr()]
+    assert not replaced.refresh()
 
 
 CHANGES = {
