@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
 from ..compat.dynamo import untraced
+from ..compat.layers import BATCH_NORM
+from ..compat.trees import tree_map_only
 from .tracked import Tracked
 
 
@@ -23,7 +23,7 @@ def _run_batch(model: nn.Module, batch: Any) -> None:
 
 
 def _recompute(loader: Iterable[Any], model: nn.Module, device: Any, forward: Callable[[Any, Any], Any]) -> None:
-    layers = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.track_running_stats]
+    layers = [module for module in model.modules() if isinstance(module, BATCH_NORM) and module.track_running_stats]
     if not layers:
         return
     device = next(layers[0].buffers()).device if device is None else device
@@ -89,6 +89,6 @@ def update_bn(
         _recompute(loader, module, device, forward or _run_batch)
         average = model.weights
         for name, layer in module.named_modules():
-            for key, buffer in layer.named_buffers(name) if isinstance(layer, _BatchNorm) else ():
+            for key, buffer in layer.named_buffers(name) if isinstance(layer, BATCH_NORM) else ():
                 if key in average:
                     average[key] = buffer

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import torch
 
+from ..compat.tensors import rebuilder
 from ..memory.layout import contiguous_strides
 from . import nesting
 from .checkpoint import MAX_HEADER, Checkpoint, Entry, File, Form, Output, check_header, listing
@@ -140,8 +141,8 @@ class _Pickler(pickle._Pickler):
         storage = Storage(self.keys.setdefault(value, str(len(self.keys))), form.dtype, form.nbytes)
         arguments: Any = storage, 0, form.shape, contiguous_strides(form.shape), False, collections.OrderedDict()
         if form.dtype in _STORAGE_TYPES:
-            return torch._utils._rebuild_tensor_v2, arguments
-        return torch._utils._rebuild_tensor_v3, (*arguments, form.dtype)
+            return rebuilder(2), arguments
+        return rebuilder(3), (*arguments, form.dtype)
 
 
 def _add(archive: zipfile.ZipFile, stream: IO[bytes], name: str, size: int, pieces: Iterable[Any]) -> None:

@@ -1,50 +1,20 @@
-"""What FSDP2, ZeroRedundancyOptimizer and distributed checkpoints do unannounced. Torch has no public way to ask."""
+"""What ZeroRedundancyOptimizer and distributed checkpoints do unannounced.
+
+Neither passes an argument or leaves a mark. Zero is also the first rate of a warm-up, and a bucket's storage looks like
+that of any parameter which is a view. So this looks at callers and live objects, and knows both by public names only.
+"""
 
 from __future__ import annotations
 
-import gc
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
-
-from .. import _runtime
-
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+from .heap import instances
+from .lookup import changed
 
 
-def _fsdp_groups() -> Iterator[Any]:
-    """Each set of parameters that FSDP2 gathers together, in any live model."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for module in list(registry._module_state_mapping) if registry else ():
-        if hasattr(type(module), "_get_fsdp_state"):
-            state = module._get_fsdp_state()
-            yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
-
-
-def reshard(root: nn.Module) -> None:
-    """Puts a module's shards back under their names, as FSDP2 does for `state_dict()`.
-
-    After a forward pass, names may point to gathered copies. A write to those is lost, and while they are kept, the
-    next forward pass does not see a write to the shards.
-    """
-    gathered = [group for group in _fsdp_groups() if not group.is_sharded]
-    modules = set(map(id, root.modules())) if gathered else set()
-    for group in gathered:
-        if any(id(parameter._module_info.module) in modules for parameter in group.fsdp_params):
-            group._to_sharded()
-
-
-def reshard_owners(shards: Iterable[Tensor]) -> _runtime.Guard:
-    """`reshard` for parameters without their module. The guard holds until FSDP2 gathers some of them again."""
-    wanted, watched = set(map(id, shards)), []
-    for group in _fsdp_groups():
-        owned = [parameter._module_info for parameter in group.fsdp_params if id(parameter.sharded_param) in wanted]
-        if owned:
-            group._to_sharded()
-            watched.append((owned[0].module._parameters, [owned[0].param_name]))
-    return _runtime.Guard([], watched, None)
+def _zero() -> Any:
+    return getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
 
 
 def _called_from(module: str) -> bool:
@@ -56,7 +26,7 @@ def _called_from(module: str) -> bool:
 
 def called_by_zero() -> bool:
     """Whether a ZeroRedundancyOptimizer is making the optimizer for its rank's share of the parameters."""
-    return _called_from(_ZERO)
+    return (kind := _zero()) is not None and _called_from(kind.__module__)
 
 
 def called_to_create_state() -> bool:
@@ -66,8 +36,15 @@ def called_to_create_state() -> bool:
 
 def zero_bucketed() -> set[int]:
     """The ids of the parameters that a ZeroRedundancyOptimizer updates through its buckets, where they must stay."""
-    if _ZERO not in sys.modules or not sys.modules["torch.distributed"].is_initialized():
+    kind = _zero()
+    if kind is None or not sys.modules["torch.distributed"].is_initialized():
         return set()
-    kind = sys.modules[_ZERO].ZeroRedundancyOptimizer
-    optimizers = (vars(each) for each in gc.get_objects() if issubclass(type(each), kind))
-    return {id(parameter) for each in optimizers if each.get("_buckets") for parameter in each["_all_params"]}
+    found: set[int] = set()
+    for optimizer in instances(kind, older=kind):
+        # One whose constructor raised has no local optimizer, and no buckets.
+        if hasattr(optimizer, "optim") or getattr(optimizer, "initialized", False):
+            if not hasattr(optimizer, "parameters_as_bucket_view"):
+                raise changed("ZeroRedundancyOptimizer.parameters_as_bucket_view", "leave its buckets in place")
+            if optimizer.parameters_as_bucket_view:
+                found.update(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+    return found

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from ..compat.transforms import add_batch_dim, vmap_level
+from ..compat.trees import tree_flatten, tree_map, tree_unflatten
 from ..memory.layout import DIRECT
 from ..memory.operand import Borrowed, table_of
 from ..model.substitution import Substitution
@@ -22,7 +23,6 @@ from .members import Members
 from .rows import Rows
 from .scratch import Stacks, present, unstacked
 
-_functorch: Any = torch._C._functorch
 _requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
 # Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
 _VERDICTS = 2
@@ -164,7 +164,7 @@ class Batched:
         structure: list[Any] = []
 
         def forward(_: Tensor) -> tuple[Tensor, ...]:
-            tensors = list(map(_functorch._add_batch_dim, stacks, repeat(0), repeat(_functorch.current_level())))
+            tensors = list(map(add_batch_dim, stacks, repeat(0), repeat(vmap_level())))
             leaves[:], spec = tree_flatten(self.substitution.call(tensors, self._lead, (tensors, args, kwargs), {}))
             structure.append(spec)
             if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from ..averaging.average import average
 from ..averaging.sources import checked_weights
 from ..compat.dynamo import untraced
+from ..compat.layers import NoticesMoves
+from ..compat.transforms import transforms_active
 from ..execution.routine import Routine
 from ..memory.operand import Operand
 from ..memory.owned import Owned
@@ -59,7 +61,7 @@ class _State:
 
 
 @untraced
-class Ensemble(nn.Module):
+class Ensemble(NoticesMoves):
     """K models with the same names and shapes. They stay live models, and their weights become the rows of `tensor`.
 
     As a module it has `parameters()`, `train()`, `eval()`, `to()` and `state_dict()`. `members` are the models, and
@@ -101,13 +103,11 @@ class Ensemble(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_state": None, "_flats": {}, "_rows": None, "_aliases": ()}
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Ensemble:
+    def _moved(self) -> None:
         """Lets go of the old rows after `to()`, which may have been called to free a GPU."""
-        super()._apply(*args, **kwargs)
         if self._state is None or not self._state.members.holds():
             self._state, self._rows, self._aliases = None, None, ()
             self._flats = weakref.WeakValueDictionary(self._flats)
-        return self
 
     def _current(self, checked: int | None = None) -> _State:
         """Looks at the first `checked` members, by default all. A kernel checks those that it reads by itself."""
@@ -188,7 +188,7 @@ class Ensemble(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Every member's output for the same input, stacked along a new first dimension, leaf by leaf."""
-        together = self.vectorize and not torch._C._are_functorch_transforms_active()
+        together = self.vectorize and not transforms_active()
         batched = self._packed().batched if together else None
         return batched.call(args, kwargs) if batched else in_turn(list(self.members), args, kwargs)
 
@@ -202,7 +202,7 @@ class Ensemble(nn.Module):
             )
         shares = shares if shares.is_floating_point() else shares.double()
         # On a GPU, looking would make the host wait.
-        if shares.is_cpu and not torch._C._are_functorch_transforms_active():
+        if shares.is_cpu and not transforms_active():
             checked_weights(shares if shares.ndim == 1 else shares.detach().sum(1), count)
         return shares
 

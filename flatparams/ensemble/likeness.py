@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _runtime
+from ..compat.layers import CALL_HOOKS
 from ..memory import modules
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOOKKEEPING = {*vars(nn.Module()), modules._CACHE} - {"training"}
 
 
@@ -43,14 +43,14 @@ def _containers(parts: Iterable[nn.Module]) -> list[Any]:
     """The dicts and lists that hold what, besides its tensors, a module's forward depends on."""
     found: list[Any] = []
     for module in parts:
-        found += (vars(module), *(vars(module)[key] for key in _HOOKS))
+        found += (vars(module), *(vars(module)[key] for key in CALL_HOOKS))
         found += (value for value in _settings(module).values() if isinstance(value, (dict, list)))
     return found
 
 
 def _batches(module: nn.Module) -> bool:
     """A hook expects to see its own member. vmap has no sparse gradients, and fails on them only in backward."""
-    return not any(vars(module)[key] for key in _HOOKS) and vars(module).get("sparse") is not True
+    return not any(vars(module)[key] for key in CALL_HOOKS) and vars(module).get("sparse") is not True
 
 
 class Likeness:

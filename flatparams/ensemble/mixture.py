@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.transforms import dual_level, is_batched_gradient, outside_transforms, transforms_active
 from ..execution.planning import Grouping
 from ..execution.routine import Routine
 from ..memory.layout import Layout
@@ -125,8 +126,8 @@ class _Mix(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> Any:
         shares, *weights = ctx.saved_tensors
         gradients, dots = list(compress(incoming, ctx.mixer.is_weight)), ctx.needs_input_grad[1]
-        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, compress(gradients, present(gradients))))
-        if batched or torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        batched = any(map(is_batched_gradient, compress(gradients, present(gradients))))
+        if batched or torch.is_grad_enabled() or transforms_active():
             products, parts = _differentiable_backward(shares, weights, gradients)
         else:
             products, parts = ctx.backward_pass.spread(shares, gradients, dots)
@@ -156,7 +157,7 @@ class Mixer:
 
     def _columns_on(self, device: torch.device) -> Tensor:
         if device not in self._columns:
-            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            with torch.inference_mode(False), outside_transforms():
                 self._columns[device] = torch.tensor(self.columns, device=device)
         return self._columns[device]
 
@@ -206,7 +207,7 @@ class Mixer:
         return mixed
 
     def call(self, shares: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        transformed = transforms_active() or dual_level() >= 0
         if transformed:
             tensors = self._transformable(shares)
         elif torch.is_grad_enabled():

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 
+from ..compat.layers import RUNNING_NORM
+from ..compat.transforms import outside_transforms
 from ..model.substitution import Substitution
 from .members import Members
 
@@ -34,7 +35,7 @@ class _Group:
         self.own = [operand.objects[index] for operand in members.operands for index in (*means, *variances)]
         like = self.layers[0].running_mean
         self.dtype = torch.promote_types(like.dtype, torch.float32)
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        with torch.inference_mode(False), outside_transforms():
             sizes = torch.tensor(self.sizes, device="cpu")
             self.columns, self.eps = (
                 torch.tensor(values, dtype=dtype, device="cpu").repeat_interleave(sizes).to(like.device)
@@ -70,7 +71,7 @@ class Statistics:
         self.layers: dict[str, Any] = {
             prefix: module
             for prefix, module in named
-            if isinstance(module, _NormBase)
+            if isinstance(module, RUNNING_NORM)
             and f"{prefix}running_mean" in members.layout.positions
             and {"weight", "bias"} <= module._parameters.keys()
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +9,8 @@ import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from ..compat.trainer import training_run
 from .callback import KeepsEMA
-
-
-def _training_run() -> dict[str, Any]:
-    """The arguments of the running `Trainer.train`. A callback is not told which checkpoint it resumes from."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not Trainer.train.__code__:
-        frame = frame.f_back
-    if frame is None:
-        raise RuntimeError("EMACallback works inside Trainer.train. In a loop of your own, use fp.EMA.")
-    return frame.f_locals
 
 
 class EMACallback(KeepsEMA, TrainerCallback):
@@ -31,12 +21,10 @@ class EMACallback(KeepsEMA, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        run = _training_run()
-        trainer, checkpoint = run["self"], run["resume_from_checkpoint"]
+        trainer, checkpoint, self._folder = training_run(Trainer)
         names = [callback.name for callback in trainer.callback_handler.callbacks if isinstance(callback, EMACallback)]
         if names.count(self.name) > 1:
             raise ValueError(f"Two EMACallbacks would both be saved as {self.name}.pt. Give each its own name=.")
-        self._folder = Path(trainer._get_output_dir(run["trial"]))
         file = Path(checkpoint, f"{self.name}.pt") if checkpoint else None
         saved = torch.load(file, map_location="cpu", weights_only=True) if file and file.exists() else None
         self._start(given["model"], state.global_step, saved)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
+from ..compat.tensors import as_plain_tensors, below_autograd, is_alias_of
 
 # These read no values, so they work on an alias that has gone stale.
 _METADATA = frozenset(
@@ -93,7 +94,7 @@ class Alias(Tensor):
 
     def plain(self) -> Tensor:
         self.link.verify()
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return self.as_subclass(Tensor)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -125,10 +126,10 @@ class Alias(Tensor):
         aliases = _find_aliases((*args, *kwargs.values()) if kwargs else args, [])
         for alias in aliases if reads else ():
             alias.link.verify()
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if in_place and args and type(args[0]) is Alias and not args[0].requires_grad:
                 # `flat.tensor -= x` must not hang the graph of every x on the one tensor that is kept.
-                with torch._C._AutoDispatchBelowAutograd():
+                with below_autograd():
                     result = function(*args, **kwargs or {})
                 args[0].link.written()
                 return result
@@ -147,6 +148,6 @@ class Alias(Tensor):
 def _linked(result: Any, aliases: list[Alias]) -> Any:
     if type(result) is Tensor:
         for alias in aliases:
-            if torch._C._is_alias_of(result, alias):  # type: ignore[attr-defined]
+            if is_alias_of(result, alias):
                 return Alias.of(result, alias.link)
     return result

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..compat.fsdp import FSDP1_MARKS
+from ..compat.tensors import is_lazy_zero
 from ..kernels.ir import STORAGE
 from ..kernels.noise import KEY_BITS
 from ..recent import Recent
@@ -28,7 +30,6 @@ _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
 _GPU_ALIGNMENT = 16
 # Noise counts a parameter's elements in fours, in 32 bits.
 MAX_NUMEL = 1 << 34
-_FSDP1_MARKS = frozenset({"_is_flat_param", "_fsdp_flattened"})
 _WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -124,7 +125,7 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name!r} is a {type(tensor).__name__}, whose values do not lie in ordinary memory.")
         _runtime.trust(type(tensor))
-    if not _FSDP1_MARKS.isdisjoint(tensor.__dict__):
+    if not FSDP1_MARKS.isdisjoint(tensor.__dict__):
         raise TypeError(f"{name!r} is managed by FullyShardedDataParallel, which hides its shape. Use fully_shard.")
     device = tensor.device
     if device.type == "meta":
@@ -136,7 +137,7 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
     shape = tuple(tensor.shape)
     if tensor.numel() > MAX_NUMEL:
         raise ValueError(f"{name!r} has {tensor.numel()} elements; the limit for one tensor is 2**34.")
-    plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+    plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj() or is_lazy_zero(tensor))
     if not plain or device.type not in _DLPACK_DEVICES:
         strides = tensor.stride() if plain else contiguous_strides(shape)
         return Segment(name, shape, strides, tensor.dtype, device, OPAQUE, buffer, shard=shard)

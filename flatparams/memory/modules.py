@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -11,7 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _runtime
-from ..compat import wrappers
+from ..compat import fsdp
+from ..compat.heap import instances
+from ..compat.layers import transient_buffers
 from .layout import Layout, plain_name
 from .operand import Borrowed, table_of
 
@@ -28,7 +29,7 @@ class Contents:
     """A module's parameters and persistent buffers by name, in state dict order, and a guard on the way to them."""
 
     def __init__(self, root: nn.Module, watch_root: bool = True) -> None:
-        wrappers.reshard(root)
+        fsdp.reshard(root)
         self.named: dict[str, Tensor] = {}
         self.buffers: set[str] = set()
         self.others: list[Tensor] = []  # buffers that are not persistent
@@ -45,7 +46,7 @@ class Contents:
                 ]
             self.named.update((prefix + name, value) for name, value in module._parameters.items() if value is not None)
             for name, value in module._buffers.items():
-                if value is not None and name in module._non_persistent_buffers_set:
+                if value is not None and name in transient_buffers(module):
                     self.others.append(value)
                 elif value is not None:
                     self.named[prefix + name] = value
@@ -77,7 +78,7 @@ class ParametersOperand(Borrowed):
     def rebind(self) -> None:
         if type(self.module) is Skeleton:
             # The skeleton is kept, since a packing may be known by its id.
-            self._skeleton, self.module = self.module, self.module.body()
+            self._skeleton, self.module = self.module, _body(self.module)
         contents = Contents(self.module)
         kept, renamed = set(contents.buffers if self.with_buffers else ()), None
         for name in self.wanted:
@@ -128,7 +129,7 @@ def look_up(operand: Borrowed, name: str) -> tuple[str, Tensor] | None:
 def bones_of(module: nn.Module) -> tuple[Any, ...]:
     """The module's own dicts of tensors, nested as its children are."""
     children = {name: bones_of(child) for name, child in module._modules.items() if child is not None}
-    return module._parameters, module._buffers, sorted(module._non_persistent_buffers_set), children
+    return module._parameters, module._buffers, sorted(transient_buffers(module)), children
 
 
 class Skeleton(nn.Module):
@@ -136,18 +137,23 @@ class Skeleton(nn.Module):
 
     def __init__(self, bones: tuple[Any, ...]) -> None:
         super().__init__()
-        self._parameters, self._buffers, transient, children = bones
-        self._non_persistent_buffers_set.update(transient)
+        parameters, buffers, transient, children = bones
+        for name in transient:
+            self.register_buffer(name, None, persistent=False)
+        self._parameters, self._buffers = parameters, buffers
         self._modules.update((name, Skeleton(child)) for name, child in children.items())
 
-    def body(self) -> nn.Module:
-        """The module that was unpickled with the same dicts, if it was in the same file, or else this one."""
-        if "found" not in vars(self):
-            modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-            same = (each for each in modules if vars(each).get("_parameters") is self._parameters)
-            vars(self)["found"] = next((each for each in same if type(each) is not Skeleton), None)
-        found = vars(self)["found"]
-        return self if found is None else found
+
+def _body(skeleton: Skeleton) -> nn.Module:
+    """The module that was unpickled with the same dicts, if it was in the same file, or else the skeleton.
+
+    A stored skeleton cannot refer to its module, or a default torch.load would refuse it.
+    """
+    own = vars(skeleton)
+    if "found" not in own:
+        same = (each for each in instances(nn.Module, skeleton) if vars(each).get("_parameters") is own["_parameters"])
+        own["found"] = next((each for each in same if type(each) is not Skeleton), None)
+    return skeleton if own["found"] is None else own["found"]
 
 
 class ModuleOperand(Borrowed):

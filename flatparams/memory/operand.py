@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
-from ..compat import wrappers
+from ..compat import fsdp
+from ..compat.dtensor import placement_holders
 from ..recent import Recent
 from .alias import normal_mode
 from .layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
@@ -94,7 +95,7 @@ class Borrowed(Operand):
                 segment = segment._replace(aliases=tuple(aliases), align=max(1, self.align // segment.dtype.itemsize))
             segments.append(segment)
         layout = Layout.of(mark_overlaps(segments, objects))
-        guard = self.guard or (wrappers.reshard_owners(objects) if layout.distributed else None)
+        guard = self.guard or (fsdp.reshard_owners(objects) if layout.distributed else None)
         table = table_of(layout, objects, guard, self.watchers)
         if not table.refresh():
             raise ValueError(f"The memory of one of {', '.join(layout.names[:3])}, ... cannot be read.")
@@ -167,10 +168,10 @@ def _placed_alike(parameters: Sequence[Any], layout: Layout, outer: _runtime.Gua
     if not replicated:
         return outer
     objects, expected = [parameter for parameter, _ in replicated], [shard.placements for _, shard in replicated]
+    holders = placement_holders()
 
     def holds() -> bool:
-        specs = map(getattr, map(_grad, objects), itertools.repeat("_spec"), itertools.repeat(None))
-        placements = map(getattr, specs, itertools.repeat("placements"), expected)
+        placements = map(getattr, holders(map(_grad, objects)), itertools.repeat("placements"), expected)
         return list(placements) == expected and (outer is None or outer.holds())
 
     return _runtime.Guard([], [], holds)

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..compat.tensors import slice_storage
 from .alias import normal_mode
 from .layout import Layout, Placement, Segment, contiguous_strides, describe
 from .operand import Clock, Operand, table_of
 from .pool import LARGE, Lender, new_buffer
 from .shards import distribute
-
-_slice_storage = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
 # Part of a buffer: which buffer, and the offset, span, shape and strides in elements.
 Piece = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
@@ -111,7 +110,7 @@ class Owned(Operand):
                     carved.append(owner[offset:].as_strided(shape, strides))
                 else:
                     start, size = owner.storage_offset() + offset, owner.element_size()
-                    part = _slice_storage(storage, slice(start * size, (start + span) * size))
+                    part = slice_storage(storage, slice(start * size, (start + span) * size))
                     carved.append(owner.new_empty(0).set_(part, 0, shape, strides))
         return carved
 

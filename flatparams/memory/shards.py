@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from ..compat import dtensor
 
 
 class Shard(NamedTuple):
@@ -37,12 +38,10 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    return tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
+    return dtensor.local_part(tensor) if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
 
 
 def shard_of(name: str, tensor: Any) -> Shard:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     shape, mesh, placements = tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements)
     if any(placement.is_partial() for placement in placements):
         raise ValueError(
@@ -51,7 +50,7 @@ def shard_of(name: str, tensor: Any) -> Shard:
     if mesh.get_coordinate() is None:
         raise ValueError(f"{name!r} lies on a mesh that this rank is not part of. Leave it out on this rank.")
     origin = 0
-    for size, offset in zip(shape, compute_local_shape_and_global_offset(shape, mesh, placements)[1]):
+    for size, offset in zip(shape, dtensor.local_offsets(shape, mesh, placements)):
         origin = origin * size + offset
     return Shard(shape, origin, mesh, placements)
 
@@ -60,11 +59,4 @@ def distribute(part: Tensor, shard: Shard | None) -> Tensor:
     """A rank's part as a DTensor over the same memory, which is what distributed checkpoints save and reshard."""
     if shard is None or shard.mesh is None:
         return part
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    # DTensor.from_local would copy an offloaded part to the mesh's device.
-    whole = torch.empty(shard.shape, device="meta")
-    spec = DTensorSpec(shard.mesh, shard.placements, TensorMeta(whole.shape, whole.stride(), part.dtype))
-    with torch.inference_mode(False):
-        return DTensor(part, spec, requires_grad=False)
+    return dtensor.over(part, shard.shape, shard.mesh, shard.placements)

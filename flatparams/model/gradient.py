@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
+from ..compat.tensors import zero_each
 from ..memory.alias import Alias, Link, normal_mode
 from ..memory.layout import Layout, describe
 from ..memory.modules import look_up
@@ -87,7 +88,7 @@ class GradientVector(Vector):
             self._packed = packed, list(map(weakref.ref, buffers)), [gradients.table.pointers, memory.table.pointers]
         missing = list(map(operator.not_, present))
         if zeros := _views(buffers, forms, missing) if any(missing) else []:
-            torch._foreach_zero_(zeros)
+            zero_each(zeros)
         link = _Pending(itertools.compress(parameters, missing), zeros)
         return tuple(Alias.of(buffer, link) for buffer in buffers)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -235,9 +234,6 @@ class FlatParams(Vector):
     def __getstate__(self) -> dict[str, Any]:
         root, weights, whole = self._packing.operand, self._weights, self._whole
         holder: Any = root.named if not isinstance(root, ParametersOperand) else root.module
-        # A default torch.load refuses modules, so there the model's own dicts of tensors stand in for it.
-        if isinstance(root, ParametersOperand) and sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
-            holder = bones_of(holder)
         return {
             "format": FORMAT.number,
             "holder": holder,
@@ -248,6 +244,15 @@ class FlatParams(Vector):
             "align": root.align,
             "tick": root.clock.ticks,
         }
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced: Any = super().__reduce_ex__(protocol)
+        state = reduced[2]
+        # torch.save asks for protocol 2, and pickle for 4 or more, which a default torch.load cannot read. That refuses
+        # modules too, so for it the model's own dicts of tensors stand in.
+        if protocol < 4 and isinstance(state["holder"], nn.Module):
+            state["holder"] = bones_of(state["holder"])
+        return reduced
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = FORMAT.opened(state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.layers import weight_caches
+from ..compat.recomputation import reentrant_checkpoints
+from ..compat.transforms import saved_tensors_hooks
 from ..memory.alias import Alias
 from ..memory.modules import ParametersOperand
 from ..memory.operand import Borrowed
@@ -46,8 +48,7 @@ class Substitution:
             if id(tensor) in indices
         )
         # An RNN remembers the weights of its last call, which would keep that call's graph alive.
-        recurrent = (vars(module) for module in modules if isinstance(module, nn.RNNBase))
-        return cls(places, ((state, key) for state in recurrent for key in ("_flat_weights", "_flat_weight_refs")))
+        return cls(places, ((vars(module), key) for module in modules for key in weight_caches(module)))
 
     def _put(self, values: Iterable[Any]) -> None:
         deque(map(operator.setitem, self.registries, self.keys, values), maxlen=0)
@@ -66,20 +67,14 @@ class Substitution:
             self._put(own)
 
 
-def _reentrant_checkpoints() -> int:
-    """Goes up with each reentrant checkpoint in a graph: those use no hooks, but each node refers to its class."""
-    module = sys.modules.get("torch.utils.checkpoint")
-    return sys.getrefcount(module.CheckpointFunction._backward_cls) if module else 0
-
-
 def _uncheckpointed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if saved_tensors_hooks(True) is not None:
         # The caller checkpoints the whole call, so the substitution is recomputed too.
         return function(*args, **kwargs)
-    before = _reentrant_checkpoints()
+    before = reentrant_checkpoints()
     with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTED):
         result = function(*args, **kwargs)
-    if before and _reentrant_checkpoints() > before:
+    if before and reentrant_checkpoints() > before:
         raise RuntimeError(_CHECKPOINTED)
     return result
 

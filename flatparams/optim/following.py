@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _runtime
-from ..compat import wrappers
+from ..compat import fsdp
 from ..memory.layout import plain_name
 from ..memory.modules import Contents
 from ..model.params import FlatParams
@@ -24,7 +24,7 @@ class Followed:
     @classmethod
     def of(cls, params: Any) -> Followed:
         if isinstance(params, nn.Module):
-            wrappers.reshard(params)
+            fsdp.reshard(params)
             return cls(params, {parameter: name for name, parameter in params.named_parameters()})
         if isinstance(params, FlatParams):
             names = params.names

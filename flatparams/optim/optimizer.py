@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .. import _runtime
 from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
+from ..compat.optimizers import global_post_hooks, global_pre_hooks, post_hooks, pre_hooks, profiling
 from ..memory.layout import Layout, Segment
 from ..memory.operand import Operand
 from ..model.gradient import assign
@@ -29,7 +29,6 @@ from .following import Followed
 from .step import step_routine
 
 _params_of = operator.itemgetter("params")
-_profiling = torch._C._autograd._profiler_enabled
 
 
 def _plain(method: Any) -> Any:
@@ -186,11 +185,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         assign(parameters, itertools.repeat(None))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        hooked = hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        hooked = pre_hooks(self) or post_hooks(self) or global_pre_hooks or global_post_hooks
         # Torch's wrapper, which runs hooks and labels the step for the profiler, costs as much as a small model's step.
         # It already surrounds the `step` of a subclass that overrides this one.
-        if (hooked or _profiling()) and type(self).step is RuleOptimizer.step:
+        if (hooked or profiling()) and type(self).step is RuleOptimizer.step:
             return _wrapped_step(self) if closure is None else _wrapped_step(self, closure)
         return self._step(closure)
 

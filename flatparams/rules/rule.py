@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
+import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
@@ -21,6 +22,8 @@ from ..tracing.keywords import GLOBBED
 from ..tracing.values import Value
 from ..vectors.coercion import Addressed, gather
 from . import fallback
+
+_GRAD_MODE_FILE = torch.no_grad()(lambda: None).__code__.co_filename
 
 if TYPE_CHECKING:
     from types import FunctionType
@@ -61,7 +64,7 @@ class Rule:
 
     def __init__(self, function: Callable[..., Any], fallback: bool = False) -> None:
         # A rule always runs under no_grad, so that decorator has nothing to add.
-        while getattr(getattr(function, "__code__", None), "co_filename", "").endswith("_contextlib.py"):
+        while getattr(getattr(function, "__code__", None), "co_filename", None) == _GRAD_MODE_FILE:
             function = function.__wrapped__  # type: ignore[attr-defined]
         if not inspect.isfunction(function):
             raise TypeError(f"A rule is a plain function or lambda, not a {type(function).__name__}.")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
+from ..compat.tensors import make_subclass, storage_at
 from ..kernels.ir import NARROW
 from ..memory.alias import announce, normal_mode
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
@@ -129,7 +130,7 @@ def _spanning(like: Segment, first: int, last: int) -> Tensor:
     It owns nothing, and the memory between those tensors may not even be mapped: only ever index it.
     """
     size = last - first + like.dtype.itemsize
-    storage = torch._C._construct_storage_from_data_pointer(first, like.device, size)
+    storage = storage_at(first, like.device, size)
     with normal_mode():
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
 
@@ -167,7 +168,7 @@ def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]
 class Gathered(Tensor):
     """Values from 16-bit weights. Its `+= -= *= /=` round as the Vector's would, and it is otherwise plain."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__  # results are plain tensors
     clock: Clock
     unrounded = False  # if it is wider than some of the weights, and storing it must do the rounding
     __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
@@ -289,7 +290,7 @@ class Index:
                 part = block.memory.index_select(0, block.offsets)
                 values[block.order.to(reach.device)] = part.to(values)  # type: ignore[union-attr]
         if reach.narrow:
-            values = Tensor._make_subclass(Gathered, values)
+            values = make_subclass(Gathered, values)
             values.clock = operand.clock
         return values
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
+from ..compat.tensors import as_plain_tensors
 from ..kernels.ir import NARROW
 from ..memory.layout import Layout, Segment, contiguous_strides
 from ..memory.operand import Operand
@@ -346,7 +347,7 @@ def _enclosing(name: str) -> Iterator[str]:
 
 def _assign(target: Tensor, value: Any, what: str) -> None:
     source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
-    with torch._C.DisableTorchFunctionSubclass():
+    with as_plain_tensors():
         # After `vector[name] += x`, Python assigns the view to itself.
         if source.device == target.device and source.dtype == target.dtype and source.is_set_to(target):
             return

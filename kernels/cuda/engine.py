@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ... import _runtime
+from ...compat.tensors import raw_stream
 from .. import lowering, rounding
 from ..ir import NARROW
 from ..schedule import Pass
@@ -124,7 +125,7 @@ class Shape(NamedTuple):
 
 
 def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return raw_stream(device.index) if device.type == "cuda" else 0
 
 
 class Queue:
