@@ -19,3 +19,8 @@ pre_hooks, post_hooks = _hooks("_optimizer_step_pre_hooks"), _hooks("_optimizer_
 global_pre_hooks = private("torch.optim.optimizer:_global_optimizer_pre_hooks", True)
 global_post_hooks = private("torch.optim.optimizer:_global_optimizer_post_hooks", True)
 profiling = private("torch._C:_autograd._profiler_enabled", lambda: True)
+
+
+def holds_hooks(name: str) -> bool:
+    """Whether an optimizer keeps hooks under this attribute."""
+    return name.endswith("_hooks")

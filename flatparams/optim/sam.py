@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _runtime
 from ..compat.dynamo import untraced
+from ..compat.optimizers import holds_hooks
 from ..execution.routine import Routine
 from ..memory.operand import Borrowed
 from ..model.params import FlatParams
@@ -98,7 +99,7 @@ class SAM(torch.optim.Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         # Not the private flags that GradScaler and schedulers look for: those describe the base's own `step`.
-        if name == "base_optimizer" or (name.startswith("_") and not name.endswith("_hooks")):
+        if name == "base_optimizer" or (name.startswith("_") and not holds_hooks(name)):
             raise AttributeError(name)
         return getattr(self.base_optimizer, name)
 

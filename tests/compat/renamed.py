@@ -5,7 +5,6 @@ The names come back after the import, since torch's own code would use the new o
 
 import copy
 import pkgutil
-import sys
 import tempfile
 from pathlib import Path
 
