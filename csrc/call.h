@@ -102,7 +102,7 @@ class Call {
   size_t passes = 0, slots = 0;
   bool returns = false;
   std::vector<double> reduced;  // [segment][slot], then a row of totals
-  nb::dict queues;              // for Python, since they too must not serve two threads at once
+  nb::object queues = nb::none();  // for Python, since they too must not serve two threads at once
 
  private:
   struct Row {

@@ -166,7 +166,7 @@ NB_MODULE(_runtime, m) {
       .def("launch", &Call::launch)
       .def("finish", &Call::finish)
       .def_prop_ro("words", [](Call& call) { return call.frame().size(); })
-      .def_ro("queues", &Call::queues)
+      .def_rw("queues", &Call::queues)
       .def("rows", &Call::rows)
       .def("row_of", &Call::row_of)
       .def("kernels", &Call::kernels)

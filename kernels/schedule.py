@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 from . import lowering
 from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 
-REDUCTIONS = ("sum", "max")
-
 
 class Reduction(NamedTuple):
     slot: int

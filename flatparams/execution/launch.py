@@ -110,10 +110,10 @@ class Launch:
 
     def _queue(self, call: _runtime.Call, device: torch.device) -> cuda.Queue:
         stream = cuda.current_stream(device)
+        if call.queues is None:
+            call.queues = Recent(_MAX_QUEUES)
         # A graph must not share its memory with calls outside it.
-        if not call.queues:
-            call.queues[None] = Recent(_MAX_QUEUES)
-        known = {} if stream and _runtime.capturing(stream) else call.queues[None]
+        known = {} if stream and _runtime.capturing(stream) else call.queues
         key = (device, stream, call.kernels())
         queue = known.get(key)
         if queue is None or queue.capacity < call.words:

@@ -19,7 +19,7 @@ from ..memory.owned import Owned
 from ..tracing.trace import Variant
 from . import planning
 from .launch import Compiled, Launch, Place
-from .planning import MAX_OPERANDS, Grouping, Planned
+from .planning import Grouping, Planned
 
 _kernel_ids = itertools.count()
 
@@ -95,11 +95,11 @@ class Plan:
                 [
                     (
                         *(code[i][:2] if code else (0, 0)),
-                        [(r.slot, schedule.REDUCTIONS.index(r.kind)) for r in work.reductions],
+                        [(r.slot, _runtime.REDUCTIONS.index(r.kind)) for r in work.reductions],
                     )
                     for i, work in enumerate(passes)
                 ],
-                sum(1 << position for position in used if position < MAX_OPERANDS),
+                sum(1 << position for position in used if position < _runtime.MAX_OPERANDS),
                 sum(1 << position for position in written),
                 max(
                     [len(self.traits.ready) + len(variant.program.results)]

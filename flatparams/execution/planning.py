@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import _runtime
+from .._runtime import MAX_OPERANDS, OPTIONAL, WRITTEN
 from ..kernels.ir import Port
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
 from ..tracing.branches import Branches, Traits
@@ -18,8 +19,6 @@ from . import engines
 from .launch import Place
 from .staging import Staged
 
-_WRITTEN, _OPTIONAL = 1, 2  # Role in csrc/call.h
-MAX_OPERANDS = 64
 # A call that moves more bytes than this writes around the cache where it does not read first. Below, that is slower.
 _STREAM_BYTES = 48 << 20
 
@@ -262,7 +261,7 @@ def bind(
             f"rule {routine.name!r} has {fixed} Vectors, returned ones included; the limit is {MAX_OPERANDS}."
         )
     roles = [
-        _WRITTEN * (position in traits.written) + _OPTIONAL * bool(layout.parameters or position in routine.optional)
+        WRITTEN * (position in traits.written) + OPTIONAL * bool(layout.parameters or position in routine.optional)
         for position, layout in enumerate(layouts)
     ]
     moved = paired.lead.numel * sum(layout.segments[0].dtype.itemsize for layout in layouts if layout.segments)

@@ -25,7 +25,7 @@ from ..tracing.trace import Spread
 from ..tracing.values import Value
 from . import engines, staging
 
-FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)  # Kind in csrc/keys.h
+FLOATS = tuple(getattr(torch, name) for name in _runtime.FLOATS)
 # The last three arguments of `beyond`.
 Cut = tuple[Spread, Spread, bool]
 # Gives a piece of a source's flat elements, by the source's index, or of the base's for None.

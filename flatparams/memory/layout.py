@@ -25,7 +25,7 @@ from .shards import Shard, is_dtensor, local, shard_of
 
 T = TypeVar("T")
 
-DIRECT, SHARD, OPAQUE = range(3)  # Access in csrc/table.h
+DIRECT, SHARD, OPAQUE = _runtime.DIRECT, _runtime.SHARD, _runtime.OPAQUE
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
 _GPU_ALIGNMENT = 16
 # Noise counts a parameter's elements in fours, in 32 bits.

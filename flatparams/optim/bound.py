@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _runtime
 from ..execution.planning import Grouping
 from ..kernels.ir import NARROW
-from ..memory.layout import OPAQUE, Layout, Segment, describe, mark_overlaps
+from ..memory.layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
 from ..memory.operand import Borrowed, GradientOperand, Operand, dense, table_of
 from ..memory.owned import Owned
 from ..memory.shards import distribute, local
@@ -95,7 +95,7 @@ class Bound:
                 device = segment.device if self.device_counts else _CPU
                 blanks.append(Segment(segment.name, (), (), torch.float32, device))
             elif single:
-                access = OPAQUE if segment.access == OPAQUE else 0
+                access = OPAQUE if segment.access == OPAQUE else DIRECT
                 blanks.append(
                     Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access)
                 )

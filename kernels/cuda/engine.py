@@ -21,7 +21,6 @@ from ..schedule import Pass
 from .source import ARGUMENTS, CombineSource, PassSource
 
 _WARP = 32
-_INTERPRETER = -1  # kInterpreter in csrc/queue.h
 # Fusing a multiplication into an addition would round differently from the CPU engine and from torch.
 _OPTIONS = {"enable_fp_fusion": False}
 _COMBINING_WARPS = 8
@@ -154,7 +153,7 @@ class Queue:
                 loaded, shared = _loaded(source, device)
                 launches.append((index, loaded, programs, source.warps * _WARP, shared, arguments))
         self._kept = frame, partials, passes
-        index = device.index if device.type == "cuda" else _INTERPRETER
+        index = device.index if device.type == "cuda" else _runtime.INTERPRETER
         self.submit = _runtime.Queue(
             index, stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches
         ).submit
