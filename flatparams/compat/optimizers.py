@@ -1,24 +1,39 @@
-"""Whether a step needs torch's wrapper, which runs hooks and labels it for the profiler. In doubt, it does."""
+"""Torch's wrapper around a step, which runs hooks and labels the step for the profiler."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
+from .dynamo import untraced
 from .lookup import private
 
+_HOOKS_KNOWN = {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= Optimizer.__annotations__.keys()
+# Each fallback is true, so that in doubt the wrapper runs.
+_global_pre_hooks = private("torch.optim.optimizer:_global_optimizer_pre_hooks", True) if _HOOKS_KNOWN else True
+_global_post_hooks = private("torch.optim.optimizer:_global_optimizer_post_hooks", True)
+_profiling = private("torch._C:_autograd._profiler_enabled", lambda: True)
+_wrapped = Optimizer.profile_hook_step(lambda self, *closure: self._step(*closure))
 
-def _hooks(name: str) -> Callable[[Optimizer], Any]:
-    return operator.attrgetter(name) if name in Optimizer.__annotations__ else lambda _: True
 
+@untraced
+class Stepper(Optimizer):
+    """Its `step` calls `_step`, and skips an idle wrapper, which costs as much as a small model's step."""
 
-pre_hooks, post_hooks = _hooks("_optimizer_step_pre_hooks"), _hooks("_optimizer_step_post_hooks")
-global_pre_hooks = private("torch.optim.optimizer:_global_optimizer_pre_hooks", True)
-global_post_hooks = private("torch.optim.optimizer:_global_optimizer_post_hooks", True)
-profiling = private("torch._C:_autograd._profiler_enabled", lambda: True)
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        hooked = _global_pre_hooks or _global_post_hooks
+        hooked = hooked or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        # The wrapper already surrounds the `step` of a subclass that overrides this one.
+        if (hooked or _profiling()) and type(self).step is Stepper.step:
+            return _wrapped(self) if closure is None else _wrapped(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
 
 
 def holds_hooks(name: str) -> bool:

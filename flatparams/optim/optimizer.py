@@ -16,7 +16,7 @@ from .. import _runtime
 from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
-from ..compat.optimizers import global_post_hooks, global_pre_hooks, post_hooks, pre_hooks, profiling
+from ..compat.optimizers import Stepper
 from ..memory.layout import Layout, Segment
 from ..memory.operand import Operand
 from ..model.gradient import assign
@@ -37,7 +37,7 @@ def _plain(method: Any) -> Any:
 
 
 @untraced
-class RuleOptimizer(torch.optim.Optimizer):
+class RuleOptimizer(Stepper):
     """Steps with `rule(parameter, gradient, *state, **hyperparameters)`, as one kernel over all groups.
 
     Each argument after the first two is state, zero at first and saved under its name. A keyword named `step`
@@ -184,16 +184,6 @@ class RuleOptimizer(torch.optim.Optimizer):
         parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
         assign(parameters, itertools.repeat(None))
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        hooked = pre_hooks(self) or post_hooks(self) or global_pre_hooks or global_post_hooks
-        # Torch's wrapper, which runs hooks and labels the step for the profiler, costs as much as a small model's step.
-        # It already surrounds the `step` of a subclass that overrides this one.
-        if (hooked or profiling()) and type(self).step is RuleOptimizer.step:
-            return _wrapped_step(self) if closure is None else _wrapped_step(self, closure)
-        return self._step(closure)
-
-    step.hooked = True  # type: ignore[attr-defined]
-
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -283,9 +273,6 @@ class RuleOptimizer(torch.optim.Optimizer):
             self._model = Followed(vars(self).pop("_module"), vars(self).pop("_names"))
             self._prepare()
             EMA.fuse(self._emas, self)
-
-
-_wrapped_step = torch.optim.Optimizer.profile_hook_step(lambda self, *closure: self._step(*closure))
 
 
 class Builtin(RuleOptimizer):
