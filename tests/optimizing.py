@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from support import assert_near, bag, give_gradients
+from support import TOLERANCE, assert_near, bag, give_gradients
 
 SHAPES = [(3, 11), (65, 2), (4, 4), (4, 4)]
+MUON_LR = 0.02
 CASES = [
     ("SGD", {"lr": 0.1}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
@@ -23,8 +24,8 @@ CASES = [
     ("NAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True, "momentum_decay": 0.1}),
     ("RAdam", {"lr": 0.1, "weight_decay": 0.1}),
     ("RAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True, "betas": (0.9, 0.6)}),
-    ("Muon", {"lr": 0.02}),
-    ("Muon", {"lr": 0.02, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"}),
+    ("Muon", {"lr": MUON_LR}),
+    ("Muon", {"lr": MUON_LR, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"}),
     ("Lion", {"lr": 0.1, "weight_decay": 0.1, "maximize": True}),
     ("Lion", {"lr": 0.1, "caution": True}),
     ("LAMB", {"lr": 0.1, "max_grad_norm": 1.0}),
@@ -65,7 +66,7 @@ def train(pairs, steps, missing=False):
 def assert_agree(name, ours, theirs, steps):
     for a, b in zip(ours.parameters(), theirs.parameters()):
         if name == "Muon":
-            # Five Newton-Schulz steps in bfloat16 leave each update, of size lr, right to a few percent.
-            torch.testing.assert_close(a, b, rtol=0, atol=0.03 * 0.05 * steps)
+            # The update is a bfloat16 matrix with entries below one, so each step may differ by its rounding times lr.
+            torch.testing.assert_close(a, b, rtol=0, atol=MUON_LR * TOLERANCE[torch.bfloat16] * steps)
         else:
             assert_near(a, b, steps=steps)

@@ -110,16 +110,18 @@ def test_outputs_gradients_and_buffers_are_those_of_the_members_in_turn(device, 
         ours = tree_leaves(ens(x))
         theirs = [torch.stack(leaves) for leaves in zip(*(tree_leaves(twin(x)) for twin in twins))]
         for a, b in zip(ours, theirs, strict=True):
-            assert_near(a, b, steps=10)
+            assert_near(a, b)
         for outputs in (ours, theirs):
             sum(output.sin().sum() for output in outputs).backward()
     for model, twin in zip(models, twins):
         for a, b in zip(model.buffers(), twin.buffers()):
-            assert_near(a, b, steps=10)
+            assert_near(a, b)
+        # A gradient that cancels, as a bias's does before BatchNorm, keeps the rounding of the largest.
+        scale = max(float(p.grad.to_dense().abs().max()) for p in twin.parameters() if p.grad is not None)
         for a, b in zip(model.parameters(), twin.parameters()):
             assert (a.grad is None) == (b.grad is None)
             if a.grad is not None:
-                assert_near(a.grad.to_dense(), b.grad.to_dense(), scale=100, steps=10)
+                assert_near(a.grad.to_dense(), b.grad.to_dense(), scale=scale)
     if vectorizes:
         assert calls_of(models[1], lambda: ens(x)) == 0
 

@@ -27,6 +27,10 @@ def first(output):
     return output[0] if isinstance(output, tuple) else output
 
 
+def largest(tensors):
+    return max(float(tensor.detach().abs().max()) for tensor in tensors)
+
+
 class Unused(nn.Sequential):
     def forward(self, x):
         return self[0](x)
@@ -69,13 +73,16 @@ def compare(case, device, per_layer, learned=True):
     for _ in range(1 if INTERPRETED else 2):
         x = (torch.randn(shape).double() if shape else torch.randint(7, (9,))).to(device)
         outputs = first(ens.mixed(ours)(x)), first(reference(twins, theirs, x))
-        assert_near(*outputs, scale=10, steps=10)
+        assert_near(*outputs, scale=largest(outputs))
         for output in outputs:
             output.sin().sum().backward()
-    for a, b in zip([ours, *ens.parameters()], [theirs, *twins.parameters()]):
+    leaves = [theirs, *twins.parameters()]
+    # A gradient that cancels, as a bias's does before BatchNorm, keeps the rounding of the largest.
+    scale = largest(leaf.grad for leaf in leaves if leaf.grad is not None)
+    for a, b in zip([ours, *ens.parameters()], leaves):
         assert (a.grad is None) == (b.grad is None)
         if a.grad is not None:
-            assert_near(a.grad, b.grad, scale=100, steps=10)
+            assert_near(a.grad, b.grad, scale=scale)
 
 
 @pytest.mark.parametrize("per_layer", [False, True])
@@ -112,8 +119,8 @@ def test_torch_func_and_forward_mode():
     def loss(p):
         return ens.mixed(p)(x).sin().sum()
 
-    assert_near(torch.func.grad(loss)(p), torch.autograd.functional.jacobian(loss, p), steps=10)
-    assert_near(torch.func.vmap(loss)(torch.stack([p, p / 2])), torch.stack([loss(p), loss(p / 2)]), steps=10)
+    assert_near(torch.func.grad(loss)(p), torch.autograd.functional.jacobian(loss, p))
+    assert_near(torch.func.vmap(loss)(torch.stack([p, p / 2])), torch.stack([loss(p), loss(p / 2)]))
     assert torch.autograd.gradcheck(loss, p.requires_grad_(), check_forward_ad=True, fast_mode=True)
 
 
@@ -160,7 +167,7 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it():
     outputs = [ens.mixed(p)(x).sum() for p in shares]
     kept = [torch.autograd.grad(output, (x, bias)) for output in outputs]
     for p, (by_x, by_bias) in zip(shares, kept):
-        assert_near(by_x, torch.autograd.grad(reference(ens.members, torch.tensor(p), x).sum(), x)[0], scale=100)
+        assert_near(by_x, torch.autograd.grad(reference(ens.members, torch.tensor(p), x).sum(), x)[0], scale=sum(p))
         assert (by_bias == p[1]).all()
     addresses = {by_bias.data_ptr() for _, by_bias in kept}
     del kept, by_bias

@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from optimizing import NAMES, SHAPES, assert_agree, every_case, groups, reference, train, twins
+from optimizing import MUON_LR, NAMES, SHAPES, assert_agree, every_case, groups, reference, train, twins
 from support import assert_same, bag, mlp, state_of
 from torch import nn
 
@@ -30,6 +30,20 @@ def test_counts_on_the_device_give_the_same_steps(on, name, options):
     make = getattr(fp.optim, name)
     train([(ours, make(ours, **options, capturable=True)), (theirs, make(theirs, **options))], range(7), missing=True)
     assert_agree(name, ours, theirs, 7)
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+@pytest.mark.parametrize("wrong", [{"momentum": 0.9}, {"weight_decay": 0.09}, {"ns_steps": 4}], ids=str)
+def test_the_tolerance_for_muon_notices_a_wrong_hyperparameter(nesterov, wrong):
+    ours, theirs = twins()
+    options = {"lr": MUON_LR, "nesterov": nesterov}
+    pairs = (
+        (ours, fp.optim.Muon(groups(ours), **options, **wrong)),
+        (theirs, torch.optim.Muon(groups(theirs), **options)),
+    )
+    train(pairs, range(8), missing=True)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_agree("Muon", ours, theirs, 8)
 
 
 def test_float64(on):
