@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import gc
-import json
-import os
 import platform
 import statistics
 import traceback
@@ -16,7 +14,8 @@ import torch
 
 from .harness import HEADLINE, jobs, measure
 from .models import MODELS, Setting
-from .report import line
+from .report import HEAD, line
+from .results import record
 
 
 def main() -> None:
@@ -32,26 +31,30 @@ def main() -> None:
     parser.add_argument(
         "--compile", action="store_true", help="add torch.compile as a peer; it takes minutes to warm up"
     )
+    parser.add_argument(
+        "--graphs", action="store_true", help="replay every side of the headline jobs from a CUDA graph"
+    )
     parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--json", type=Path, help="also record the rows in this file, beside those that it has")
     options = parser.parse_args()
     globs = HEADLINE if options.headline else options.jobs
     chosen = [job for glob in globs for name, job in jobs().items() if fnmatch.fnmatchcase(name, glob)]
     if options.list or not chosen:
         parser.exit(not options.list, "\n".join(jobs()) + "\n")
+    if options.graphs and not (options.device.startswith("cuda") and all(job.name in HEADLINE for job in chosen)):
+        parser.error("--graphs needs --device cuda, and only the headline jobs can be captured")
     torch.set_num_threads(options.threads)
     # TF32 convolutions round so coarsely that two right answers would not agree.
     torch.backends.cudnn.allow_tf32 = False
-    os.environ["BENCH_COMPILE"] = "1" if options.compile else ""
     hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {options.threads} threads"
     hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else hardware
+    hardware += ", CUDA graphs" * options.graphs + ", unflattened" * options.unflattened
     about = f"{hardware}, {options.dtype}, torch {torch.__version__}, Python {platform.python_version()}"
-    print(f"{about}\n\n| Job | Model | Ours | Fastest peer | Its time | Ratio (quartiles) | Target | Bandwidth |")
-    print("|---" * 8 + "|")
-    rows, failed = [], False
+    print(f"{about}\n\n{HEAD}")
+    rows, failed, dtype = [], False, getattr(torch, options.dtype)
     for job in chosen:
         for name in options.models or job.models:
-            setting = Setting(name, options.device, getattr(torch, options.dtype), not options.unflattened)
+            setting = Setting(name, options.device, dtype, not options.unflattened, options.compile, options.graphs)
             try:
                 rows.append(measure(job, setting, options.seconds))
             except Exception:  # a long run should not lose its other rows
@@ -61,9 +64,10 @@ def main() -> None:
                 continue
             print(line(rows[-1]), flush=True)
             if options.json:
-                options.json.write_text(json.dumps({"about": about, "rows": rows}, indent=1) + "\n")
+                record(options.json, about, rows[-1])
             gc.collect()
-    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}")
+    if rows:
+        print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}")
     parser.exit(failed)
 
 

@@ -38,6 +38,7 @@ class Contest:
     reads: int = 0  # the bytes that our call must move
     writes: int = 0
     in_place: bool = True  # whether it writes where it has just read
+    changes: bool = True  # whether it leaves other values behind; `check` must then fail if our call is left out
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,16 @@ def flat_of(model: torch.nn.Module, setting: Setting) -> fp.FlatParams:
     return fp.flatten(model) if setting.flatten else unpacked(model)
 
 
-def agree(ours: Iterable[Tensor], theirs: Iterable[Tensor], tolerance: float = 1e-5) -> None:
-    """The two lists of tensors differ by at most `tolerance` of their norm, or by 16-bit rounding."""
-    pairs = [(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True)]
-    error = sum(float((a.float() - b.float().to(a.device)).square().sum()) for a, b in pairs) ** 0.5
-    size = sum(float(b.float().square().sum()) for _, b in pairs) ** 0.5
-    narrow = any(a.dtype.itemsize == 2 or b.dtype.itemsize == 2 for a, b in pairs)
-    if not error <= max(tolerance, 2**-6 * narrow) * size:
-        raise AssertionError(f"The results differ by {error:.3g} in a norm of {size:.3g}.")
+def _captured(call: Call, device: str) -> Call:
+    """Runs the call once, which compiles it and makes its state, and gives the replay of a CUDA graph of it."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        call()
+    torch.cuda.synchronize(device)
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
 
 
 def _seconds(call: Call, repeats: int, device: str) -> float:
@@ -130,6 +133,9 @@ def _streams(contest: Contest, device: str) -> dict[str, tuple[float, Call]]:
 def measure(job: Job, setting: Setting, seconds: float) -> dict[str, Any]:
     contest = job.build(setting)
     calls = {"ours": contest.ours, **contest.peers}
+    if setting.graphs:
+        # The contest outlives the graphs, and keeps alive the tensors whose addresses they hold.
+        calls = {name: _captured(call, setting.device) for name, call in calls.items()}
     first = {name: _seconds(call, 1, setting.device) for name, call in calls.items()}
     contest.check()
     streams = _streams(contest, setting.device) if contest.reads + contest.writes > _BEYOND_CACHE else {}

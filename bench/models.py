@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,8 @@ class Setting:
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     flatten: bool = True
+    compile: bool = field(default=False, compare=False)  # whether torch.compile is among the peers
+    graphs: bool = False  # whether every side is replayed from a CUDA graph
 
     def model(self, seed: int = 0, gradients: bool = False) -> nn.Module:
         """A new model; equal seeds give equal weights and gradients."""

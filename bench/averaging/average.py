@@ -5,31 +5,36 @@ from __future__ import annotations
 import functools
 
 import torch
+from torch import Tensor
 
 import flatparams as fp
 
-from ..harness import Contest, agree, job
+from ..agreement import same_update
+from ..harness import Contest, job
 from ..models import Setting
+from ..peers import bound, expert, zeros
+
+
+def _floats(model: torch.nn.Module) -> list[Tensor]:
+    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+
+
+def _mean(mean: list[Tensor], lists: list[list[Tensor]]) -> None:
+    torch._foreach_copy_(mean, lists[0])
+    for tensors in lists[1:]:
+        torch._foreach_add_(mean, tensors)
+    torch._foreach_mul_(mean, 1 / len(lists))
 
 
 def _average(setting: Setting, given: str) -> Contest:
     models, out = [setting.model(seed) for seed in range(8)], setting.model()
     flats = [fp.flatten(model, frozen=True) if setting.flatten else model for model in (*models, out)]
     sources = {"modules": models, "Vectors": flats[:8], "state dicts": [model.state_dict() for model in models]}[given]
-    lists = [[tensor for tensor in model.state_dict().values() if tensor.is_floating_point()] for model in models]
-    mean = [torch.empty_like(tensor) for tensor in lists[0]]
-
-    def theirs() -> None:
-        torch._foreach_copy_(mean, lists[0])
-        for tensors in lists[1:]:
-            torch._foreach_add_(mean, tensors)
-        torch._foreach_mul_(mean, 1 / 8)
-
-    def check() -> None:
-        agree([tensor for tensor in out.state_dict().values() if tensor.is_floating_point()], mean)
-
-    size = sum(tensor.nbytes for tensor in mean)
-    return Contest(lambda: fp.average(sources, out=out), {"_foreach_add_": theirs}, check, 8 * size, size, False)
+    lists, forms = list(map(_floats, models)), expert(setting, "_foreach_add_", _mean)
+    means = {name: zeros(lists[0]) for name in forms}
+    check = same_update(lambda: _floats(out), *(mean.copy for mean in means.values()))
+    size, peers = sum(tensor.nbytes for tensor in lists[0]), bound(forms, lambda name: (means[name], lists))
+    return Contest(lambda: fp.average(sources, out=out), peers, check, 8 * size, size, False)
 
 
 job("average of 8", targets=(5, 10, 2.5, 1.5))(functools.partial(_average, given="modules"))

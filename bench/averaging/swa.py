@@ -6,7 +6,8 @@ from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 import flatparams as fp
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import same_update
+from ..harness import Contest, flat_of, job
 from ..models import Setting, trainable
 
 
@@ -17,11 +18,9 @@ def swa_update(setting: Setting) -> Contest:
     ours, theirs = fp.SWA(model), AveragedModel(model, multi_avg_fn=get_swa_multi_avg_fn())
     ours.update()
     theirs.update_parameters(model)
-    flat.perturb_(0.01, seed=0)
-
-    def check() -> None:
-        agree([ours.weights[name] for name in flat.names], trainable(theirs))
-
+    flat.perturb_(1.0, seed=0)
+    kept = list(map(theirs.module.get_parameter, flat.names))
+    check = same_update(lambda: [ours.weights[name] for name in flat.names], kept.copy)
     size = ours.weights.tensor.nbytes
     reads = size + sum(tensor.nbytes for tensor in trainable(model))
     return Contest(ours.update, {"AveragedModel": lambda: theirs.update_parameters(model)}, check, reads, size)

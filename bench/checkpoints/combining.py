@@ -25,8 +25,8 @@ from safetensors.torch import load_file, save_file
 
 import flatparams as fp
 
+from ..agreement import agree
 from ..files import COMMAND, run, write_inputs
-from ..harness import agree
 
 
 def loop(paths: Sequence[Path], out: Path) -> None:

@@ -14,7 +14,8 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 
 import flatparams as fp
 
-from ..harness import agree, flat_of
+from ..agreement import same_update
+from ..harness import flat_of
 from ..models import MODELS, STANDARD, Setting
 from ..report import duration
 
@@ -27,9 +28,10 @@ def row(setting: Setting, seconds: float) -> str:
     flat_of(ours, setting)
     parameters = list(theirs.parameters())
     calls = [lambda: fp.distributed.average_(ours), lambda: average_parameters(iter(parameters), dist.group.WORLD)]
+    check = same_update(ours.parameters, theirs.parameters)
     for call in calls:
         call()
-    agree(ours.parameters(), parameters)
+    check()
     samples: list[list[float]] = [[], []]
     deadline, more = time.perf_counter() + seconds, torch.ones(())
     while more:

@@ -13,7 +13,8 @@ from torch.func import functional_call, stack_module_state
 import flatparams as fp
 from flatparams.ensemble.batched import differentiable_attention
 
-from ..harness import Contest, agree, job
+from ..agreement import agree
+from ..harness import Contest, job
 from ..models import Setting, trainable
 from .sides import all_agree, backward, members
 
@@ -29,12 +30,15 @@ def _ensemble(setting: Setting, training: bool) -> Contest:
 
     if not training:
         ours, theirs = torch.no_grad()(lambda: ens(x)), torch.no_grad()(vmapped)
-        return Contest(ours, {"stack_module_state, vmap": theirs}, lambda: agree([ours()], [theirs()], 1e-4))
+        return Contest(
+            ours, {"stack_module_state, vmap": theirs}, lambda: agree([ours()], [theirs()], 1e-4), changes=False
+        )
     ours = backward(lambda: ens(x), trainable(ens), results)
-    theirs = backward(vmapped, list(state[0].values()), results)
+    stacked = list[Any]()
+    theirs = backward(vmapped, list(state[0].values()), stacked)
 
     def check() -> None:
-        all_agree([results[0], [results[1][0], results[1][1][-1]]])
+        all_agree(results + [[output, gradients[-1]] for output, gradients in stacked])
 
     return Contest(ours, {"stack_module_state, vmap": theirs}, check)
 

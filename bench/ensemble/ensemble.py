@@ -10,7 +10,8 @@ from torch import Tensor
 
 import flatparams as fp
 
-from ..harness import Contest, agree, job
+from ..agreement import same_update
+from ..harness import Contest, job
 from ..models import STANDARD, Setting
 from .sides import members
 
@@ -18,6 +19,8 @@ from .sides import members
 _SMALLER, _SMALLEST = STANDARD[:3], STANDARD[:2]
 # In elements. Up to here the peer also gets to rank one stack of whole vectors, which is quicker for small tensors.
 _ONE_STACK = 1 << 25
+# Members this far apart have a mean that differs from their base in 16 bits.
+_SPREAD = 1.0
 
 
 def _floats(model: Any) -> list[Tensor]:
@@ -25,7 +28,7 @@ def _floats(model: Any) -> list[Tensor]:
 
 
 def _ranked(setting: Setting, count: int, median: bool) -> Contest:
-    ens, out = fp.Ensemble(members(setting, count)), setting.model()
+    ens, out = fp.Ensemble(members(setting, count, _SPREAD)), setting.model()
     cut = (count - 1) // 2 if median else count // 8
     versions = list(zip(*map(_floats, ens.members)))
 
@@ -40,10 +43,10 @@ def _ranked(setting: Setting, count: int, median: bool) -> Contest:
         vectors = [flat.to_vector() for flat in ens]
         peers[f"one stack, {name}"] = lambda: combine(torch.stack(vectors))
 
-    def check() -> None:
-        samples = [torch.stack([tensor.flatten()[::97] for tensor in each]) for each in versions]
-        agree([tensor.flatten()[::97] for tensor in _floats(out)], map(trimmed, samples))
+    def expected() -> list[Tensor]:
+        return [trimmed(torch.stack([tensor.flatten()[::97] for tensor in each])) for each in versions]
 
+    check = same_update(lambda: [tensor.flatten()[::97] for tensor in _floats(out)], expected)
     ours = functools.partial(ens.median, out=out) if median else functools.partial(ens.trimmed_mean, 1 / 8, out=out)
     return Contest(ours, peers, check, count * size, size, in_place=False)
 
@@ -54,7 +57,7 @@ for _count, _models in ((8, STANDARD), (100, _SMALLEST)):
 
 
 def _average(setting: Setting, weighted: bool) -> Contest:
-    ens, out = fp.Ensemble(members(setting, 100)), setting.model()
+    ens, out = fp.Ensemble(members(setting, 100, _SPREAD)), setting.model()
     p = torch.rand(100, device=setting.device).softmax(0) if weighted else None
     shares, lists = [0.01] * 100 if p is None else p.tolist(), list(map(_floats, ens.members))
     mean = [torch.empty_like(tensor, dtype=torch.float32) for tensor in lists[0]]
@@ -67,7 +70,12 @@ def _average(setting: Setting, weighted: bool) -> Contest:
     size = sum(tensor.nbytes for tensor in lists[0])
     peers = {"_foreach_add_": theirs}
     return Contest(
-        lambda: ens.average(p, out=out), peers, lambda: agree(_floats(out), mean), 100 * size, size, in_place=False
+        lambda: ens.average(p, out=out),
+        peers,
+        same_update(lambda: _floats(out), mean.copy),
+        100 * size,
+        size,
+        in_place=False,
     )
 
 

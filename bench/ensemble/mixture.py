@@ -36,7 +36,7 @@ def _mixed(setting: Setting, frozen: bool) -> Contest:
     mixed, leaves = ens.mixed(p), [p, *trainable(ens)]
     ours, *peers = (backward(forward, leaves, results) for forward in (lambda: mixed(x), summed, stacked))
     names = "functional_call, sums", "functional_call, tensordot"
-    return Contest(ours, dict(zip(names, peers)), lambda: all_agree(results))
+    return Contest(ours, dict(zip(names, peers)), lambda: all_agree(results, 3))
 
 
 job("mixed of 8, forward + backward", targets=3)(functools.partial(_mixed, frozen=False))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..harness import agree
+from ..agreement import agree
 from ..models import Setting
 
 
-def members(setting: Setting, count: int) -> list[nn.Module]:
+def members(setting: Setting, count: int, spread: float = 0.01) -> list[nn.Module]:
     """Variants of one model, without dropout so that the results can be compared."""
     base = setting.model()
     for module in base.modules():
@@ -24,7 +24,7 @@ def members(setting: Setting, count: int) -> list[nn.Module]:
     with torch.no_grad():
         for model in models:
             for parameter in model.parameters():
-                parameter += 0.01 * torch.randn_like(parameter)
+                parameter += spread * torch.randn_like(parameter)
     return models
 
 
@@ -47,7 +47,9 @@ def backward(forward: Callable[[], Any], leaves: Sequence[Tensor], results: list
     return step
 
 
-def all_agree(results: list[Any]) -> None:
+def all_agree(results: list[Any], sides: int = 2) -> None:
+    if len(results) != sides:
+        raise AssertionError(f"Only {len(results)} of {sides} sides have run.")
     for other in results[1:]:
         for ours, theirs in zip(results[0], other):
             # A deep network in training mode on two samples magnifies the rounding of its weights.

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 import flatparams as fp
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import same_update
+from ..harness import Contest, flat_of, job
 from ..models import Setting, trainable
 
 _WEIGHTS = (1.0, 0.5, 0.75)
@@ -21,7 +22,7 @@ def _family(setting: Setting, count: int) -> list[nn.Module]:
     """A base, and fine-tunes of it."""
     models = [setting.model() for _ in range(count + 1)]
     for seed, model in enumerate(models[1:]):
-        flat_of(model, setting).perturb_(0.01, seed=seed)
+        flat_of(model, setting).perturb_(0.1, seed=seed)
     return models
 
 
@@ -38,19 +39,11 @@ def _merge(setting: Setting, method: str, peer: str) -> Contest:
     def theirs() -> None:
         merged[:] = [start + combine([tune - start for tune in tunes]) for start, *tunes in rows]
 
-    def check() -> None:
-        ours, peers = (
-            [a.float() - b.float() for a, b in zip(side, trainable(base))] for side in (trainable(out), merged)
-        )
-        if method == "task_arithmetic":
-            agree(trainable(out), merged)
-        elif method == "ties" and setting.dtype == torch.float32:
-            # A few changes tie at a tensor's threshold, and either side may keep any of those.
-            agree(ours, peers, 0.01)
-        else:
-            # Under other random masks, or with the many ties of 16 bits, only the size of the change can agree.
-            agree(*([torch.stack(torch._foreach_norm(side)).norm()] for side in (ours, peers)), 0.05)
-
+    # A few changes tie at a tensor's threshold, and either side may keep any of those. Under other random masks, or
+    # with the many ties of 16 bits, only the size of the change can agree.
+    random = "dare" in method or (method == "ties" and setting.dtype != torch.float32)
+    tolerance = 0.05 if random else 0.01 if method == "ties" else 1e-5
+    check = same_update(trainable(out).copy, merged.copy, tolerance=tolerance, random=random)
     size = sum(tensor.nbytes for tensor in trainable(out))
     return Contest(
         lambda: fp.merge(sources, method, base=base, weights=_WEIGHTS, out=out, **options),
@@ -95,7 +88,7 @@ def slerp(setting: Setting) -> Contest:
     return Contest(
         lambda: fp.merge(sources, "slerp", t=0.3, out=out),
         {"a loop": theirs},
-        lambda: agree(trainable(out), merged, 1e-4),
+        same_update(trainable(out).copy, merged.copy, tolerance=1e-4),
         4 * size,
         size,
         in_place=False,

@@ -6,9 +6,13 @@ import torch
 
 from flatparams.model.gradient import assign
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import agree
+from ..harness import Contest, flat_of, job
 from ..models import Setting, trainable
 from ..vectors.sides import agreement, pair
+
+# Gradients are about 0.01, and a step must show in 16-bit weights.
+_LR = 10.0
 
 
 @job("vector grad.tensor")
@@ -27,14 +31,16 @@ def gradient_tensor(setting: Setting) -> Contest:
         assign(parameters, torch._utils._unflatten_dense_tensors(tensor, gradients))
         return tensor
 
-    return Contest(ours, {"flatten, unflatten": theirs}, lambda: agree([flat.grad.to_vector()], [theirs()]))
+    return Contest(
+        ours, {"flatten, unflatten": theirs}, lambda: agree([flat.grad.to_vector()], [theirs()]), changes=False
+    )
 
 
 @job("manual step")
 def manual_step(setting: Setting) -> Contest:
     flat, weights, gradients, size = pair(setting)
-    peers = {"_foreach_add_": lambda: torch._foreach_add_(weights, gradients, alpha=-1e-3)}
-    return Contest(lambda: flat.add_(flat.grad, alpha=-1e-3), peers, agreement(flat, weights), 2 * size, size)
+    peers = {"_foreach_add_": lambda: torch._foreach_add_(weights, gradients, alpha=-_LR)}
+    return Contest(lambda: flat.add_(flat.grad, alpha=-_LR), peers, agreement(flat, weights), 2 * size, size)
 
 
 @job("manual step, operators")
@@ -42,9 +48,9 @@ def operator_step(setting: Setting) -> Contest:
     flat, weights, gradients, _ = pair(setting)
 
     def ours() -> None:
-        flat.__isub__(1e-3 * flat.grad)
+        flat.__isub__(_LR * flat.grad)
 
-    peers = {"_foreach_mul, sub_": lambda: torch._foreach_sub_(weights, torch._foreach_mul(gradients, 1e-3))}
+    peers = {"_foreach_mul, sub_": lambda: torch._foreach_sub_(weights, torch._foreach_mul(gradients, _LR))}
     return Contest(ours, peers, agreement(flat, weights))
 
 
@@ -55,4 +61,10 @@ def gradient_norm(setting: Setting) -> Contest:
     def theirs() -> torch.Tensor:
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
-    return Contest(flat.grad.norm, {"_foreach_norm": theirs}, lambda: agree([flat.grad.norm()], [theirs()], 1e-3), size)
+    return Contest(
+        flat.grad.norm,
+        {"_foreach_norm": theirs},
+        lambda: agree([flat.grad.norm()], [theirs()], 1e-3),
+        size,
+        changes=False,
+    )

@@ -40,7 +40,7 @@ def mezo(setting: Setting) -> Contest:
     return Contest(
         lambda: optimizer.step(losses.__next__),
         {"the published loop": published},
-        lambda: moved_as_far(model, twin, setting),
+        moved_as_far(model, twin),
         3 * size,
         4 * size,
     )

@@ -10,19 +10,19 @@ import flatparams as fp
 
 from ..harness import Contest, job
 from ..models import Setting
-from .sides import steps
+from .sides import LR, steps
 
 
 @job("Muon step", models=("mlp", "transformer"))
 def muon(setting: Setting) -> Contest:
     def matrices(flat: fp.FlatParams) -> Any:
-        return fp.optim.Muon(flat.select(where=lambda _, tensor: tensor.ndim == 2)).step
+        return fp.optim.Muon(flat.select(where=lambda _, tensor: tensor.ndim == 2), 10 * LR).step
 
     return steps(
         setting,
         matrices,
-        {"loop": lambda weights: torch.optim.Muon([p for p in weights if p.ndim == 2]).step},
+        {"loop": lambda weights: torch.optim.Muon([p for p in weights if p.ndim == 2], 10 * LR).step},
         -1,
         0,
-        1e-3,
+        0.05,  # both sides orthogonalise in bfloat16
     )

@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 import flatparams as fp
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import agree, same_update
+from ..harness import Contest, flat_of, job
 from ..models import Setting, trainable
+
+# The length of the excursion, which must show in 16-bit weights.
+_RHO = 100.0
 
 
 class _Idle(torch.optim.Optimizer):
@@ -61,7 +65,7 @@ class _ForeachSAM:
 def sam(setting: Setting) -> Contest:
     model, twin = (setting.model(gradients=True) for _ in range(2))
     flat_of(model, setting)
-    ours, theirs = fp.optim.SAM(model, _Idle, rho=1.0), _ForeachSAM(twin, rho=1.0)
+    ours, theirs = fp.optim.SAM(model, _Idle, rho=_RHO), _ForeachSAM(twin, rho=_RHO)
 
     def perturbed(optimizer: Any, its_model: nn.Module) -> list[Tensor]:
         seen: collections.deque[list[Tensor]] = collections.deque(maxlen=1)
@@ -69,8 +73,13 @@ def sam(setting: Setting) -> Contest:
         return seen[0]
 
     def check() -> None:
-        agree(perturbed(ours, model), perturbed(theirs, twin))
+        seen = trainable(model)
+        same_excursion = same_update(seen.copy, lambda: perturbed(theirs, twin), tolerance=1e-3)
+        seen[:] = perturbed(ours, model)
+        same_excursion()
         agree(trainable(model), trainable(twin), 0)
 
     size = sum(parameter.nbytes for parameter in trainable(model))
-    return Contest(lambda: ours.step(float), {"foreach": lambda: theirs.step(float)}, check, 4 * size, 3 * size)
+    return Contest(
+        lambda: ours.step(float), {"foreach": lambda: theirs.step(float)}, check, 4 * size, 3 * size, changes=False
+    )

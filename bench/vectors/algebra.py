@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import flatparams as fp
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import agree, same_update
+from ..harness import Contest, flat_of, job
 from ..models import STANDARD, Setting, trainable
+from ..peers import compiled, copies, recording
 from .sides import agreement, moved_as_far, pair, weights_of
 
 
@@ -26,6 +30,7 @@ def kthvalue(setting: Setting) -> Contest:
         peers,
         lambda: agree([flat.kthvalue(k)], [vector.kthvalue(k).values], 0),
         vector.nbytes,
+        changes=False,
     )
 
 
@@ -46,7 +51,7 @@ def evolution(setting: Setting) -> Contest:
     return Contest(
         lambda: flat.perturb_(sigmas, seed=seeds),
         {"normal_ and add_": theirs},
-        lambda: moved_as_far(model, twin, setting),
+        moved_as_far(model, twin),
     )
 
 
@@ -59,14 +64,19 @@ def _versus(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], mov
         others = [p.detach() for p in trainable(setting.model(seed=1))]
         other = flat.clone().copy_(others)
 
-        def check() -> None:
-            # An in-place foreach function may return its list or None.
-            results = ours(flat, other), theirs(weights, others) or weights
-            agree(*(weights_of(each) if isinstance(each, fp.Vector) else each for each in results), 1e-3)
+        def same_result() -> None:
+            result = ours(flat, other)
+            # The peer rounds each tensor's total to the weights' dtype.
+            tolerance = max(1e-3, 2 * torch.finfo(setting.dtype).eps)
+            agree(weights_of(result) if isinstance(result, fp.Vector) else result, theirs(weights, others), tolerance)
 
+        changes = name.endswith("_")
+        check = agreement(flat, weights) if changes else same_result
         peers = {"foreach or map": lambda: theirs(weights, others)}
         reads, writes = (passes * size for passes in moved)
-        return Contest(lambda: ours(flat, other), peers, check, reads, writes, in_place=name != "copy_")
+        return Contest(
+            lambda: ours(flat, other), peers, check, reads, writes, in_place=name != "copy_", changes=changes
+        )
 
 
 def _total(parts: Any) -> list[torch.Tensor]:
@@ -78,9 +88,9 @@ def _clamp(weights: list[torch.Tensor], _: Any) -> None:
     torch._foreach_clamp_max_(weights, 0.1)
 
 
-_versus("add_", lambda x, y: x.add_(y, alpha=1e-3), lambda x, y: torch._foreach_add_(x, y, alpha=1e-3), (2, 1))
+_versus("add_", lambda x, y: x.add_(y, alpha=0.4), lambda x, y: torch._foreach_add_(x, y, alpha=0.4), (2, 1))
 _versus("mul_", lambda x, y: x.mul_(-1.0), lambda x, y: torch._foreach_mul_(x, -1.0), (1, 1))
-_versus("lerp_", lambda x, y: x.lerp_(y, 0.01), lambda x, y: torch._foreach_lerp_(x, y, 0.01), (2, 1))
+_versus("lerp_", lambda x, y: x.lerp_(y, 0.4), lambda x, y: torch._foreach_lerp_(x, y, 0.4), (2, 1))
 _versus("copy_", lambda x, y: x.copy_(y), torch._foreach_copy_, (1, 1))
 _versus("zero_", lambda x, y: x.zero_(), lambda x, y: torch._foreach_zero_(x))
 _versus("clamp_", lambda x, y: x.clamp_(-0.1, 0.1), _clamp, (1, 1))
@@ -102,7 +112,13 @@ def dot(setting: Setting) -> Contest:
     def theirs() -> list[torch.Tensor]:
         return _total(map(torch.dot, views, others))
 
-    return Contest(lambda: flat.dot(other), {"dot": theirs}, lambda: agree([flat.dot(other)], theirs(), 1e-3), 2 * size)
+    return Contest(
+        lambda: flat.dot(other),
+        {"dot": theirs},
+        lambda: agree([flat.dot(other)], theirs(), 1e-3),
+        2 * size,
+        changes=False,
+    )
 
 
 @job("vector masked_fill_")
@@ -134,23 +150,40 @@ def swap(setting: Setting) -> Contest:
 def state_dict_operand(setting: Setting) -> Contest:
     flat, weights, _, size = pair(setting)
     state, names = setting.model(seed=1).state_dict(), flat.names
-    peers = {"_foreach_lerp_": lambda: torch._foreach_lerp_(weights, [state[name] for name in names], 0.01)}
-    return Contest(lambda: flat.lerp_(state, 0.01), peers, agreement(flat, weights), 2 * size, size)
+    peers = {"_foreach_lerp_": lambda: torch._foreach_lerp_(weights, [state[name] for name in names], 0.4)}
+    return Contest(lambda: flat.lerp_(state, 0.4), peers, agreement(flat, weights), 2 * size, size)
+
+
+def _add_noise(weights: list[Tensor]) -> None:
+    torch._foreach_add_(weights, [torch.randn_like(weight) for weight in weights], alpha=0.1)
 
 
 @job("seeded noise", targets=(5, 6, 6, 6))
 def seeded_noise(setting: Setting) -> Contest:
+    """The peers draw into one reused scratch tensor, or all at once into a buffer as large as the model."""
     flat, weights, _, size = pair(setting)
-    start, generator = flat.clone(), torch.Generator(setting.device)
-    scratch = torch.empty(max(map(torch.numel, weights)), dtype=setting.dtype, device=setting.device)
-    noises = [scratch[: weight.numel()].view_as(weight) for weight in weights]
+    sizes, device = [weight.numel() for weight in weights], weights[0].device
+    buffer = weights[0].new_empty(sum(sizes))
+    scratches = [buffer[: weight.numel()].view_as(weight) for weight in weights]
+    noises = [piece.view_as(weight) for piece, weight in zip(buffer.split(sizes), weights)]
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
-    def theirs() -> None:
-        generator.manual_seed(1)
-        for weight, noise in zip(weights, noises):
-            weight.add_(noise.normal_(generator=generator), alpha=0.1)
+    def one_by_one(side: list[Tensor]) -> None:
+        for weight, noise in zip(side, scratches):
+            weight.add_(noise.normal_(), alpha=0.1)
 
-    def check() -> None:
-        agree([(flat - start).norm()], [(start - weights).norm()], 0.05)
+    def at_once(side: list[Tensor]) -> None:
+        buffer.normal_()
+        torch._foreach_add_(side, noises, alpha=0.1)
 
-    return Contest(lambda: flat.perturb_(0.1, seed=1), {"normal_, add_": theirs}, check, size, size)
+    def seeded(form: Callable[[list[Tensor]], None], side: list[Tensor]) -> None:
+        if not recording():
+            generator.manual_seed(1)
+        form(side)
+
+    forms = {"normal_, add_": one_by_one, "normal_, _foreach_add_": at_once}
+    forms |= {"torch.compile": compiled(_add_noise)} if setting.compile else {}
+    sides = {name: copies(weights) for name in forms}
+    peers = {name: functools.partial(seeded, form, sides[name]) for name, form in forms.items()}
+    check = same_update(lambda: weights_of(flat), *(side.copy for side in sides.values()), tolerance=0.05, random=True)
+    return Contest(lambda: flat.perturb_(0.1, seed=1), peers, check, size, size)

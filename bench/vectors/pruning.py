@@ -8,7 +8,8 @@ from torch.nn.utils import prune
 
 import flatparams as fp
 
-from ..harness import Contest, agree, flat_of, job
+from ..agreement import agree
+from ..harness import Contest, flat_of, job
 from ..models import STANDARD, Setting, trainable
 
 

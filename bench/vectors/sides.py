@@ -5,22 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import flatparams as fp
 
-from ..harness import agree, flat_of
+from ..agreement import same_update
+from ..harness import flat_of
 from ..models import Setting, trainable
-
-
-def _distance(now: list[Tensor], start: list[Tensor]) -> Tensor:
-    return torch.stack([(a.detach().float() - b.detach().float()).norm() for a, b in zip(now, start)]).norm()
-
-
-def moved_as_far(ours: nn.Module, theirs: nn.Module, setting: Setting) -> None:
-    """The two sides draw different noise, so only the lengths of their steps can agree."""
-    start = trainable(setting.model())
-    agree([_distance(trainable(ours), start)], [_distance(trainable(theirs), start)], 0.05)
 
 
 def pair(setting: Setting) -> tuple[fp.FlatParams, list[torch.Tensor], list[torch.Tensor], int]:
@@ -35,4 +26,9 @@ def weights_of(flat: fp.Vector) -> list[torch.Tensor]:
 
 
 def agreement(flat: fp.Vector, weights: list[torch.Tensor]) -> Callable[[], None]:
-    return lambda: agree(weights_of(flat), weights)
+    return same_update(lambda: weights_of(flat), weights.copy)
+
+
+def moved_as_far(ours: nn.Module, theirs: nn.Module) -> Callable[[], None]:
+    """The two sides draw different noise, so only the lengths of their steps can agree."""
+    return same_update(trainable(ours).copy, trainable(theirs).copy, tolerance=0.05, random=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..harness import Contest, agree, flat_of, job
-from ..models import Setting, trainable
+from ..agreement import agree, same_update
+from ..harness import Contest, flat_of, job
+from ..models import Setting
 from .sides import agreement, pair
 
 
@@ -14,8 +15,8 @@ def select(setting: Setting) -> Contest:
     """Ours selects anew at every call, and the peer keeps its list."""
     flat, weights, _, _ = pair(setting)
     biases = [weight for name, weight in zip(flat.names, weights) if "bias" in name]
-    peers = {"_foreach_add_": lambda: torch._foreach_add_(biases, 1e-3)}
-    return Contest(lambda: flat.select("*bias*").add_(1e-3), peers, agreement(flat, weights))
+    peers = {"_foreach_add_": lambda: torch._foreach_add_(biases, 1)}
+    return Contest(lambda: flat.select("*bias*").add_(1), peers, agreement(flat, weights))
 
 
 @job("vector edit by name")
@@ -30,7 +31,9 @@ def edit_by_name(setting: Setting) -> Contest:
         with torch.no_grad():
             model.get_parameter(name).add_(1)
 
-    return Contest(ours, {"get_parameter, add_": theirs}, agreement(flat, trainable(model)))
+    return Contest(
+        ours, {"get_parameter, add_": theirs}, same_update(lambda: [flat[name]], lambda: [model.get_parameter(name)])
+    )
 
 
 @job("vector tensor")
@@ -57,5 +60,8 @@ def to_vector(setting: Setting) -> Contest:
     flat, weights, _, _ = pair(setting)
     views = [weight.view(-1) for weight in weights]
     return Contest(
-        flat.to_vector, {"cat": lambda: torch.cat(views)}, lambda: agree([flat.to_vector()], [torch.cat(views)])
+        flat.to_vector,
+        {"cat": lambda: torch.cat(views)},
+        lambda: agree([flat.to_vector()], [torch.cat(views)]),
+        changes=False,
     )
