@@ -13,7 +13,7 @@ from ..schedule import Pass
 from .stacks import Stack, StackSource
 
 # Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
-FORCED = {"avx2": "x86-64-v3", "baseline": "x86-64"}
+FORCED = {"avx2": ("x86-64-v3", "+avx2,+f16c"), "baseline": ("x86-64", "")}
 
 # In nodes. A longer pass keeps narrow tiles, so that its first call stays quick.
 _LONG = 200
@@ -30,6 +30,7 @@ os.register_at_fork(after_in_child=_reset_lock)
 
 
 class Target(NamedTuple):
+    triple: str
     cpu: str
     features: str
     lanes: int  # float32 values in a register
@@ -46,17 +47,24 @@ def _llvm() -> Any:
     return binding
 
 
+def processor(triple: str, cpu: str, features: str) -> Target:
+    """The arguments are in LLVM's words, such as "x86_64-linux-gnu", "znver2" and "+avx2,-avx512bw"."""
+    has = features.split(",")
+    lanes = 16 if "+avx512bw" in has else 8 if "+avx2" in has else 4
+    return Target(triple, cpu, features, lanes, "+f16c" in has or triple.startswith(("aarch64", "arm64")))
+
+
 @functools.cache
 def target(forced: str) -> Target:
-    if forced in FORCED:
-        return Target(FORCED[forced], "", 8 if forced == "avx2" else 4, forced == "avx2")
-    if forced:
-        raise ValueError(f"FLATPARAMS_CPU is {forced!r}; it takes {' or '.join(map(repr, FORCED))}.")
     llvm = _llvm()
-    features = llvm.get_host_cpu_features()
-    lanes = 16 if features.get("avx512bw") else 8 if features.get("avx2") else 4
-    half = bool(features.get("f16c")) or llvm.get_process_triple().startswith(("aarch64", "arm64"))
-    return Target(llvm.get_host_cpu_name(), features.flatten(), lanes, half)
+    triple = llvm.get_process_triple()
+    if not forced:
+        return processor(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if forced not in FORCED:
+        raise ValueError(f"FLATPARAMS_CPU is {forced!r}; it takes {' or '.join(map(repr, FORCED))}.")
+    if not triple.startswith("x86_64"):
+        raise ValueError(f"FLATPARAMS_CPU names an instruction set of x86-64, and this machine is {triple}. Unset it.")
+    return processor(triple, *FORCED[forced])
 
 
 def current_target() -> Target:
@@ -86,13 +94,13 @@ def source(work: Pass, cpu: Target, stack: Stack) -> str:
 
 def _machine(cpu: Target) -> Any:
     return (
-        _llvm().Target.from_default_triple().create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+        _llvm().Target.from_triple(cpu.triple).create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
     )
 
 
 def _module(work: Pass, cpu: Target, stack: Stack) -> Any:
     module = _llvm().parse_assembly(source(work, cpu, stack))
-    module.triple = _llvm().get_process_triple()
+    module.triple = cpu.triple
     module.verify()
     return module
 
