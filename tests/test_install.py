@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
+
+from flatparams.cli import app
 
 ROOT = Path(__file__).parent.parent
 # What pip is given to install torch without Triton. Add an index here to get a build without CUDA.
@@ -52,6 +55,13 @@ print(*set(sys.modules) - before)
     imported, stepped = (set(line.split()) for line in run(sys.executable, "-c", script).splitlines())
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"flatparams"}
     assert stepped.isdisjoint({"torch._dynamo", "torch.distributed.tensor", "triton", "sympy", "typer", "rich"})
+
+
+@pytest.mark.parametrize("arguments", [["inspect"], ["merge", "a", "b", "-o", "c"]])
+def test_the_installed_typer_and_click_notice_a_missing_argument(arguments):
+    """This sets typer's floor: 0.16 passes None on with a current click."""
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 2 and "Missing" in result.output
 
 
 def environment(folder, borrow):
@@ -112,5 +122,5 @@ def test_the_wheel_passes_the_tests_on_another_torch_without_triton(wheel, tmp_p
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
     # One reads the source tree, and the other builds the benchmarks, whose peers need torchvision.
-    ignored = [f"--ignore=tests/test_{name}.py" for name in ("imports", "machine_code")]
+    ignored = ["--ignore=tests/test_imports.py", "--ignore=tests/kernels/test_machine_code.py"]
     run(python, "-m", "pytest", "-q", "tests", *ignored, cwd=tmp_path)

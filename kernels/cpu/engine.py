@@ -94,7 +94,9 @@ def source(work: Pass, cpu: Target, stack: Stack) -> str:
 
 def _machine(cpu: Target) -> Any:
     return (
-        _llvm().Target.from_triple(cpu.triple).create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+        _llvm()
+        .Target.from_triple(cpu.triple)
+        .create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
     )
 
 

@@ -41,7 +41,7 @@ def calls(text):
 def applying(names, dtype):
     """A pass that stores each of these ops' results."""
     a, b, c = (ir.decode(ir.read(ir.Port(position, dtype)), dtype) for position in range(3))
-    others = {name: [b] for name in "add sub mul div maximum minimum copysign atan2 pow".split()}
+    others = {name: [b] for name in ["add", "sub", "mul", "div", "maximum", "minimum", "copysign", "atan2", "pow"]}
     others |= {"lerp": [b, c], "fma": [b, c]}
     values = [
         ir.node(name, ir.BOOL, a, b) if name in ("lt", "le", "eq", "ne") else a.apply(name, *others.get(name, []))
@@ -94,7 +94,10 @@ def stacks(new):
 # Each job, and ops that its passes must hold for it to test what its name says.
 JOBS = {
     "training": (training, {"total", "dither", "sqrt"}),
-    "noise": (lambda new: fp.rule(lambda x: torch.randn_like(x) + torch.rand_like(x))(new(), seed=1), {"normal", "uniform"}),
+    "noise": (
+        lambda new: fp.rule(lambda x: torch.randn_like(x) + torch.rand_like(x))(new(), seed=1),
+        {"normal", "uniform"},
+    ),
     "noise in float64": (lambda new: new(torch.float64).perturb_(1.0, seed=1), {"normal"}),
     "reductions": (lambda new: fp.rule(lambda x: (x.max(), x.min(), x.std(), (x > 0).sum()))(new()), {"reduced"}),
     "stochastic float16": (lambda new: new(torch.float16).mul_(0.3), {"dither"}),

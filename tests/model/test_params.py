@@ -337,6 +337,7 @@ def test_flatten_and_writes_in_inference_mode_leave_the_model_trainable():
     snapshot["0.bias"].add_(1)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*jit.*")
 def test_a_scripted_module():
     model = torch.jit.script(mlp())
