@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import _runtime
 from ..compat.fsdp import FSDP1_MARKS
 from ..compat.tensors import is_lazy_zero
-from ..kernels.ir import STORAGE
+from ..kernels.ir import NARROW, STORAGE
 from ..kernels.noise import KEY_BITS
 from ..recent import Recent
 from .shards import Shard, is_dtensor, local, shard_of
@@ -26,7 +26,7 @@ from .shards import Shard, is_dtensor, local, shard_of
 T = TypeVar("T")
 
 DIRECT, SHARD, OPAQUE = _runtime.DIRECT, _runtime.SHARD, _runtime.OPAQUE
-_DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
+_DLPACK_DEVICES = {"cpu": 1, "cuda": 10 if torch.version.hip else 2}  # ROCm's GPUs are called "cuda" too
 _GPU_ALIGNMENT = 16
 # Noise counts a parameter's elements in fours, in 32 bits.
 MAX_NUMEL = 1 << 34
@@ -296,6 +296,11 @@ class Layout:
     @cached_property
     def numel(self) -> int:
         return sum(segment.count for segment in self.segments)
+
+    @cached_property
+    def narrow(self) -> bool:
+        """Whether some of the tensors are 16-bit."""
+        return any(segment.dtype in NARROW for segment in self.segments)
 
     @cached_property
     def sharers(self) -> list[tuple[int, int, int]]:

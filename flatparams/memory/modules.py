@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from .. import _runtime
 from ..compat import fsdp
 from ..compat.heap import instances
 from ..compat.layers import transient_buffers
+from .clock import Clock
 from .layout import Layout, plain_name
 from .operand import Borrowed, table_of
 
@@ -96,6 +98,10 @@ class ParametersOperand(Borrowed):
         self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
         super().rebind()
 
+    @functools.cached_property
+    def clock(self) -> Clock:
+        return Clock.of(self.module)
+
     def subset(self, indices: tuple[int, ...]) -> ParametersOperand:
         return ParametersOperand(self.module, self.keys(indices), align=self.align)
 
@@ -174,6 +180,10 @@ class ModuleOperand(Borrowed):
         )
         self.buffer_names = frozenset((*contents.buffers, *integers))
         super().rebind()
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        return Clock.of(self.module())
 
     def subset(self, indices: tuple[int, ...]) -> ParametersOperand:
         return ParametersOperand(self.module(), self.keys(indices))

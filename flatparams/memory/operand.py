@@ -16,6 +16,7 @@ from ..compat import fsdp
 from ..compat.dtensor import placement_holders
 from ..recent import Recent
 from .alias import normal_mode
+from .clock import Clock
 from .layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
 from .pool import Lender
 from .shards import local
@@ -23,21 +24,13 @@ from .shards import local
 _grad = operator.attrgetter("grad")
 
 
-class Clock:
-    """Counts the calls that round stochastically, so that each has new random bits and every rank has the same."""
-
-    def __init__(self, ticks: int = 0) -> None:
-        self.ticks = ticks
-
-    def tick(self) -> int:
-        self.ticks += 1
-        return self.ticks
-
-
 class Operand(Lender):
     layout: Layout
     table: _runtime.Table
-    clock = Clock()
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        return Clock()
 
     def tensors(self) -> Sequence[Any]:
         """Each segment's memory, or None. For use inside the library: writes to them notify nobody."""
@@ -100,6 +93,13 @@ class Borrowed(Operand):
         if not table.refresh():
             raise ValueError(f"The memory of one of {', '.join(layout.names[:3])}, ... cannot be read.")
         self.objects, self.layout, self.table = objects, layout, table
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        """That of its first tensor, which a state dict knows only by its storage."""
+        pairs = zip(self.check().segments, self.objects)
+        first = next((tensor for segment, tensor in pairs if segment.access != OPAQUE), None)
+        return Clock() if first is None else Clock.of(first, local(first).untyped_storage())
 
     def tensors(self) -> Sequence[Any]:
         return list(map(local, self.objects))
@@ -182,8 +182,11 @@ class GradientOperand(Operand):
 
     def __init__(self, source: Borrowed) -> None:
         self.source = source
-        self.clock = Clock()
         self.rebind()
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        return self.source.clock.fork()
 
     def rebind(self) -> None:
         parameters = self.source.check()

@@ -13,7 +13,7 @@ from .. import _runtime
 from ..compat.tensors import slice_storage
 from .alias import normal_mode
 from .layout import Layout, Placement, Segment, contiguous_strides, describe
-from .operand import Clock, Operand, table_of
+from .operand import Operand, table_of
 from .pool import LARGE, Lender, new_buffer
 from .shards import distribute
 
@@ -34,7 +34,6 @@ class Owned(Operand):
         self.layout, self.buffers = layout, buffers
         self.placement = placement or layout.placement
         self.watchers = [] if watchers is None else watchers
-        self.clock = Clock()
         self._handed_out: dict[Any, tuple[Tensor, int]] = {}
         addresses = list(map(Tensor.data_ptr, buffers))
         self.table = _runtime.Table(layout.forms, self.placement.offsets, addresses, self.watchers)
@@ -43,7 +42,7 @@ class Owned(Operand):
     def allocate(cls, layout: Layout, zero: bool | None = False, lender: Lender | None = None) -> Owned:
         """Gaps between segments are zeroed, unless `zero` is None: then no page is touched.
 
-        With `lender`, large CPU buffers come from its pool, and go back to it.
+        With `lender`, large CPU buffers come from its pool and go back to it, and the clock forks from its clock.
         """
         placement, pool = layout.placement, None
         zero = zero is not None and (zero or sum(placement.sizes) != layout.numel)
@@ -64,6 +63,8 @@ class Owned(Operand):
         memory = cls(layout, buffers)
         if pool:
             memory.pool = pool
+        if layout.narrow and isinstance(lender, Operand):
+            memory.clock = lender.clock.fork()
         return memory
 
     @classmethod
@@ -136,6 +137,8 @@ class Owned(Operand):
             (view,) = self.carve([(buffer, offset, span, shape, strides)])
             self._handed_out[key] = view, view.data_ptr()
             self.watchers.append(view)
+            if self.layout.narrow:
+                self.clock.attach(view)
         return view
 
     def view(self, index: int) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +15,7 @@ from ..compat.dynamo import untraced
 from ..memory.alias import Alias, Link
 from ..memory.layout import describe
 from ..memory.modules import Contents, ParametersOperand, Skeleton, bones_of, look_up
-from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
+from ..memory.operand import Borrowed, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import arithmetic, coercion
 from ..vectors.arithmetic import NO_NUMBERS
@@ -28,8 +27,6 @@ from .gradient import GradientVector, assign
 from .packing import Packing, Window, moving, shared
 
 FORMAT = Format("FlatParams")
-# A module's clock outlives its FlatParams: `fp.flatten(model).add_(x)` in a loop must not round alike each time.
-_clocks: weakref.WeakKeyDictionary[nn.Module, Clock] = weakref.WeakKeyDictionary()
 
 
 class _OneParameter(Link):
@@ -80,8 +77,6 @@ class FlatParams(Vector):
             self._preserved = ParametersOperand(weights.module, weights.wanted, True, weights.align)
             self._whole = part or self._preserved
         root = self._packing.operand
-        if "clock" not in vars(root):
-            root.clock = _clocks.setdefault(root.module, Clock()) if isinstance(root, ParametersOperand) else Clock()
         for operand in filter(None, (weights, self._whole, self._preserved)):
             operand.clock, operand.watchers = root.clock, root.watchers
         self._grad: GradientVector | None = None
@@ -242,7 +237,7 @@ class FlatParams(Vector):
             "with_buffers": None if weights is root or whole is None else _keys(whole),
             "covers": self._covers,
             "align": root.align,
-            "tick": root.clock.ticks,
+            **root.clock.state(),
         }
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -261,7 +256,7 @@ class FlatParams(Vector):
         packing = shared(Packing(_operand(holder, state["keys"], align)))
         weights, part = (state[key] and _operand(holder, state[key], align) for key in ("selected", "with_buffers"))
         FlatParams.__init__(self, weights or packing.operand, state["covers"], packing, part)
-        packing.operand.clock.ticks = state["tick"]
+        packing.operand.clock.load(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FlatParams:
         twin = memo[id(self)] = object.__new__(FlatParams)

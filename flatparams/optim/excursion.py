@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.dynamo import untraced
 from ..execution.planning import Grouping
+from ..memory.clock import Clock
 from ..memory.modules import ParametersOperand
-from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
+from ..memory.operand import Borrowed, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors.arithmetic import COPY, NO_NUMBERS
 from ..vectors.vector import like

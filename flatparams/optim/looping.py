@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..memory.operand import Clock
+from ..memory.clock import Clock
 from ..rules.rule import Rule
 from ..vectors import arithmetic
 from .bound import Bound

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.ir import NARROW
+from ..memory.clock import Clock
 from ..memory.layout import Layout
-from ..memory.operand import Borrowed, Clock, Operand
+from ..memory.operand import Borrowed, Operand
 from ..memory.owned import Owned
 from ..vectors import arithmetic
 

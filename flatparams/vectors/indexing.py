@@ -17,8 +17,9 @@ from ..compat.dynamo import untraced
 from ..compat.tensors import make_subclass, storage_at
 from ..kernels.ir import NARROW
 from ..memory.alias import announce, normal_mode
+from ..memory.clock import Clock
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
-from ..memory.operand import Borrowed, Clock, GradientOperand, Operand
+from ..memory.operand import Borrowed, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..recent import Recent
 from ..versioning import Format

@@ -254,17 +254,17 @@ class Vector(Algebra["Vector"]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Vector:
         twin = self.clone()
-        twin._weights.clock.ticks = self._weights.clock.ticks
+        twin._weights.clock.load(self._weights.clock.state())
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         operand = self._covered
         assert isinstance(operand, Owned)
-        return stored.dump(operand) | {"tick": operand.clock.ticks}
+        return stored.dump(operand) | operand.clock.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = stored.FORMAT.opened(state)
-        self._adopt(stored.load(state))._weights.clock.ticks = state["tick"]
+        self._adopt(stored.load(state))._weights.clock.load(state)
 
 
 @untraced
