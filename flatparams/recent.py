@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+_MAX_GROWTH = 64
 
 
 class Recent(dict[K, V]):
-    """Keeps the last `size` keys that were set. Reading is a plain dict's, since every call does it."""
+    """Keeps the last `size` keys that were set. Reading is a plain dict's, since every call does it.
+
+    A loop over more keys than that would miss every time. So it grows when a dropped key comes back, up to 64-fold.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.limit = size, size * _MAX_GROWTH
+        self._dropped: deque[int] | None = None  # hashes, which keep nothing alive
 
     def __setitem__(self, key: K, value: V) -> None:
         self.pop(key, None)
-        # A list, since another thread may be adding too.
-        for oldest in list(self)[: 1 - self.size or None] if len(self) >= self.size else ():
-            self.pop(oldest, None)
+        if len(self) >= self.size:
+            self._make_room(key)
         super().__setitem__(key, value)
+
+    def _make_room(self, key: K) -> None:
+        dropped = self._dropped = self._dropped or deque(maxlen=self.limit)
+        if self.size < self.limit and hash(key) in dropped:
+            self.size += 1
+        # A list, since another thread may be adding too.
+        for oldest in list(self)[: max(0, len(self) + 1 - self.size)]:
+            self.pop(oldest, None)
+            dropped.append(hash(oldest))
