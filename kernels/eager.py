@@ -26,6 +26,12 @@ def _lowered(work: Pass) -> Pass:
     return work.lowered(lowering.EAGER)
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64, nor have some of Intel's."""
+    lacks = device.type == "mps" or (device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64)
+    return torch.float32 if lacks else torch.float64
+
+
 class Evaluator:
     """Elementwise values are flat, in logical order. The others are 0-d and live on the CPU."""
 
@@ -40,6 +46,7 @@ class Evaluator:
         self.tensors, self.device, self.fields, self.scalars = tensors, device, fields, scalars
         self.reduced, self.totals = reduced[fields["segment"]], reduced[-1]
         self.values: dict[Node, Any] = {}
+        self.widest = widest_float(device)
 
     def evaluate(self, work: Pass, totals: int) -> None:
         work = _lowered(work)
@@ -50,17 +57,17 @@ class Evaluator:
             whole = self.value(value)
             if elementwise:
                 whole = self._reduce(kind, whole.expand(self.fields["count"]))
-            self.reduced[slot] = whole
+            self.reduced[slot] = whole.cpu()
             self.totals[slot] = self.reduced[slot] + (self.totals[slot] if slot < totals else 0)
         for store, result in zip(work.stores, stored):
             target = self.tensors[store.port.position].detach()
-            target.copy_(result.view(target.shape) if result.ndim else result)
+            target.copy_(result.view(target.shape) if result.ndim else result.to(target.dtype))
 
     def _reduce(self, kind: str, lanes: Tensor) -> Tensor:
         if kind == "max":
             return lanes.max() if len(lanes) else torch.tensor(-torch.inf)
         # In float32, a count would stop being exact at 2**24.
-        return lanes.sum(dtype=None if self.device.type == "mps" else torch.float64)
+        return lanes.sum(dtype=self.widest)
 
     def value(self, root: Node) -> Tensor:
         for value in walk([root], lambda value: value in self.values or value.op in _LOOPS):
@@ -70,18 +77,14 @@ class Evaluator:
         return self.values[root]
 
     def _dtype(self, value: Node) -> torch.dtype:
-        # Apple's GPUs have no float64.
-        lacks = value.type == F64 and value.axes & ELEMENT and self.device.type == "mps"
-        return torch.float32 if lacks else DTYPES[value.type]
+        return self.widest if value.type == F64 and value.axes & ELEMENT else DTYPES[value.type]
 
     def _arguments(self, value: Node) -> list[Tensor]:
         arguments = [self.values[arg] for arg in value.args]
         if not value.axes & (ELEMENT | QUAD):
             return arguments
-        return [
-            a.to(self.device, self._dtype(value) if a.dtype == torch.float64 == DTYPES.get(value.type) else a.dtype)
-            for a in arguments
-        ]
+        # Cast first: a device without float64 cannot even receive one.
+        return [(each.to(self.widest) if each.dtype == torch.float64 else each).to(self.device) for each in arguments]
 
     def _arithmetic(self, value: Node) -> Tensor:
         meaning = ops.OPS[value.op].meaning

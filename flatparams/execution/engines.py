@@ -32,7 +32,7 @@ def choose(device: torch.device, dtypes: Iterable[torch.dtype]) -> str:
         return "eager"
     if device.type == "cpu":
         return "cuda" if _chosen == "triton" else "cpu"
-    return "cuda" if device.type == "cuda" and cuda.available() and not torch.version.hip else "eager"
+    return "cuda" if device.type == "cuda" and cuda.compiles_for(device) else "eager"
 
 
 def _switch(name: str) -> None:

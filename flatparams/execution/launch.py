@@ -165,9 +165,9 @@ class Launch:
                     part[-1, slot] = whole
 
     def _merged(self, reduced: dict[Any, Tensor], kernels: Sequence[int]) -> Tensor:
-        first = self.lead.segments[0].device
         if len(reduced) == 1:
-            return next(iter(reduced.values())).to(first)
+            return next(iter(reduced.values()))
+        first = self.gpus[0]
         merged = torch.stack([part.to(first) for part in reduced.values()]).sum(0)
         place = max((self.compiled[identity] for identity in kernels), key=lambda each: len(each.passes)).place
         merged[-1] = reduced[place.device if place.engine == "cuda" else None][-1]

@@ -131,9 +131,7 @@ class Plan:
             return tuple(outputs) if self.traits.returns_tuple else outputs[0]
         size, slot, pending = len(self.lead.segments), len(self.traits.ready), iter(outputs)
         if reduced is None or (isinstance(reduced, Tensor) and reduced.shape[1] <= slot):
-            reduced = torch.zeros(
-                size + 1, slot + len(self.traits.results), dtype=torch.float64, device=self.classes[0].place.device
-            )
+            reduced = torch.zeros(size + 1, slot + len(self.traits.results), dtype=torch.float64, device="cpu")
         elif isinstance(reduced, bytearray):
             reduced = torch.frombuffer(reduced, dtype=torch.float64).view(size + 1, -1)
         results: list[Any] = []
@@ -142,6 +140,8 @@ class Plan:
                 results.append(next(pending))
                 continue
             weights = slice(size) if len(self.lead.weights) == size else list(self.lead.weights)
-            results.append(reduced[weights if result.per_parameter else size, slot].to(result.dtype, copy=True))
+            # Cast before it moves, since the device may lack float64.
+            value = reduced[weights if result.per_parameter else size, slot].to(result.dtype, copy=True)
+            results.append(value if self.native else value.to(self.lead.segments[0].device))
             slot += 1
         return tuple(results) if self.traits.returns_tuple else results[0]

@@ -165,7 +165,7 @@ def kthvalue(operand: Operand, k: int, magnitude: bool = False) -> Tensor:
     if not 1 <= operator.index(k) <= layout.numel:
         raise ValueError(f"k={k} is out of range: it counts from 1, and there are {layout.numel} elements.")
     value = batch.select([operand], np.array([k], dtype=np.int64), magnitude, ties=False)[0]
-    return value.to(batch.device, torch.float64 if batch.wide else torch.float32, copy=True)
+    return value.to(torch.float64 if batch.wide else torch.float32, copy=True).to(batch.device)
 
 
 def cut_whole(operand: Operand, k: int) -> Cut:

@@ -26,7 +26,7 @@ from .shards import Shard, is_dtensor, local, shard_of
 T = TypeVar("T")
 
 DIRECT, SHARD, OPAQUE = _runtime.DIRECT, _runtime.SHARD, _runtime.OPAQUE
-_DLPACK_DEVICES = {"cpu": 1, "cuda": 10 if torch.version.hip else 2}  # ROCm's GPUs are called "cuda" too
+_ADDRESSABLE = ("cpu", "cuda")
 _GPU_ALIGNMENT = 16
 # Noise counts a parameter's elements in fours, in 32 bits.
 MAX_NUMEL = 1 << 34
@@ -138,7 +138,7 @@ def describe(name: str, tensor: Any, buffer: bool = False) -> Segment:
     if tensor.numel() > MAX_NUMEL:
         raise ValueError(f"{name!r} has {tensor.numel()} elements; the limit for one tensor is 2**34.")
     plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj() or is_lazy_zero(tensor))
-    if not plain or device.type not in _DLPACK_DEVICES:
+    if not plain or device.type not in _ADDRESSABLE:
         strides = tensor.stride() if plain else contiguous_strides(shape)
         return Segment(name, shape, strides, tensor.dtype, device, OPAQUE, buffer, shard=shard)
     segment = Segment(
@@ -173,6 +173,11 @@ def mark_overlaps(segments: Sequence[Segment], tensors: Sequence[Any]) -> list[S
             offset = (begin - cluster[0][1]) // segments[index].dtype.itemsize
             marked[index] = segments[index]._replace(shares=(segments[min(cluster)[0]].name, offset))
     return marked
+
+
+def dlpack_device(device: torch.device) -> int:
+    """DLPack's number for the kind of device. Torch calls ROCm's GPUs "cuda" too."""
+    return {"cpu": 1, "cuda": 10 if torch.version.hip else 2}.get(device.type, 0)
 
 
 @functools.cache
@@ -249,7 +254,7 @@ class Layout:
             [
                 (
                     *(s.access, _dtype_code(s.dtype), s.dtype.itemsize),
-                    *(_DLPACK_DEVICES.get(s.device.type, 0), s.device.index or 0, s.shape, s.strides),
+                    *(dlpack_device(s.device), s.device.index or 0, s.shape, s.strides),
                 )
                 for s in self.segments
             ]
@@ -361,7 +366,7 @@ class Layout:
                 strides=segment.dense_strides,
                 dtype=dtype(segment) if dtype else segment.dtype,
                 device=target,
-                access=DIRECT if target.type in _DLPACK_DEVICES else OPAQUE,
+                access=DIRECT if target.type in _ADDRESSABLE else OPAQUE,
                 shares=None,
                 align=align,
                 pinned=pinned and target.type == "cpu" and segment.device.type == "cuda",

@@ -34,6 +34,11 @@ def available() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def compiles_for(device: torch.device) -> bool:
+    """Trying is no way to find out: for a GPU before Volta, Triton's LLVM ends the process."""
+    return available() and not torch.version.hip and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
 def interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -255,9 +255,8 @@ def test_the_runtime_is_clean_under_address_sanitizer(tmp_path):
         "PYTHONMALLOC": "malloc",
         "PYTHONPATH": os.pathsep.join(paths),
     }
-    suites = [
-        ROOT / "tests" / f"test_{name}.py" for name in ("engines", "sequences", "indexing", "average", "selection")
-    ]
+    names = ("engines", "sequences", "indexing", "average", "ranks")
+    suites = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     program = (
         "import sys, pytest, flatparams._runtime as runtime;"
         "assert b'__asan_init' in open(runtime.__file__, 'rb').read();"
