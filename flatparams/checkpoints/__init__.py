@@ -1,8 +1,10 @@
 """Checkpoint files of any size: open, average, merge, compare and inspect them. docs/checkpoints.md is the manual."""
 
 from .checkpoint import Checkpoint
-from .combining import Summary, average, merge
+from .combining import Summary
 from .formats import open
+from .means import average
+from .merges import merge
 from .reports import diff, inspect
 
 __all__ = ["Checkpoint", "Summary", "average", "diff", "inspect", "merge", "open"]

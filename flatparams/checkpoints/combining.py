@@ -1,4 +1,4 @@
-"""Averages and merges of checkpoint files: open, match, then compute while writing."""
+"""What averages and merges of files share: open the inputs, match them, then compute while writing."""
 
 from __future__ import annotations
 
@@ -9,22 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import __version__
-from ..averaging.average import WEIGHTED_MEAN, mean_numbers
-from ..averaging.sources import checked_weights
-from ..compat.dynamo import untraced
-from ..memory.operand import DictOperand
-from ..merging.merge import Recipe
 from ..versioning import Format
-from . import formats, matching, runs, streaming
-from .checkpoint import Checkpoint, Form, Output, dtype_name
-from .computing import Computation, Method
-from .formats import Destination, PathLike
-from .matching import Row
-from .streaming import Meter, Piece, Progress
+from . import formats, matching, runs
+from .checkpoint import Checkpoint, Output
+from .computing import Computation, Mean, Method
+from .destination import Destination
+from .entries import Entry, Form, dtype_name
+from .formats import Keys, PathLike
+from .streaming import Meter, Progress, Row
 
+Globs = str | Sequence[str] | None
 RECIPE_KEY = "flatparams"
 RECIPE_FORMAT = Format("recipe")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
@@ -43,43 +39,19 @@ class Summary(NamedTuple):
     notes: list[str]  # what the output copies or leaves out, beside the weights
 
 
-class _Mean:
-    hides = False
+class Options(NamedTuple):
+    """Those that every way of combining takes. `average` describes them."""
 
-    def __init__(self, weights: tuple[float, ...], normalize: bool) -> None:
-        self.numbers = mean_numbers(weights, normalize)
-
-    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
-        # Named by position, the batches of a model's repeated layers share a plan.
-        names = list(map(str, range(len(pieces))))
-        WEIGHTED_MEAN.run(tuple(DictOperand(dict(zip(names, tensors))) for tensors in (out, *inputs)), self.numbers)
-
-
-class _Merge:
-    hides = True
-
-    def __init__(self, recipe: Recipe, rows: Mapping[str, Row], based: bool) -> None:
-        """A base is first in each row."""
-        self.recipe, self.rows, self.based = recipe, rows, based
-        self._measured: Any = None
-
-    def _measure(self, first: Piece) -> Any:
-        row = self.rows[first.name]
-        width = 1 + row[0].form.dtype.is_complex
-        step = first.stop
-
-        def read(source: int | None, part: slice) -> Tensor:
-            entry = row[0 if source is None else source + self.based]
-            return streaming.as_real(entry.read(part.start // width, part.stop // width))
-
-        starts = range(0, first.numel, step)
-        return self.recipe.measure(read, [slice(at * width, min(at + step, first.numel) * width) for at in starts])
-
-    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
-        if not pieces[0].start:
-            self._measured = None if pieces[0].whole else self._measure(pieces[0])
-        target, *sources = (streaming.operand(pieces, tensors) for tensors in (out, *inputs))
-        self.recipe.apply(target, sources.pop(0) if self.based else None, sources, self._measured)
+    last: int | None = None
+    dtype: torch.dtype | str | None = None
+    key: Keys = None
+    include: Globs = None
+    exclude: Globs = None
+    missing: str = "error"
+    ignore_config: Globs = None
+    resumable: bool | None = None
+    force: bool = False
+    progress: Progress | None = None
 
 
 def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -105,115 +77,72 @@ def _labels(paths: Sequence[Path]) -> list[str]:
     return ["/".join(each[-depth:]) for each in parts]
 
 
-def _metadata(first: Checkpoint, recipe: dict[str, Any]) -> dict[str, str]:
-    kept = {key: value for key, value in first.metadata.items() if "hash" not in key.lower()}
+def _metadata(template: Checkpoint, recipe: dict[str, Any]) -> dict[str, str]:
+    kept = {key: value for key, value in template.metadata.items() if "hash" not in key.lower()}
     return {"format": "pt"} | kept | {RECIPE_KEY: json.dumps(recipe)}
 
 
-def _combine(
-    paths: Sequence[Path],
-    base: PathLike | None,
-    out: PathLike,
-    make: Callable[[Mapping[str, Row]], Method],
-    options: dict[str, Any],
-    dtype: torch.dtype | str | None,
-    key: str | None,
-    force: bool,
-    progress: Progress | None,
-) -> Summary:
-    dtype = _dtype(dtype)
-    bases = [] if base is None else [formats.open(base, key)]
-    sources = [formats.open(path, key) for path in paths]
-    destination = Destination.of(out, sources[0], force)
-    matched = matching.match(sources, bases)
-    rows = {name: row[len(sources) :] + row[: len(sources)] for name, row in matched.rows.items()}
-    forms: dict[str, Form] = {}
-    firsts: dict[Row, str] = {}
-    for name, row in rows.items():
-        form = row[len(bases)].form if row[0].form.averaged else row[-1].form
-        forms[name] = form._replace(dtype=dtype) if dtype and form.dtype.is_floating_point else form
-        firsts.setdefault(row, name)
-    ties = {name: firsts[row] for name, row in rows.items() if firsts[row] != name and forms[name].numel}
+class Job:
+    """The opened inputs of one output. `sources`, `base` and `template` may be replaced before it is written."""
 
-    read = [checkpoint.path for checkpoint in (*bases, *sources)]
-    labels = _labels(read)
-    recipe = {"format": RECIPE_FORMAT.number, "version": __version__, "inputs": labels[len(bases) :]}
-    recipe |= options | {"base": labels[0] if bases else None, "key": key, "dtype": dtype and dtype_name(dtype)}
-    recipe = {name: value for name, value in recipe.items() if value is not None}
-    settings: dict[str, Any] = dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)) if dtype else {}
-    if matched.untied:
-        settings["tie_word_embeddings"] = False
+    def __init__(
+        self, paths: Iterable[PathLike] | PathLike, out: PathLike, options: Options, base: PathLike | None = None
+    ) -> None:
+        self.out, self.options, self.dtype = out, options, _dtype(options.dtype)
+        chosen = _paths(paths, options.last, out)
+        self.base = None if base is None else formats.read(base, options.key)
+        self.sources = [formats.read(path, options.key) for path in chosen]
+        self.template = self.sources[-1 if options.last else 0]
+        self.inputs = [source.path for source in self.sources]
+        self.files: dict[str, bytes] = {}  # for a folder: files to add, or to have in place of the template's
+        self.notes: list[str] = []
 
-    written = [row for name, row in rows.items() if destination.format != "torch" or name not in ties]
-    computation = Computation(rows, forms, ties, read, make(rows), Meter(written, progress))
-    notes = destination.write(
-        Output(sources[0], forms, ties, computation.pieces, _metadata(sources[0], recipe), settings)
-    )
-    size = sum(form.nbytes for form in forms.values())
-    return Summary(destination.path, destination.format, read[len(bases) :], len(forms), size, recipe, notes)
+    def combine(self, make: Callable[[Mapping[str, Row]], Method], recipe: Mapping[str, Any]) -> Summary:
+        """Matches the inputs, and writes what a method computes from them.
 
+        make: takes the rows that the method will be given, under the output's names. A base is first in each.
+        recipe: the method's name and options, to record. Its "weights" also serve tensors that only some inputs have.
+        """
+        destination = Destination.of(self.out, self.template, self.options.force)
+        bases, count = [] if self.base is None else [self.base], len(self.sources)
+        matched = matching.match(self.sources, bases)
+        rows = {name: row[count:] + row[:count] for name, row in matched.rows.items()}
+        forms = {name: row[len(bases) if row[0].form.averaged else -1].form for name, row in rows.items()}
+        settings = {"tie_word_embeddings": False} if matched.untied else {}
+        return self._write(destination, rows, forms, dict.fromkeys(rows, make(rows)), recipe, settings)
 
-@untraced
-def average(
-    paths: Iterable[PathLike] | PathLike,
-    out: PathLike,
-    weights: Any = None,
-    *,
-    normalize: bool = True,
-    last: int | None = None,
-    dtype: torch.dtype | str | None = None,
-    key: str | None = None,
-    force: bool = False,
-    progress: Progress | None = None,
-) -> Summary:
-    """Writes the weighted mean of checkpoints of any size, as `fp.average` computes it.
+    def write(self, entries: Mapping[str, Entry], recipe: Mapping[str, Any]) -> Summary:
+        """Writes the template with these tensors, for a result that is not computed element by element."""
+        destination = Destination.of(self.out, self.template, self.options.force)
+        rows: dict[str, Row] = {name: (entry,) for name, entry in entries.items()}
+        forms = {name: entry.form for name, entry in entries.items()}
+        return self._write(destination, rows, forms, dict.fromkeys(rows, Mean((1.0,))), recipe, {})
 
-    out: gets the first input's format, nesting and dtypes, unless its suffix names another format.
-    last: takes this many of the newest checkpoints, in a run's folder or among `paths`. `weights` go from the oldest.
-    dtype: for the output's floating tensors. Integers keep theirs, and are copied from the last input.
-    key: where the weights are, in torch files that hold several sets.
-    force: replaces an output that exists.
-    progress: is called with the number of elements done, and their number in all.
+    def _recorded(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
+        labels = _labels([*self.inputs, *([] if self.base is None else [self.base.path])])
+        found = {"format": RECIPE_FORMAT.number, "version": __version__, "inputs": labels[: len(self.inputs)], **recipe}
+        found |= {"base": None if self.base is None else labels[-1], "key": self.options.key}
+        found["dtype"] = self.dtype and dtype_name(self.dtype)
+        return {name: value for name, value in found.items() if value is not None}
 
-    >>> for step, value in ((100, 1.0), (200, 5.0)):
-    ...     torch.save({"weight": torch.tensor([value])}, f"step-{step}.pt")
-    >>> summary = fp.checkpoints.average(".", "mean.safetensors", weights=[3, 1], last=2)
-    >>> fp.checkpoints.open(summary.path)["weight"]
-    tensor([2.])
-    """
-    chosen = _paths(paths, last, out)
-    weights = (1.0,) * len(chosen) if weights is None else checked_weights(weights, len(chosen))
-    mean, options = _Mean(weights, normalize), {"method": "average", "weights": list(weights), "normalize": normalize}
-    return _combine(chosen, None, out, lambda _: mean, options, dtype, key, force, progress)
-
-
-@untraced
-def merge(
-    paths: Iterable[PathLike] | PathLike,
-    out: PathLike,
-    method: str = "task_arithmetic",
-    *,
-    base: PathLike | None = None,
-    weights: Any = None,
-    density: float | None = None,
-    t: float | None = None,
-    seed: int | None = None,
-    last: int | None = None,
-    dtype: torch.dtype | str | None = None,
-    key: str | None = None,
-    force: bool = False,
-    progress: Progress | None = None,
-) -> Summary:
-    """Writes a merge of fine-tunes, with `fp.merge`'s methods, options and results, and `average`'s handling of files.
-
-    >>> for name, values in {"base": [1.0, 1.0], "a": [3.0, 1.0], "b": [1.0, 0.0]}.items():
-    ...     torch.save({"weight": torch.tensor(values)}, f"{name}.pt")
-    >>> tunes, out = ["a.pt", "b.pt"], "merged.pt"
-    >>> _ = fp.checkpoints.merge(tunes, out, method="ties", base="base.pt", density=0.5)
-    >>> torch.load(out)
-    {'weight': tensor([3., 0.])}
-    """
-    chosen, based = _paths(paths, last, out), base is not None
-    recipe = Recipe.of(method, len(chosen), based, weights=weights, density=density, t=t, seed=seed)
-    options = recipe._asdict() | {"weights": recipe.weights and list(recipe.weights)}
-    return _combine(chosen, base, out, lambda rows: _Merge(recipe, rows, based), options, dtype, key, force, progress)
+    def _write(
+        self,
+        destination: Destination,
+        rows: Mapping[str, Row],
+        forms: dict[str, Form],
+        methods: Mapping[str, Method],
+        recipe: Mapping[str, Any],
+        settings: dict[str, Any],
+    ) -> Summary:
+        if dtype := self.dtype:
+            forms |= {name: form._replace(dtype=dtype) for name, form in forms.items() if form.dtype.is_floating_point}
+            settings |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype))
+        firsts = {row: name for name, row in reversed(list(rows.items()))}
+        ties = {name: firsts[row] for name, row in rows.items() if firsts[row] != name and forms[name].numel}
+        recorded, format = self._recorded(recipe), destination.format.name
+        written = [row for name, row in rows.items() if format != "torch" or name not in ties]
+        pieces = Computation(rows, forms, ties, methods, Meter(written, self.options.progress)).pieces
+        output = Output(self.template, forms, ties, pieces, _metadata(self.template, recorded), settings, self.files)
+        notes = self.notes + destination.write(output)
+        size = sum(form.nbytes for form in forms.values())
+        return Summary(destination.path, format, self.inputs, len(forms), size, recorded, notes)

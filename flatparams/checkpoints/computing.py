@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..averaging.average import WEIGHTED_MEAN, mean_numbers
 from ..execution.routine import Routine
 from ..memory.operand import DictOperand
 from ..tracing.functions import total
 from . import streaming
-from .checkpoint import Form, dtype_name
-from .matching import Row
-from .streaming import Meter, Piece
+from .entries import Form, dtype_name
+from .streaming import Meter, Piece, Row
 
 _ALIGNMENT = 64
 
@@ -27,6 +26,18 @@ class Method(Protocol):
 
     def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         """`out` has a tensor for each piece, and `inputs` has the same for each input."""
+
+
+class Mean:
+    hides = False
+
+    def __init__(self, weights: tuple[float, ...], normalize: bool = True) -> None:
+        self.numbers = mean_numbers(weights, normalize)
+
+    def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
+        # Named by position, the batches of a model's repeated layers share a plan.
+        names = list(map(str, range(len(pieces))))
+        WEIGHTED_MEAN.run(tuple(DictOperand(dict(zip(names, tensors))) for tensors in (out, *inputs)), self.numbers)
 
 
 def not_finite(x: Tensor) -> Tensor:
@@ -40,15 +51,17 @@ def _finite(tensors: Iterable[Tensor]) -> bool:
     return bool(_NOT_FINITE.run((DictOperand({str(at): tensor for at, tensor in enumerate(tensors)}),), [{}]) == 0)
 
 
-def _refuse_bad_values(name: str, out: Tensor, inputs: Sequence[Tensor], paths: Sequence[Path]) -> None:
+def _refuse_bad_values(name: str, out: Tensor, inputs: Sequence[Tensor], row: Row) -> None:
     """An infinity or NaN that every input has, as in an attention mask, is no fault."""
     somewhere = torch.zeros_like(out, dtype=torch.bool)
     for values in inputs:
         somewhere |= values.isfinite()
-    for values, path in zip(inputs, paths):
+    for values, entry in zip(inputs, row):
         if (bad := somewhere & ~values.isfinite()).any():
             found = "NaN" if values[bad][0].isnan() else "an infinity"
-            raise ValueError(f"{path}: {name!r} holds {found} where another input is finite. Did this run diverge?")
+            raise ValueError(
+                f"{entry.path}: {name!r} holds {found} where another input is finite. Did this run diverge?"
+            )
     if (somewhere & ~out.isfinite()).any():
         raise ValueError(
             f"The result for {name!r} is beyond the range of {dtype_name(out.dtype)}. Choose a wider one with --dtype."
@@ -60,8 +73,7 @@ class Computation:
     rows: Mapping[str, Row]  # integers are copied from the last entry of each
     forms: Mapping[str, Form]
     ties: Mapping[str, str]
-    paths: Sequence[Path]
-    method: Method
+    methods: Mapping[str, Method]
     meter: Meter
     _buffer: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8, device="cpu"))
 
@@ -90,11 +102,13 @@ class Computation:
     def _compute(self, pieces: Sequence[Piece]) -> dict[str, Tensor]:
         if not pieces:
             return {}
-        out = self._outputs(pieces)
-        columns = zip(*(self.rows[piece.name] for piece in pieces))
-        inputs = [list(map(streaming.read, entries, pieces)) for entries in columns]
-        self.method.compute(pieces, out, inputs)
-        if not _finite(out) or (self.method.hides and not all(map(_finite, inputs))):
-            for piece, result, *values in zip(pieces, out, *inputs):
-                _refuse_bad_values(piece.name, result, values, self.paths)
-        return {piece.name: result for piece, result in zip(pieces, out)}
+        out = dict(zip((piece.name for piece in pieces), self._outputs(pieces)))
+        for method in dict.fromkeys(self.methods[piece.name] for piece in pieces):
+            own = [piece for piece in pieces if self.methods[piece.name] is method]
+            results = [out[piece.name] for piece in own]
+            inputs = [list(map(streaming.read, entries, own)) for entries in zip(*(self.rows[p.name] for p in own))]
+            method.compute(own, results, inputs)
+            if not _finite(results) or (method.hides and not all(map(_finite, inputs))):
+                for piece, result, *values in zip(own, results, *inputs):
+                    _refuse_bad_values(piece.name, result, values, self.rows[piece.name])
+        return out

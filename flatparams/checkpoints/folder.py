@@ -11,7 +11,9 @@ from typing import Any
 
 from ..memory.layout import plain_name
 from . import safetensors_file
-from .checkpoint import Checkpoint, Entry, Output, check_header, json_object, listing, parse_json
+from .checkpoint import Checkpoint, Format, Output
+from .entries import Entry
+from .parsing import listing, read_json, read_object
 
 MAX_SHARD = 5_000_000_000
 INDEX = ".index.json"
@@ -49,14 +51,9 @@ def _joined(sub: Path, name: str) -> str:
     return f"{sub.as_posix()}/{name}" if sub.parts else name
 
 
-def _contents(path: Path) -> bytes:
-    check_header(path.stat().st_size, path)
-    return path.read_bytes()
-
-
 def read_config(folder: Path) -> dict[str, Any] | None:
     path = folder / "config.json"
-    return json_object(_contents(path), path) if path.is_file() else None
+    return read_object(path) if path.is_file() else None
 
 
 def is_weights(path: Path) -> bool:
@@ -75,7 +72,7 @@ def _inside(name: Any, listed_in: Path) -> Path:
 def _modules(folder: Path) -> list[Path]:
     """The folder itself, and the subfolders that sentence-transformers keeps further layers in."""
     path = folder / "modules.json"
-    listed = parse_json(_contents(path), path) if path.is_file() else []
+    listed = read_json(path) if path.is_file() else []
     subs = (
         [_inside(each.get("path"), path) for each in listed if isinstance(each, dict)] if type(listed) is list else []
     )
@@ -98,7 +95,7 @@ def _find_weights(folder: Path) -> Path | None:
 
 
 def _read_shards(index: Path, read_file: Reader) -> Checkpoint:
-    places = json_object(_contents(index), index).get("weight_map")
+    places = read_object(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ValueError(f"{index}: it is malformed: it needs a 'weight_map' from tensor names to files.")
     shards: dict[Path, Checkpoint] = {}
@@ -174,7 +171,7 @@ def _updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]
 
 
 def write(output: Output, path: Path) -> list[str]:
-    first, rest = output.first, dict.fromkeys(output.forms)
+    first, rest = output.template, dict.fromkeys(output.forms)
     assert isinstance(first, Folder)
     for sub in _modules(first.path):
         (path / sub).mkdir(parents=True, exist_ok=True)
@@ -195,4 +192,17 @@ def write(output: Output, path: Path) -> list[str]:
         plain = {name: plain_name(stored) for name, stored in names.items()}
         stem = next((stem for stem in ("diffusion_pytorch_model", "adapter_model") if stem in part.path.name), "model")
         _write_shards(output, plain if len(set(plain.values())) == len(names) else names, path / sub, stem)
+    for name, contents in output.files.items():
+        (path / name).write_bytes(contents)
     return []
+
+
+def recognise(path: Path, start: bytes) -> Path | None:
+    return path if path.is_dir() or (start and path.name.lower().endswith(INDEX)) else None
+
+
+def format_over(read_file: Reader) -> Format:
+    """`read_file` reads the files of weights in a folder, whatever their format."""
+    return Format(
+        "huggingface", recognise, lambda path, _: read(path, read_file), write, (), "folder", True, stale=stale
+    )

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..memory.layout import plain_name
-from .checkpoint import Checkpoint, Entry, dtype_name
-
-Row = tuple[Entry, ...]  # one tensor in each input
+from .checkpoint import Checkpoint
+from .entries import Entry, dtype_name
+from .streaming import Row
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|vocab_projector|(predictions|lm_head)\.decoder)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
@@ -73,7 +73,8 @@ def pair(checkpoints: Sequence[Checkpoint]) -> dict[str, list[Entry | None]]:
 
 def _refuse_packed(checkpoint: Checkpoint) -> None:
     remedy = "Packed weights cannot be averaged: use the model as it was before quantizing."
-    for name, (form, *_) in checkpoint.entries.items():
+    for name, entry in checkpoint.entries.items():
+        form = entry.form
         packed = form.dtype.itemsize == 1 if form.averaged else len(form.shape) > 1 and _PACKED_INTEGERS.search(name)
         if packed or _QUANTIZER_STATE.search(name):
             raise ValueError(f"{checkpoint.path}: {name!r} ({dtype_name(form.dtype)}) is quantized. {remedy}")

@@ -9,7 +9,8 @@ from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Entry, listing
+from .entries import Entry
+from .parsing import listing
 from .unpickling import Foreign
 
 Route = tuple[Any, ...]  # the keys that lead from the top of a file to a value

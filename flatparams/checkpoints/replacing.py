@@ -41,6 +41,10 @@ def create(path: Path, size: int = 0) -> BinaryIO:
     return io.BufferedWriter(file)
 
 
+def taken(path: Path) -> FileExistsError:
+    return FileExistsError(f"{path}: it already exists. Pass --force (force=True in Python) to replace it.")
+
+
 def _sync(path: Path) -> None:
     folder = path.is_dir()
     # Windows and some network file systems cannot sync a folder.

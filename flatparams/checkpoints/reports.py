@@ -14,7 +14,7 @@ from ..execution.routine import Routine
 from ..kernels.ir import STORAGE
 from ..memory.operand import Borrowed
 from . import formats, matching, streaming
-from .checkpoint import Entry, dtype_name
+from .entries import Entry, dtype_name
 from .formats import PathLike
 from .streaming import Meter, Piece, Progress
 
@@ -32,7 +32,7 @@ def inspect(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
     >>> report["key"], report["numel"], report["tensors"][0]
     ('state_dict', 8, {'name': 'weight', 'dtype': 'float32', 'shape': [2, 3], 'tied_to': None})
     """
-    checkpoint = formats.open(path, key)
+    checkpoint = formats.read(path, key)
     forms = [entry.form for name, entry in checkpoint.entries.items() if name not in checkpoint.ties]
     dtypes: collections.Counter[str] = collections.Counter()
     for form in forms:
@@ -97,8 +97,8 @@ def diff(a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress
     >>> report["distance"], report["cosine"], report["mismatches"]
     (5.0, 0.0, [{'name': 'bias', 'a': {'dtype': 'float32', 'shape': [1]}, 'b': None}])
     """
-    both = formats.open(a, key), formats.open(b, key)
-    rows: dict[str, matching.Row] = {}
+    both = formats.read(a, key), formats.read(b, key)
+    rows: dict[str, streaming.Row] = {}
     mismatches = []
     for name, (x, y) in matching.pair(both).items():
         if x and y and x.form.shape == y.form.shape and x.form.dtype.is_complex == y.form.dtype.is_complex:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import folder, tensorflow_files
-from .checkpoint import listing
 from .formats import suffix_of
+from .parsing import listing
 
 # A decimal is a metric, as in "epoch=3-val_loss=0.25.ckpt".
 _NUMBER = re.compile(r"(?P<decimal>((?<==)-)?\d+\.\d+(e[-+]?\d+)?)|\d+")

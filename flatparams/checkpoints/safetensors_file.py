@@ -6,12 +6,15 @@ The library checks a file, but it neither says where a tensor lies nor writes a 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors
 import torch
 
-from .checkpoint import Checkpoint, Entry, File, Output, check_header, json_object
+from .checkpoint import Checkpoint, Format, Output
+from .entries import File, Stored
+from .parsing import check_header, json_object
 from .replacing import create
 
 DTYPES = {
@@ -42,7 +45,11 @@ class Safetensors(Checkpoint):
     format = "safetensors"
 
 
-def read(path: Path) -> Safetensors:
+def recognise(path: Path, start: bytes) -> Path | None:
+    return path if start[7:9] == b"\0{" else None
+
+
+def read(path: Path, keys: Sequence[str] = ()) -> Safetensors:
     file = File(path)
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
@@ -56,7 +63,7 @@ def read(path: Path) -> Safetensors:
             if fields["dtype"] not in DTYPES:
                 raise ValueError(f"{path}: {name!r} has the unknown dtype {fields['dtype']!r}.")
             offset = 8 + length + fields["data_offsets"][0]
-            entries[name] = Entry.of(file, offset, DTYPES[fields["dtype"]], fields["shape"])
+            entries[name] = Stored.of(file, offset, DTYPES[fields["dtype"]], fields["shape"])
     except (LookupError, TypeError) as error:
         raise ValueError(f"{path}: the header's entry for {name!r} is malformed ({error}).") from None
     entries = dict(sorted(entries.items(), key=lambda item: item[1].offset))
@@ -80,6 +87,8 @@ def write(output: Output, path: Path, names: dict[str, str] | None = None) -> li
         form = output.forms[name]
         if form.dtype not in _CODES:
             raise ValueError(f"{name!r} is {form.dtype}, which safetensors cannot hold. Write a .pt file.")
+        if names[name] == "__metadata__":
+            raise ValueError("A tensor is named '__metadata__', which safetensors keeps for itself. Write a .pt file.")
         offsets = end, (end := end + form.nbytes)
         header[names[name]] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -89,3 +98,6 @@ def write(output: Output, path: Path, names: dict[str, str] | None = None) -> li
         for _, data in output.pieces(order):
             stream.write(data)
     return []
+
+
+FORMAT = Format("safetensors", recognise, read, write, suffixes=(".safetensors",))

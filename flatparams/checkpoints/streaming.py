@@ -11,13 +11,13 @@ from torch import Tensor
 from ..memory.layout import Layout, Shard, describe
 from ..memory.operand import DictOperand, Operand
 from ..memory.owned import Owned
-from .checkpoint import Entry
-from .matching import Row
+from .entries import Entry
 
 BATCH_BYTES = 48 << 20  # of all the inputs and the output together
 _BATCH_TENSORS = 2048  # likewise; each costs a few kilobytes of Python objects, and plans keep them
 _GRAIN = 1024  # pieces start at a multiple of this many elements
 
+Row = tuple[Entry, ...]  # one tensor in each input
 Progress = Callable[[int, int], None]  # takes the elements that are done, and their number in all
 
 

@@ -13,13 +13,16 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint, Entry, File, Form, Output, dtype_name
+from .checkpoint import Checkpoint, Format, Output
+from .entries import File, Form, Stored, dtype_name
+from .parsing import start_of
 
 _PART = re.compile(r"\.(index|data-\d+-of-\d+)$")
 _OPAQUE = ("string", "variant")  # the object graph, and the state of iterators
@@ -122,7 +125,10 @@ class TensorFlow(Checkpoint):
     opaque: dict[str, str]  # the dtypes of the tensors that are not numbers
 
 
-def read(prefix: Path) -> TensorFlow:
+def read(prefix: Path, keys: Sequence[str] = ()) -> TensorFlow:
+    for part in files(prefix):
+        if part.stat().st_size or part.suffix == ".index":
+            start_of(part)
     index = Path(f"{prefix}.index")
     if not index.read_bytes().endswith(_TABLE_MAGIC):
         raise ValueError(f"{index}: it is truncated, or is not the index of a TensorFlow checkpoint.")
@@ -138,13 +144,13 @@ def read(prefix: Path) -> TensorFlow:
         tensors.append((name, dtype, size))
         size += forms[name].nbytes + -forms[name].nbytes % 64
     file = _Unpacked(prefix, worker, tensors, size)
-    checkpoint = TensorFlow(prefix, {name: Entry.of(file, offset, *forms[name]) for name, _, offset in tensors})
+    checkpoint = TensorFlow(prefix, {name: Stored.of(file, offset, *forms[name]) for name, _, offset in tensors})
     checkpoint.opaque = {name: dtype for name, (dtype, _) in described.items() if dtype in _OPAQUE}
     return checkpoint
 
 
 def write(output: Output, prefix: Path) -> list[str]:
-    worker, first = _Worker.get(prefix), output.first
+    worker, first = _Worker.get(prefix), output.template
     values = Path(f"{prefix}.values")
     with values.open("wb") as stream:
         for _, data in output.pieces(output.forms):
@@ -153,3 +159,6 @@ def write(output: Output, prefix: Path) -> list[str]:
     worker.ask(Path(prefix.name), "pack", prefix, values, tensors, first.path, getattr(first, "opaque", {}))
     values.unlink()
     return []
+
+
+FORMAT = Format("tensorflow", lambda path, _: prefix_of(path), read, write, (".index",), "prefix", stale=files)

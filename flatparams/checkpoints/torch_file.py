@@ -10,7 +10,7 @@ import operator
 import pickle
 import struct
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +19,9 @@ import torch
 from ..compat.tensors import rebuilder
 from ..memory.layout import contiguous_strides
 from . import nesting
-from .checkpoint import MAX_HEADER, Checkpoint, Entry, File, Form, Output, check_header, listing
+from .checkpoint import Checkpoint, Format, Output
+from .entries import Entry, File, Form
+from .parsing import MAX_HEADER, check_header, listing
 from .replacing import create
 from .unpickling import STORAGES, Foreign, Rebuilder, Recorder, Storage
 
@@ -94,7 +96,11 @@ def _read_row(file: File) -> tuple[Any, Extents]:
     return records, extents
 
 
-def read(path: Path, key: str | None = None) -> TorchFile:
+def recognise(path: Path, start: bytes) -> Path | None:
+    return path if start.startswith((b"PK\x03\x04", b"\x80")) and len(start) > 8 else None
+
+
+def read(path: Path, keys: Sequence[str] = ()) -> TorchFile:
     file = File(path)
     try:
         with path.open("rb") as stream:
@@ -105,7 +111,7 @@ def read(path: Path, key: str | None = None) -> TorchFile:
             raise
         cause = "its zip directory is missing" if "not a zip file" in str(error) else str(error) or type(error).__name__
         raise ValueError(f"{path}: it is a truncated or damaged torch file ({cause}).") from None
-    return TorchFile(path, tree, key)
+    return TorchFile(path, tree, keys[0] if keys else None)
 
 
 class _Computed:
@@ -166,7 +172,7 @@ def write(output: Output, path: Path) -> list[str]:
     marks = {name: _Computed(name, form) for name, form in output.forms.items()}
     marks |= {name: marks[first] for name, first in output.ties.items()}
     tree: Any = marks
-    notes, first = [], output.first
+    notes, first = [], output.template
     computed = {entry: marks[name] for name, entry in reversed(first.entries.items())}
     if isinstance(first, TorchFile):
         routes = {name: first.routes.get(name, (*first.home, name)) for name in marks}
@@ -192,3 +198,6 @@ def write(output: Output, path: Path) -> list[str]:
             if isinstance(entry, Entry):
                 _add(archive, stream, f"data/{key}", entry.form.nbytes, _copied(entry))
     return notes
+
+
+FORMAT = Format("torch", recognise, read, write, suffixes=(".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar"))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import dataclasses
 import pickle
 import pickletools
 from collections.abc import Mapping
@@ -19,7 +20,8 @@ import numpy as np
 import torch
 
 from ..vectors import stored
-from .checkpoint import MAX_DEPTH, Entry, File, check_depth
+from .entries import File, Stored
+from .parsing import MAX_DEPTH, check_depth
 
 STORAGES = {
     "DoubleStorage": torch.float64,
@@ -214,9 +216,9 @@ class Rebuilder:
         if any(rest[2:]):
             return Foreign("lazily negated or conjugated tensor")
         offset, size = self.extents[storage.key]
-        entry = Entry.of(self.file, offset + start * dtype.itemsize, dtype, shape, strides)
+        entry = Stored.of(self.file, offset + start * dtype.itemsize, dtype, shape, strides)
         if not entry.form.numel:
-            return entry._replace(offset=offset)
+            return dataclasses.replace(entry, offset=offset)
         if entry.offset < offset or entry.end > offset + size:
             raise TypeError("a tensor reaches outside its storage")
         return entry

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_model
 from support import FLOATS, Tied, assert_near, assert_same, convnet
 
 import flatparams as fp
-from flatparams.checkpoints import checkpoint, streaming
+from flatparams.checkpoints import entries, streaming
 from flatparams.merging.merge import METHODS
 
 
@@ -19,7 +19,7 @@ from flatparams.merging.merge import METHODS
 def small_batches(monkeypatch):
     """Tensors of a few thousand elements are mapped and cut into pieces, as large ones are."""
     monkeypatch.setattr(streaming, "BATCH_BYTES", 20_000)
-    monkeypatch.setattr(checkpoint, "_MAPPED_BYTES", 1000)
+    monkeypatch.setattr(entries, "_MAPPED_BYTES", 1000)
 
 
 def recipe_of(path):

@@ -1,0 +1,70 @@
+"""Where an output goes, and in which format: the one that its suffix names, or else the template's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from . import formats
+from .checkpoint import Checkpoint, Format, Output
+from .formats import PathLike
+from .replacing import SCRATCH, aside, taken
+
+_UNWRITTEN = (".gguf", ".h5", ".keras", ".msgpack", ".npz", ".onnx", ".pkl", ".tflite")
+
+
+def _format(path: Path, template: Checkpoint) -> Format:
+    own, suffix = formats.NAMED[template.format], formats.suffix_of(path)
+    # TensorFlow's prefixes often end as Lightning's files do.
+    if own.kind == "prefix" and suffix == ".ckpt":
+        return own
+    if not suffix and path.suffix.lower() in _UNWRITTEN and path.suffix != template.path.suffix:
+        raise ValueError(f"{path}: that format cannot be written; the suffixes are {', '.join(formats.SUFFIXES)}.")
+    format = formats.SUFFIXES.get(suffix, own)
+    if format.needs_template and format is not own:
+        raise ValueError(f"{path}: a {format.name} output needs a template of that format; {template.path} is not one.")
+    return format
+
+
+class Destination(NamedTuple):
+    path: Path
+    format: Format
+    force: bool
+
+    @classmethod
+    def of(cls, out: PathLike, template: Checkpoint, force: bool) -> Destination:
+        """Raises unless `out` can be written."""
+        path = Path(os.path.expanduser(out))
+        if ".." in path.parts:
+            # "missing/../best.pt" does not exist, and yet it comes to name best.pt once the folder has been made.
+            path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+        format = _format(path, template)
+        if format.kind == "prefix" and formats.suffix_of(path) in format.suffixes:
+            path = path.with_suffix("")
+        if path.exists() and not (path.is_dir() if format.kind == "folder" else path.is_file()):
+            raise FileExistsError(
+                f"{path}: it exists, and the output is a {format.kind}, which it is not. Choose another name."
+            )
+        if format.kind != "folder" and os.fspath(out).endswith(("/", os.sep)):
+            raise IsADirectoryError(f"{out}: this names a folder, but the first input is not one. Name a file.")
+        if not (home := next(each for each in path.absolute().parents if each.exists())).is_dir():
+            raise NotADirectoryError(f"{path}: {home} is not a folder.")
+        destination = cls(path, format, force)
+        if not force and (any(path.iterdir()) if path.is_dir() else destination._stale() or os.path.lexists(path)):
+            raise taken(path)
+        return destination
+
+    def _stale(self) -> list[Path]:
+        found = self.path.is_dir() or self.format.kind == "prefix"
+        return [path.absolute() for path in self.format.stale(self.path)] if found else []
+
+    def write(self, output: Output) -> list[str]:
+        """Returns what the user should know about the result."""
+        try:
+            with aside(self.path.absolute(), self._stale()) as path:
+                return self.format.write(output, path)
+        except OSError as error:
+            if error.errno is None or not (error.filename is None or SCRATCH in str(error.filename)):
+                raise
+            raise OSError(error.errno, error.strerror, str(self.path)) from None

@@ -1,0 +1,173 @@
+"""Tensors whose values are read a range at a time: those that lie in a file, and those made from others."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..memory.layout import MAX_NUMEL, contiguous_strides
+from .parsing import MAX_DEPTH
+
+# Less than this is read and not mapped: a mapping holds a file descriptor, and costs more than a short copy.
+_MAPPED_BYTES = 1 << 20
+_COPIED_ELEMENTS = 1 << 22
+_PRIVATE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
+if sys.platform == "linux":
+    # Otherwise Linux refuses a private mapping that is larger than its memory. Python names the flag from 3.13.
+    _PRIVATE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class File:
+    """The bytes that tensors lie in. It is open only while it is read, so any number of files can be inputs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._location = path, path.absolute()
+        self._stamp = self._stamp_of(path.stat())
+        self.size = self._stamp[0]
+
+    @staticmethod
+    def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
+        return status.st_size, status.st_ino, status.st_mtime_ns
+
+    def read(self, offset: int, size: int) -> Tensor:
+        """Some of the bytes. They count as resident until the tensor is dropped; writes do not reach the file."""
+        with self._location.open("rb", buffering=0) as stream:
+            if self._stamp_of(os.fstat(stream.fileno())) != self._stamp:
+                raise ValueError(f"{self.path}: it changed while it was being read. Is a run still writing it?")
+            if size < _MAPPED_BYTES:
+                data = torch.empty(size, dtype=torch.uint8, device="cpu")
+                stream.seek(offset)
+                stream.readinto(data.numpy().data)
+                return data
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, **_PRIVATE)
+            return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def averaged(self) -> bool:
+        """Whether arithmetic computes on it. Integers and booleans are copied."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+
+class Entry(ABC):
+    """One tensor of a checkpoint. Tied tensors have equal entries."""
+
+    form: Form
+
+    @property
+    @abstractmethod
+    def path(self) -> Path:
+        """What an error about its values names."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Tensor:
+        """A range of its elements in logical order, as a contiguous 1-D tensor."""
+
+    def tensor(self) -> Tensor:
+        """All of it, in memory of its own."""
+        values = torch.empty(self.form.numel, dtype=self.form.dtype, device="cpu")
+        for start in range(0, len(values), _COPIED_ELEMENTS):
+            stop = min(start + _COPIED_ELEMENTS, len(values))
+            values[start:stop] = self.read(start, stop)
+        return values.view(self.form.shape)
+
+
+class Derived(Entry):
+    """A tensor that is computed when it is read: `rows(first, last)` gives that slice of its first axis."""
+
+    def __init__(self, form: Form, path: Path, rows: Callable[[int, int], Tensor]) -> None:
+        self.form, self._path, self._rows = form, path, rows
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if start == stop:
+            return torch.empty(0, dtype=self.form.dtype, device="cpu")
+        width = math.prod(self.form.shape[1:])
+        first = start // width
+        values = self._rows(first, -(-stop // width)).reshape(-1)
+        return values[start - first * width : stop - first * width].to(self.form.dtype).contiguous()
+
+
+@dataclass(frozen=True)
+class Stored(Entry):
+    """A tensor that lies in a file."""
+
+    form: Form
+    strides: tuple[int, ...]
+    file: File
+    offset: int  # in bytes
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @classmethod
+    def of(cls, file: File, offset: int, dtype: torch.dtype, shape: Any, strides: Any = None) -> Stored:
+        """Raises TypeError unless the numbers, which come from a file, can describe a tensor."""
+        numbers = (offset, *shape, *(strides or ()))
+        if len(shape) > MAX_DEPTH or not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
+            raise TypeError("a tensor has an impossible shape or position")
+        form = Form(dtype, tuple(shape))
+        if math.prod(filter(None, shape)) > MAX_NUMEL:
+            raise TypeError(f"a tensor has shape {form.shape}, and the limit is 2**34 elements")
+        if strides is not None and len(strides) != len(shape):
+            raise TypeError("a tensor's strides do not fit its shape")
+        return cls(form, contiguous_strides(form.shape) if strides is None else tuple(strides), file, offset)
+
+    @property
+    def end(self) -> int:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(self.form.shape, self.strides))
+        return self.offset + (span * self.form.dtype.itemsize if self.form.numel else 0)
+
+    def _typed(self, data: Tensor) -> Tensor:
+        size = self.form.dtype.itemsize
+        if not len(data):
+            return data.new_empty(0, dtype=self.form.dtype)
+        return (data.clone() if data.data_ptr() % size else data).view(self.form.dtype)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        shape, size = self.form.shape, self.form.dtype.itemsize
+        if start == stop or self.strides == contiguous_strides(shape):
+            return self._typed(self.file.read(self.offset + start * size, (stop - start) * size))
+        row = math.prod(shape[1:])
+        first, last = start // row, -(-stop // row)
+        offset, step = self.offset + first * self.strides[0] * size, self.strides[0] * size
+        start, stop = start - first * row, stop - first * row
+        if last - first <= 2:
+            # Rows may be far longer than the range, so only the parts of them that it covers are read.
+            inner = Stored(Form(self.form.dtype, shape[1:]), self.strides[1:], self.file, offset)
+            tail = replace(inner, offset=offset + step).read(0, max(0, stop - row))
+            return torch.cat([inner.read(start, min(stop, row)), tail])
+        rows = Stored(Form(self.form.dtype, (last - first, *shape[1:])), self.strides, self.file, offset)
+        values = self._typed(self.file.read(offset, rows.end - offset)).as_strided(rows.form.shape, self.strides)
+        return values.reshape(-1)[start:stop].contiguous()

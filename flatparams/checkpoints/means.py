@@ -1,0 +1,55 @@
+"""The mean of checkpoint files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..averaging.sources import checked_weights
+from ..compat.dynamo import untraced
+from .combining import Globs, Job, Options, Summary
+from .computing import Mean
+from .formats import Keys, PathLike
+from .streaming import Progress
+
+
+@untraced
+def average(
+    paths: Iterable[PathLike] | PathLike,
+    out: PathLike,
+    weights: Any = None,
+    *,
+    normalize: bool = True,
+    last: int | None = None,
+    dtype: torch.dtype | str | None = None,
+    key: Keys = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    missing: str = "error",
+    ignore_config: Globs = None,
+    resumable: bool | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Summary:
+    """Writes the weighted mean of checkpoints of any size, as `fp.average` computes it.
+
+    out: gets the first input's format, nesting and dtypes, unless its suffix names another format.
+    last: takes this many of the newest checkpoints, in a run's folder or among `paths`. `weights` go from the oldest.
+    dtype: for the output's floating tensors. Integers keep theirs, and are copied from the last input.
+    key: where the weights are, in torch files that hold several sets.
+    force: replaces an output that exists.
+    progress: is called with the number of elements done, and their number in all.
+
+    >>> for step, value in ((100, 1.0), (200, 5.0)):
+    ...     torch.save({"weight": torch.tensor([value])}, f"step-{step}.pt")
+    >>> summary = fp.checkpoints.average(".", "mean.safetensors", weights=[3, 1], last=2)
+    >>> fp.checkpoints.open(summary.path)["weight"]
+    tensor([2.])
+    """
+    options = Options(last, dtype, key, include, exclude, missing, ignore_config, resumable, force, progress)
+    job = Job(paths, out, options)
+    weights = (1.0,) * len(job.sources) if weights is None else checked_weights(weights, len(job.sources))
+    mean = Mean(weights, normalize)
+    return job.combine(lambda _: mean, {"method": "average", "weights": list(weights), "normalize": normalize})
