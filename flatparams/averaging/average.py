@@ -17,6 +17,7 @@ from ..memory.owned import Owned
 from ..tracing.trace import Spread
 from ..vectors import coercion
 from ..vectors.vector import Vector, like, snapshot_of
+from .kinds import settling
 from .sources import checked_weights, combining, destination, lacks_buffers, readable
 
 
@@ -79,7 +80,7 @@ def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
 def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, normalize: bool = True) -> Any:
     """The weighted mean of modules, Vectors or state dicts, summed in float64 and rounded once.
 
-    Floating buffers are averaged; integers and booleans are copied from the last source.
+    Floating buffers are averaged. Integers, masks, codebooks and quantizers' state are copied from the last source.
 
     sources: a sequence is read in one pass. An iterator is consumed one at a time, in constant memory.
     weights: one for each source, divided by their sum unless `normalize` is false. Equal by default.
@@ -100,7 +101,10 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
         raise ValueError("There is nothing to average: the list of sources is empty.")
     numbers = mean_numbers(len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
     target, operands, exact = combining(sources, out)
+    settle = settling(target, operands)
     WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
+    if settle:
+        settle()
     return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
 
 
@@ -128,6 +132,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
                 total, common, whole = total.subset(kept), common.subset(kept), False
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}
         _ADD_SOURCE.run((total, common, operand), [numbers], exact=whole)
+        settle = settling(total, [operand])
         del source, operand
     if not count:
         raise ValueError("There is nothing to average: the iterator of sources is empty.")
@@ -136,4 +141,6 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
     result = target or Owned.allocate(like(common.layout))
     numbers = {"divisor": divisor if given else count, "normalized": normalize}
     _FINISH_MEAN.run((result, total, common), [numbers], exact=whole and not isinstance(out, Vector))
+    if settle:
+        settle(result)
     return out if out is not None else snapshot_of(result)  # type: ignore[arg-type]

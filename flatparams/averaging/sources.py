@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from ..memory import modules
-from ..memory.operand import GradientOperand, Operand
+from ..memory.operand import DictOperand, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import coercion
-from ..vectors.vector import Vector, like
+from ..vectors.vector import Vector, copied, like, snapshot_of
 
 
 def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
@@ -28,16 +30,50 @@ def lacks_buffers(source: Any) -> bool:
     return isinstance(source, Vector) and source._whole is None
 
 
+def _as_tensor(name: Any, value: Any, written: bool) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        if value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0:
+            return torch.from_numpy(value)
+        if not written:
+            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        raise ValueError(f"{name!r} is an array that torch cannot write to. Pass a copy() of it.")
+    raise TypeError(
+        f"{name!r} is a {type(value).__name__}, which cannot be combined. Pass dicts of tensors or arrays alone, "
+        "such as checkpoint['model']. fp.checkpoints combines whole checkpoints."
+    )
+
+
+def complete(value: Any, written: bool = False) -> Operand:
+    """All that a module, a Vector or a dict holds. No entry is left out but a module's extra state."""
+    operand = coercion.source(value)
+    if type(operand) is not DictOperand or len(operand.named) == len(value):
+        return operand
+    given: Mapping[Any, Any] = {
+        name: each for name, each in value.items() if isinstance(each, Tensor) or not str(name).endswith("_extra_state")
+    }
+    # Nested weights are what the caller most likely meant, so they are named first.
+    order = sorted(given, key=lambda name: not isinstance(given[name], Mapping))
+    tensors = {id(given[name]): _as_tensor(name, given[name], written) for name in order}
+    return DictOperand({name: tensors[id(each)] for name, each in given.items()})
+
+
+def kept(source: Any) -> Vector:
+    """A copy of what an iterator has yielded, which may be one model that is trained again each time."""
+    return Vector(source) if lacks_buffers(source) else snapshot_of(copied(complete(source)))
+
+
 def readable(source: Any) -> Operand:
     """Gradients are copied, since every member of a stack needs a tensor for each name."""
     if isinstance(source, nn.Module):
         return modules.whole(source)
-    operand = coercion.source(source)
+    operand = complete(source)
     return source.clone()._weights if type(operand) is GradientOperand else operand
 
 
 def destination(out: Any, sources: Sequence[Any]) -> Operand:
-    return out._weights if isinstance(out, Vector) and any(map(lacks_buffers, sources)) else coercion.source(out)
+    return out._weights if isinstance(out, Vector) and any(map(lacks_buffers, sources)) else complete(out, True)
 
 
 def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand, ...], bool]:
@@ -46,7 +82,7 @@ def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand,
     lead = next(filter(lacks_buffers, sources), sources[0]) if out is None else out
     target: Operand
     if out is None:
-        target = Owned.allocate(like(coercion.source(lead).check()), lender=operands[0])
+        target = Owned.allocate(like(complete(lead).check()), lender=operands[0])
     else:
         target = destination(out, sources)
     # A Vector may be a subset by intent. Whole models must agree on every name.

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..averaging.average import average
+from ..averaging.kinds import kinds_of, reader, settling
 from ..compat.dynamo import untraced
 from ..memory.layout import Layout, is_computed
+from ..memory.operand import DictOperand
 from ..vectors import arithmetic
 from ..vectors.vector import snapshot_of
 from .packets import agree, swap
@@ -47,7 +49,7 @@ def _require_floating(layout: Layout) -> bool:
 def average_(model: Model, group: Any = None, weight: float = 1.0) -> Model:
     """Makes the model on every rank what `fp.average` gives for the ranks' models, bit for bit.
 
-    model: a module, a Vector or a state dict. Floating buffers are averaged, and integers come from the last rank.
+    model: a module, a Vector or a state dict. What is not averaged, such as integers, comes from the last rank.
     weight: this rank's, such as its number of samples. The weights are divided by their sum.
 
     >>> fp.distributed.average_(model, weight=len(my_data))  # doctest: +SKIP
@@ -68,12 +70,20 @@ def average_(model: Model, group: Any = None, weight: float = 1.0) -> Model:
             swap(packets, group)
         return average([snapshot_of(packet.memory) for packet in packets], weights, out=model)
     operand, (packet,), weights, _ = agree("average_", model, group, 1, 0, checked_weight)
+    settle = None
+    if kinds := kinds_of(operand):
+        read = reader(operand)
+        last = {name: read(name).clone() for name in kinds.reads}
+        broadcast_(last, dist.get_global_rank(group, size - 1), group)
+        settle = settling(operand, [DictOperand(last)], like=operand)
     for buffer in packet.memory.buffers:
         if is_computed(buffer.dtype):
             _average_slices(buffer, weights, group)
         else:
             dist.broadcast(buffer.view(torch.uint8), group=group, group_src=size - 1)
     arithmetic.COPY.run((operand, packet.memory), arithmetic.NO_NUMBERS)
+    if settle:
+        settle()
     return model
 
 

@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..averaging.kinds import kinds_of
+from ..averaging.sources import complete
 from ..memory.layout import Layout, Segment, contiguous_strides, plain_name
 from ..memory.operand import Operand
 from ..memory.owned import Owned
-from ..vectors import arithmetic, coercion
+from ..vectors import arithmetic
 
 _CPU = torch.device("cpu")
 # Up to this size, packets on the CPU are kept for the group's next call: receiving into new pages is a third slower.
@@ -133,12 +135,16 @@ def agree(
 
     device, described, failure = _reachable(group, _CPU), None, None
     try:
-        operand = coercion.source(model)
+        operand = complete(model, written=True)
         layout = operand.check()
         home = _reachable(group, layout.segments[0].device if layout.segments else _CPU)
         device, wire = home if home.type == device.type else device, _wire(layout, home, row_major=False)
         described, packets = wire.described, packed(wire)
-        header = _Header(_digest(call), wire.contents, wire.strides, number(layout), packets is carriers)
+        digest = wire.contents
+        if kinds := kinds_of(operand):
+            described = [*described, *sorted({f"{plain_name(name)!r} set apart from the mean" for name in kinds.reads})]
+            digest = _digest(described)
+        header = _Header(_digest(call), digest, wire.strides, number(layout), packets is carriers)
     except Exception as error:
         failure, header = error, _Header()
     calls, contents, strides, numbers, carried = zip(*_share(header, group, device, carriers))

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -207,3 +208,24 @@ def test_one_model_is_not_a_list_of_sources():
 def test_an_iterator_gives_what_a_list_does_when_only_some_sources_have_buffers(order, into):
     sources = [fp.flatten(convnet()), convnet(), fp.flatten(convnet()).clone()][::order]
     assert_same(fp.average(iter(sources), out=into()), fp.average(sources, out=into()))
+
+
+@pytest.mark.parametrize("given", [list, iter])
+def test_dicts_of_arrays_are_averaged(given):
+    values = np.arange(6, dtype=np.float32)
+    dicts = [{"w": values * k, "reversed": (values * k)[::-1], "one": np.float32(k)} for k in (1, 3)]
+    expected = {"w": 2 * values, "reversed": 2 * values[::-1], "one": np.float32(2)}
+    assert_same(fp.average(given(dicts)), {name: torch.tensor(value) for name, value in expected.items()})
+    out = {name: np.zeros_like(value) for name, value in expected.items()}
+    fp.average(given(dicts), out=out)
+    np.testing.assert_equal(out, expected)
+    with pytest.raises(ValueError, match="'reversed' is an array that torch cannot write to"):
+        fp.average(given(dicts), out=dicts[0])
+
+
+@pytest.mark.parametrize("given", [list, iter])
+@pytest.mark.parametrize(("extra", "name"), [({"model": {"w": torch.ones(1)}}, "model"), ({}, "epoch")])
+def test_no_entry_is_dropped(given, extra, name):
+    checkpoint = {"epoch": 3, "w": torch.ones(1), **extra}
+    with pytest.raises(TypeError, match=f"'{name}' is a .* cannot be combined"):
+        fp.average(given([checkpoint, checkpoint]))

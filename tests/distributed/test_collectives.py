@@ -15,6 +15,7 @@ from ranks import on_ranks, ranks
 from stock import examples_in
 from support import FLOATS, Tied, assert_near, assert_same, bag, bytecodes, convnet, mlp, state_of
 from torch import nn
+from torch.nn.utils import prune
 
 import flatparams as fp
 
@@ -58,6 +59,26 @@ def _weighted_mean(device):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_average_is_the_weighted_mean_of_weights_and_buffers(size, device):
     ranks(size).run(_weighted_mean, device)
+
+
+def _unaveraged():
+    def make(rank):
+        torch.manual_seed(rank)
+        return nn.Sequential(
+            nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
+            prune.random_unstructured(nn.Linear(3, 8), "weight", 0.5),
+        ).eval()
+
+    models = list(map(make, range(dist.get_world_size())))
+    model = fp.distributed.average_(make(dist.get_rank()))
+    assert_same(model[1].weight_mask, models[-1][1].weight_mask)
+    assert_near(torch.linalg.matrix_norm(model[0].weight, 2), torch.ones(()))
+    assert_same(model, fp.average(models))
+
+
+@SIZES
+def test_masks_and_singular_vectors_are_not_averaged(size):
+    ranks(size).run(_unaveraged)
 
 
 def _broadcast(device):
