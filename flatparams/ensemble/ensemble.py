@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -20,7 +21,7 @@ from ..compat.transforms import transforms_active
 from ..execution.routine import Routine
 from ..memory.operand import Operand
 from ..memory.owned import Owned
-from ..model.params import FlatParams
+from ..model.params import FlatParams, claimants
 from ..tracing.functions import ranked_sum
 from ..vectors import coercion
 from ..vectors.vector import Vector, like, snapshot_of
@@ -99,9 +100,22 @@ class Ensemble(NoticesMoves):
         for flat in self:
             flat._packing.released = False
         self._packed()
+        claimants.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_state": None, "_flats": {}, "_rows": None, "_aliases": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        claimants.add(self)
+
+    def _claim(self, wanted: set[int]) -> None:
+        """Packs the members if a `flatten` is about to take some of their parameters, given by id."""
+        if self._rows is None or self._rows.strayed() is not None:
+            # Members that no longer fit together are reported when the ensemble is next used.
+            with contextlib.suppress(ValueError, TypeError):
+                if not wanted.isdisjoint(map(id, self.members.parameters())):
+                    self._packed()
 
     def _moved(self) -> None:
         """Lets go of the old rows after `to()`, which may have been called to free a GPU."""

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..memory.alias import Alias, Link
+from ..memory.alias import Link
 from ..memory.layout import Layout, Placement, Segment
 from ..memory.owned import Owned
 from ..model.packing import owner_of
-from ..model.params import FlatParams, flatten, unpacked
+from ..model.params import FlatParams, packed, unpacked
 
 
 def flat_of(model: nn.Module) -> FlatParams:
     """The FlatParams that the model has already, or a new one whose parameters have not moved yet."""
-    owned = any(map(owner_of, model.parameters()))
-    return flatten(model, frozen=True) if owned else unpacked(model, frozen=True)
+    flat = unpacked(model, frozen=True)
+    return packed(flat) if any(map(owner_of, model.parameters())) else flat
 
 
 def obstacle(flats: Sequence[FlatParams]) -> str | None:
@@ -76,7 +76,7 @@ class Rows(Link):
         return found
 
     def aliases(self) -> tuple[Tensor, ...]:
-        return tuple(Alias.of(matrix, self) for matrix in self.matrices)
+        return self.packings[0].aliases(self.matrices, self, self.packings)
 
     def stacked(self, name: str) -> Tensor:
         """Every member's version of one weight, as a [K, ...] view."""

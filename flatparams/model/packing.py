@@ -246,6 +246,10 @@ class Packing:
 
             _to_the_end(leave)
 
+    def aliases(self, views: Sequence[Tensor], link: Link, packings: Sequence[Packing]) -> tuple[Tensor, ...]:
+        """What users get for tensors whose rows are the buffers of `packings`, which are laid out like this one."""
+        return tuple(Alias.of(view, link) for view in views)
+
     def memory(self) -> Owned:
         """The buffers, with every parameter in them. Raises, naming one, if that cannot be."""
         if not self.is_whole():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,8 @@ from .gradient import GradientVector, assign
 from .packing import Packing, Window, moving, shared
 
 FORMAT = Format("FlatParams")
+# Ensembles. One that was copied or moved packs its members only when it needs to, and `flatten` lets it go first.
+claimants: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _OneParameter(Link):
@@ -347,12 +350,23 @@ def flatten(
     """
     with moving:
         flat = unpacked(model, frozen, buffers, align)
-        packing = shared(flat._packing)
+        if claimants and not shared(flat._packing).is_whole():
+            flat._weights.check()
+            wanted = set(map(id, flat._weights.objects))
+            for claimant in list(claimants):
+                claimant._claim(wanted)
+        return packed(flat)
+
+
+def packed(flat: FlatParams) -> FlatParams:
+    """Moves the parameters of what `unpacked` returned, and gives the FlatParams that they have already, if any."""
+    with moving:
+        packing, covers = shared(flat._packing), flat._covers
         packing.pack()
         root = packing.operand
-        known = (each for each in list(packing.vectors.values()) if each._weights is root and each._covers == buffers)
+        known = (each for each in list(packing.vectors.values()) if each._weights is root and each._covers == covers)
         found = next(known, None)
-        return FlatParams(root, buffers, packing) if found is None else found
+        return FlatParams(root, covers, packing) if found is None else found
 
 
 torch.serialization.add_safe_globals([FlatParams])
