@@ -41,9 +41,10 @@ def test_doing_nothing_does_not_agree(name, dtype):
     contest.check()
 
 
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", HEADLINE)
-def test_the_headline_peers_keep_their_state_as_we_do(name):
-    contest = jobs()[name].build(Setting("mlp"))
+def test_the_headline_peers_keep_their_state_as_we_do(name, compile):
+    contest = jobs()[name].build(Setting("mlp", compile=compile))
     for call in (contest.ours, *contest.peers.values()) * 3:
         call()
     contest.check()
