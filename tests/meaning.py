@@ -63,3 +63,46 @@ def traces(monkeypatch):
     seen, enter = [], Trace.__enter__
     monkeypatch.setattr(Trace, "__enter__", lambda self: (seen.append(self), enter(self))[1])
     return seen
+
+
+FORMS = ("float32", "bfloat16", "float16", "channels_last", "bfloat16 channels_last")
+
+
+def model_of(form, seed=0):
+    """Its weights and gradients are small whole numbers, on which no dtype rounds."""
+    generator, model = torch.Generator().manual_seed(seed), torch.nn.Conv2d(2, 3, 2)
+    model.to(getattr(torch, form.split()[0], torch.float32) if form != "channels_last" else torch.float32)
+    model.to(memory_format=torch.channels_last if "channels_last" in form else torch.contiguous_format)
+    for p in model.parameters():
+        p.grad = torch.empty_like(p)
+        for tensor in (p.data, p.grad):
+            tensor.copy_(torch.randint(-3, 4, p.shape, generator=generator))
+    return model
+
+
+def assert_keeps_contract(rule, form, fallback=False, optimizer=False, make=None, **keywords):
+    """Compares `rule(p, g, m)` with a loop over a twin's own tensors. Returns False if it was refused.
+
+    With `make`, the rule is `make(model)`.
+    """
+    ours, theirs, refused = model_of(form), model_of(form), False
+    rule, plain = (make(ours), make(theirs)) if make else (rule, getattr(rule, "__wrapped__", rule))
+    rule = rule if isinstance(rule, fp.Rule) else fp.rule(fallback=fallback)(rule)
+    flat, expected = fp.flatten(ours), [torch.zeros_like(p) for p in theirs.parameters()]
+    state = flat.zeros_like()
+    try:
+        if optimizer:
+            stepper = fp.optim.RuleOptimizer(ours, rule, **keywords)
+            stepper.step()
+            state = {name: stepper.state[p].get("m", state[name]) for name, p in ours.named_parameters()}
+        else:
+            rule(flat, flat.grad, state, **keywords)
+    except fp.RuleError:
+        refused = True
+    keywords |= {"step": 1} if optimizer and "step" in rule.keywords else {}
+    for (name, p), twin, m in zip(ours.named_parameters(), theirs.parameters(), expected):
+        if not refused:
+            with torch.no_grad():
+                plain(twin, twin.grad, m, **keywords)
+        assert [each.tolist() for each in (p, p.grad, state[name])] == [each.tolist() for each in (twin, twin.grad, m)]
+    return not refused

@@ -14,6 +14,7 @@ from ..kernels.ir import Port
 from ..memory.layout import OPAQUE
 from ..memory.operand import GradientOperand, Operand
 from ..recent import Recent
+from ..tracing import widening
 from ..tracing.branches import Branches
 from ..tracing.errors import RuleError
 from ..tracing.trace import Trace
@@ -93,14 +94,22 @@ class Routine:
         return []
 
     def _trace(self, ports: tuple[Port, ...], inert: int | None, *arguments: Any) -> Any:
-        trace = Trace(ports, arguments, self._totals, self.stack is not None, on_device=True)
+        return widening.traced(functools.partial(self._trace_as, ports, inert, arguments))
+
+    def _trace_as(
+        self, ports: tuple[Port, ...], inert: int | None, arguments: tuple[Any, ...], widens: bool, traces: list[Trace]
+    ) -> Any:
+        """Adds to `traces` those that it runs."""
+        start = functools.partial(Trace, ports, arguments, self._totals, self.stack is not None, widens=widens)
+        traces.append(trace := start(on_device=True))
         try:
             return self._trace_branch(trace, inert)
         except RuleError:
             if not trace.peeked:
                 raise
         # The rule branches on a keyword that lies on a GPU, so the host has to wait for its value.
-        return self._trace_branch(Trace(ports, arguments, self._totals, self.stack is not None, on_device=False), inert)
+        traces.append(trace := start(on_device=False))
+        return self._trace_branch(trace, inert)
 
     def _trace_branch(self, trace: Trace, inert: int | None) -> Any:
         trace.default_rounding = self.rounding
@@ -192,6 +201,10 @@ class Routine:
                 overlapped = True
                 for operand in operands:
                     operand.rebind()
+                # A plan allows for every branch so far, and those that this call does not take may write more.
+                if not plan.traits.may_alias or any(len(tree.variants) > 1 for tree in plan.traced.computing):
+                    self._branches.clear()
+                    self.plans.clear()
         raise RuntimeError(f"The tensors given to {self.name!r} keep changing; is another thread replacing them?")
 
     def _describe_overlap(self, plan: Plan, operands: Sequence[Operand]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
 import torch
@@ -84,6 +84,7 @@ class Rule:
         self.routine = Routine(function, skip=True)
         # By the keywords that hold globs, since a returned value that uses one of those differs between parameters.
         self._globbed: dict[tuple[str, ...], Routine] = {}
+        self.derived: dict[Hashable, Any] = {}  # what others make of the rule, which must not outlive it
 
     def __repr__(self) -> str:
         return f"<rule {self.__name__}>"

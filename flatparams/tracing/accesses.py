@@ -6,10 +6,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..kernels import ir
 from . import bytecode
-from .errors import RuleError, Unfusable, is_users, rule_error
-from .values import Value
+from .errors import FALLBACK, RuleError, Unfusable, is_users, rule_error
+from .values import Memory, Value
 
 
 class Called(NamedTuple):
@@ -35,15 +37,27 @@ class Accesses:
         self._positions = {operand.memory: position for position, operand in enumerate(operands)}
         self.written: set[int] = set()
         self._read_after_write = False
+        self._narrowed: list[tuple[Memory, ir.Node]] = []
 
     def read(self, value: Value) -> None:
+        if value.memory.doubtful:
+            raise _view_or_copy()
         if self.written and value.memory in self._positions:
             self._read_after_write |= self._positions[value.memory] not in self.written
 
     def write(self, value: Value) -> None:
         self.writes += 1
+        for twin in value.memory.twins:
+            if twin in self._positions:
+                raise _view_or_copy()
+            twin.doubtful = True
         if value.memory in self._positions:
             self.written.add(self._positions[value.memory])
+
+    def narrowed(self, source: Value, copy: Value) -> None:
+        """Notes `p.bfloat16()` of a widened p. It is a copy here, and p itself to someone who thinks of torch's."""
+        if source.memory in self._positions:
+            self._narrowed.append((copy.memory, copy.node))
 
     def rebind(self, value: Value) -> None:
         """Notes an assignment to `value.data`."""
@@ -67,6 +81,10 @@ class Accesses:
     def check_rebound(self, called: Called, program: ir.Program, branched: bool) -> None:
         """Refuses `p = p - lr * g`, but not `g = g + decay * p`, whose result goes on to be used."""
         used = set(ir.walk(program.roots))
+        for memory, first in self._narrowed:
+            if memory.node is not first and used.isdisjoint([memory.node, *memory.node.args]):
+                problem = "writes to a 16-bit cast of an argument, which is a copy, and drops it"
+                raise called.error(None, problem, "Write to the argument itself.")
         for position, (name, operand) in enumerate(called.operands.items()):
             final = called.finals.get(name)
             if not isinstance(final, Value) or final.memory is operand.memory:
@@ -80,6 +98,13 @@ class Accesses:
                 raise called.error(line, problem, f"Write in place: {name} -= ..., or {name}.copy_(...).")
 
 
+def _view_or_copy() -> Unfusable:
+    return Unfusable(
+        "depends on whether flatten, reshape or contiguous gave a view or a copy, which varies with memory format",
+        f"Call clone() for a copy, and write to the tensor itself to change it. {FALLBACK}",
+    )
+
+
 def refuse_discarded(name: str) -> None:
     """Refuses a statement such as `p.add(g)`, which computes a tensor and drops it."""
     frame = sys._getframe(1)
@@ -87,5 +112,6 @@ def refuse_discarded(name: str) -> None:
         frame = frame.f_back
     receiver = bytecode.following(frame)
     if receiver is not None and receiver.opname == "POP_TOP":
-        remedy = f"Keep the result, or write in place, as {name}_() does."
+        in_place = f", or write in place, as {name}_() does" if hasattr(Tensor, f"{name}_") else ""
+        remedy = f"Keep the result{in_place}."
         raise Unfusable(f"drops the result of {name}, which changes nothing", remedy, mistake=True)

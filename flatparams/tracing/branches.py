@@ -30,7 +30,7 @@ class Branches:
         for function in self._functions:
             try:
                 row = function(given, step, absent, site, context)
-            except (ArithmeticError, ValueError):
+            except Exception:
                 continue  # tracing raises it again, at the rule's own line
             if row is not None:
                 return row

@@ -82,3 +82,28 @@ def line_of_assignment(code: CodeType, name: str) -> int:
             in_place = before.opname.startswith("INPLACE_") or before.argrepr.endswith("=")
             lines.append((not in_place, line))
     return max(lines)[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def names(code: CodeType) -> frozenset[str]:
+    """The globals, attributes and strings that it names, also in nested functions."""
+    inner = (names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union((each for each in code.co_consts if type(each) is str), *inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def handled(code: CodeType) -> list[range]:
+    """The offsets at which an exception may be caught. `finally` and most `with` blocks let it pass."""
+    instructions = [each for each, _ in _instructions(code)]
+    operations = " ".join(each.opname for each in instructions)
+    bare = ("PUSH_EXC_INFO POP_TOP", "POP_TOP POP_TOP POP_TOP POP_EXCEPT")
+    catches = "EXC_MATCH" in operations or any(each in operations for each in bare) or "suppress" in code.co_names
+    if sys.version_info >= (3, 11):
+        entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        return [range(entry.start, entry.end) for entry in entries] if catches else []
+    blocks = ("SETUP_FINALLY", "SETUP_WITH") if catches else ("SETUP_FINALLY",)
+    return [range(each.offset, each.argval) for each in instructions if each.opname in blocks]
+
+
+def is_handled(frame: FrameType) -> bool:
+    return any(frame.f_lasti in offsets for offsets in handled(frame.f_code))

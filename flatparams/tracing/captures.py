@@ -7,17 +7,18 @@ import collections
 import contextlib
 import enum
 import operator
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from . import bytecode
-from .errors import FALLBACK, RuleError, rule_error
+from .errors import FALLBACK, RuleError, Unfusable, is_users, rule_error
 from .functions import total
-from .numbers import Recorder
+from .numbers import Recorder, formula_of, is_number
 from .standins import BUILTINS, ONCE, STAND_INS, Module
 
 _PURE_PACKAGES = ("torch", "math", "operator", "_operator", "functools", "_functools", "builtins", "flatparams")
@@ -74,6 +75,9 @@ class Captures:
         self._copies: dict[types.FunctionType, types.FunctionType] = {}
         self._containers: dict[int, tuple[Any, types.FunctionType, bytecode.Use]] = {}
         self._totals = False
+        self.users = False  # whether a user's function is running, and not one of this library's
+        self.names: set[str] = set()  # the globals and attributes in the user's code
+        self.steps: list[Any] = []  # the torch functions that it called, each with its numbers
 
     @property
     def volatile(self) -> bool:
@@ -90,6 +94,8 @@ class Captures:
         copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(closure.values()))
         copy.__kwdefaults__ = function.__kwdefaults__
         self._copies[function] = copy
+        if _package(function) != "flatparams":
+            self.names |= bytecode.names(code)
         for use in bytecode.uses(code, frozenset(cells)):
             name = use.name
             if use.kind == "store":
@@ -149,8 +155,31 @@ class Captures:
             if container is not None:
                 self._containers.setdefault(id(container), (container, function, use))
 
+    def note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.steps.append((name, [formula_of(each) for each in (*args, *kwargs.values()) if is_number(each)]))
+
+    def refuse_handler(self) -> None:
+        """For an operation on a value from the kernel that in the plain loop may raise, as 1 / x.item() does."""
+        frame: types.FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_name != "_trace_branch":
+            if is_users(frame) and bytecode.is_handled(frame):
+                raise Unfusable(
+                    "would catch an error from a number that the kernel computes, and a kernel raises none",
+                    f"Test for the case with torch.where(x == 0, a, b). {FALLBACK}",
+                )
+            frame = frame.f_back
+
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def running(self, function: types.FunctionType) -> Iterator[None]:
+        self.users = _package(function) != "flatparams"
+        try:
+            with self._unchanged():
+                yield
+        finally:
+            self.users = False
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
         """Undoes and refuses a change to a captured list, dict or object, which would be left holding proxies."""
         watched = [(*entry, entry[0].copy()) for entry in self._containers.values()]
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import traceback
 from types import FrameType, FunctionType
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__))
+_PROXY_NAMES = re.compile(r"\b(Value|Number|Size)\b(?<!torch.Size)")
 FALLBACK = "Or declare the rule with @fp.rule(fallback=True), which runs it as a plain loop."
 
 
@@ -30,6 +32,14 @@ class Unfusable(BaseException):
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def is_about_proxies(error: BaseException) -> bool:
+    """Whether the plain loop might not raise it: it names a proxy, or comes from inside torch or NumPy."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    from_library = bool(files) and files[-1].startswith(_LIBRARIES[1:])
+    named = isinstance(error, (TypeError, AttributeError, RuntimeError, ValueError)) and _PROXY_NAMES.search(str(error))
+    return not isinstance(error, RuleError) and bool(from_library or named)
 
 
 def place_of(error: BaseException, function: FunctionType) -> tuple[str, int]:

@@ -67,6 +67,12 @@ class Recorder:
         self.forked |= number.varies
         self.guard(template, number, *values)
 
+    def fixed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What the function gives now, such as a setting of torch's. The trace holds while it gives the same."""
+        found = self.let("{}(" + "{}, " * len(args) + ")", function, *args)
+        self.guard("{} == {}", found, found.value)
+        return found.value
+
     def scalar(self, value: Any) -> Node:
         scalar = self.scalars.setdefault(self.source(value), node("scalar", F64, attr=len(self.scalars)))
         self.origins[scalar] = value

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType, FunctionType
@@ -18,7 +16,7 @@ from ..kernels.ops import ELEMENT
 from . import bytecode, functions, keywords, results
 from .accesses import Accesses, Called, refuse_discarded
 from .captures import Captures
-from .errors import FALLBACK, RuleError, Unfusable, place_of, rule_error
+from .errors import FALLBACK, RuleError, Unfusable, is_about_proxies, place_of, rule_error
 from .keywords import EXTRA, GLOBBED, Spread, split_seed
 from .numbers import Number, Recorder, is_number
 from .results import Result
@@ -29,8 +27,6 @@ __all__ = ["EXTRA", "ROUNDINGS", "Site", "Spread", "Trace", "Variant", "split_se
 
 ROUNDINGS = ("stochastic", "nearest")
 _REQUIRED = inspect.Parameter.empty
-_PROXY_NAMES = re.compile(r"\b(Value|Number|Size)\b")
-_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
 
 class Site(NamedTuple):
@@ -59,8 +55,10 @@ class Trace:
         totals: dict[Hashable, int],
         stack: bool,
         on_device: bool,
+        widens: bool = True,
     ) -> None:
         """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords on a GPU."""
+        self.widens = widens
         self.recorder = Recorder(arguments, as_value)
         self.captures = Captures(self.recorder)
         self.on_device, self.peeked = on_device, False
@@ -82,7 +80,7 @@ class Trace:
         node = ir.decode(ir.read(port, ir.node("member", I64) if stacked else None), port.dtype)
         if self.absent[port.position] and node.type != ir.OTHER:
             node = ir.const(0, node.type)
-        dtype = torch.float32 if port.dtype in NARROW else port.dtype
+        dtype = torch.float32 if port.dtype in NARROW and self.widens else port.dtype
         value = typed(node, dtype, False) if port.single else Value(node, dtype, True)
         value.stored = port.dtype
         return value
@@ -122,7 +120,7 @@ class Trace:
 
         `kept` are the values that the function is expected to update, the parameter first.
         """
-        signature = _signature(function)
+        signature = inspect.signature(function)
         bound = signature.bind_partial(**dict(zip(names, values))) if names else signature.bind_partial(*values)
         operands = {name: value for name, value in bound.arguments.items() if isinstance(value, Value)}
         for name, parameter in signature.parameters.items():
@@ -148,12 +146,12 @@ class Trace:
     def _run(self, function: FunctionType, bound: inspect.BoundArguments) -> Any:
         shimmed = self.captures.shimmed(function)
         try:
-            with self.captures.unchanged(), Mode():
+            with self.captures.running(function), Mode():
                 return shimmed(*bound.args, **bound.kwargs)
         except Unfusable as error:
             raise rule_error(function, *place_of(error, function), error.problem, error.remedy, error.mistake) from None
-        except (TypeError, AttributeError) as error:
-            if not _PROXY_NAMES.search(str(error)):
+        except Exception as error:
+            if not is_about_proxies(error):
                 raise
             problem = f"gives a tensor or a keyword to code that cannot be traced ({error})"
             remedy = f"docs/rules.md lists what fuses. {FALLBACK}"
@@ -165,6 +163,8 @@ class Trace:
         frame: FrameType | None = sys._getframe(1)
         while self._running and self._frame is None and frame is not None:
             self._frame, frame = frame if frame.f_code is self._running else None, frame.f_back
+        if not self._depth:
+            self.captures.note(name, args, kwargs)
         writes = self.accesses.writes
         self._depth += 1
         try:

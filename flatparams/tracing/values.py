@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..kernels import ir
-from ..kernels.ir import F64, I64, OTHER, STORAGE, Node
+from ..kernels.ir import F32, F64, I64, OTHER, STORAGE, Node
 from ..kernels.ops import MEMBER
+from . import kinds
 from .errors import FALLBACK, Unfusable
 from .numbers import Number, Recorder
 
@@ -30,6 +31,7 @@ class Tracer(Protocol):
     widest: torch.dtype
     on_device: bool
     peeked: bool
+    captures: Any
 
     @property
     def members(self) -> int: ...
@@ -53,6 +55,8 @@ class Memory:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.twins: list[Memory] = []  # see Value.view_or_copy
+        self.doubtful = False  # whether a twin has been written since
 
 
 class Value:
@@ -62,12 +66,12 @@ class Value:
     number = False  # whether it stands for a Python number, which an operator such as += does not change in place
 
     __array_ufunc__ = None
-    __hash__ = object.__hash__
+    __class__ = property(kinds.apparent_class)
     is_sparse = False
 
     def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool) -> None:
         self.memory, self.dtype, self.elementwise = Memory(node), dtype, elementwise
-        self.stored = dtype  # for an operand, its dtype before 16-bit values are widened
+        self.stored = dtype  # the dtype that it would have, were 16-bit operands not widened
 
     @property
     def node(self) -> Node:
@@ -78,6 +82,20 @@ class Value:
         view = object.__new__(Value)
         vars(view).update(vars(self), flat=self.flat if flat is None else flat)
         return view
+
+    def view_or_copy(self, result: Value) -> Value:
+        """`result`, where torch gives some parameters a view and others a copy. A write that shows which is refused."""
+        result.memory = Memory(result.node)
+        for twin in [self.memory, *self.memory.twins]:
+            twin.twins.append(result.memory)
+            result.memory.twins.append(twin)
+        return result
+
+    def __hash__(self) -> NoReturn:
+        raise kinds.identity_error()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Unfusable("copies or pickles a tensor outside torch", f"Use clone(). {FALLBACK}")
 
     def as_number(self) -> Value:
         number = Value(self.node, self.dtype, False)
@@ -129,7 +147,7 @@ class Value:
             )
         current.trace.accesses.write(self)
         moved = OTHER in (source.node.type, self.node.type)
-        self.memory.node = source.node if moved else typed(source.node, self.dtype, self.elementwise).node
+        self.memory.node = source.node if moved else typed(as_held(source, self.dtype), self.dtype, self.elementwise).node
         return self
 
     def __bool__(self) -> bool:
@@ -145,7 +163,7 @@ class Value:
             f"Keep it a tensor: use torch's functions on it, and return it if you need it. {FALLBACK}",
         )
 
-    __int__ = __index__ = __array__ = __format__ = __float__
+    __int__ = __index__ = __array__ = __format__ = __str__ = __float__
 
     def __len__(self) -> int:
         return int(self.shape[0])
@@ -181,6 +199,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
         values = [as_value(source) for source in sources]
         if not all(value.number for value in values):
             return call(name.removesuffix("_"), *sources)
+        if name.startswith(("div", "pow", "floor_divide", "remainder")):
+            current.trace.captures.refuse_handler()
         if name.startswith(("add", "sub", "neg")) and all(value.dtype == torch.bool for value in values):
             sources = tuple(typed(value.node, torch.int64, False) for value in values)  # True + True is 2
         return call(name.removesuffix("_"), *sources).as_number()
@@ -245,6 +265,13 @@ def typed(node: Node, dtype: torch.dtype, elementwise: bool) -> Value:
     return Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise)
 
 
+def as_held(value: Value, dtype: torch.dtype) -> Node:
+    """What a 0-d tensor of `dtype` would hold of it, for a user's rule to compare. See `typed`."""
+    trace = current.trace
+    rounds = dtype == trace.widest == torch.float32 and value.node.type == F64 and trace.captures.users
+    return value.node.to(F32).to(F64) if rounds and not value.elementwise else value.node
+
+
 def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else dtype != torch.bool
 
@@ -264,4 +291,7 @@ def promote(*sources: Any, floating: bool = False) -> list[Value]:
     if max(map(_kind, everything)) > _kind(dtype):
         dtype = functools.reduce(torch.promote_types, everything)
         dtype = torch.promote_types(dtype, current.trace.widest) if dtype.is_floating_point else dtype
-    return [Value(value.node.to(_computed_in(dtype, elementwise)), dtype, elementwise) for value in values]
+    # As in torch, a number that meets a 0-d tensor is rounded to its dtype.
+    meets = not elementwise and not all(value.number for value in values)
+    nodes = (as_held(value, dtype) if meets and value.number else value.node for value in values)
+    return [Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise) for node in nodes]

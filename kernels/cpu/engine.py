@@ -18,15 +18,9 @@ FORCED = {"avx2": ("x86-64-v3", "+avx2,+f16c"), "baseline": ("x86-64", "")}
 # In nodes. A longer pass keeps narrow tiles, so that its first call stays quick.
 _LONG = 200
 
-_lock = threading.Lock()
-
-
-def _reset_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_reset_lock)
+# Held around every use of LLVM. A fork waits for it, since the child would inherit llvmlite's own lock, never released.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Target(NamedTuple):
@@ -56,10 +50,11 @@ def processor(triple: str, cpu: str, features: str) -> Target:
 
 @functools.cache
 def target(forced: str) -> Target:
-    llvm = _llvm()
-    triple = llvm.get_process_triple()
-    if not forced:
-        return processor(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    with _lock:
+        llvm = _llvm()
+        triple = llvm.get_process_triple()
+        if not forced:
+            return processor(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
     if forced not in FORCED:
         raise ValueError(f"FLATPARAMS_CPU is {forced!r}; it takes {' or '.join(map(repr, FORCED))}.")
     if not triple.startswith("x86_64"):

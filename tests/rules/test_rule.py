@@ -4,9 +4,12 @@ import copy
 import functools
 import gc
 import math
+import multiprocessing
 import pickle
 import re
 import sys
+import threading
+import time
 import weakref
 
 import numpy as np
@@ -361,6 +364,45 @@ def test_tracing_keeps_no_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_deleted_rule_frees_what_it_captured():
+    def use(model):
+        fp.rule(lambda p: p.mul_(len(model)))(fp.flatten(model))
+        return weakref.ref(model)
+
+    model = use(mlp())
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_can_compile_after_a_fork_during_another_threads_compilation():
+    from llvmlite import binding
+
+    inside, (p,) = threading.Event(), vectors(1)
+
+    def linger():
+        if threading.current_thread() is thread and not inside.is_set():
+            inside.set()
+            time.sleep(0.2)
+
+    def nothing():
+        pass
+
+    thread = threading.Thread(target=fp.rule(lambda p: p.mul_(p.tanh().exp2() - p)), args=(p.clone(),))
+    child = multiprocessing.get_context("fork").Process(target=fp.rule(lambda p: p.mul_(p.exp2().atan())), args=(p,))
+    binding.ffi.register_lock_callback(linger, nothing)
+    try:
+        thread.start()
+        assert inside.wait(100)
+        child.start()
+        child.join(100)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+        thread.join()
+        binding.ffi.unregister_lock_callback(linger, nothing)
 
 
 def test_a_call_runs_the_same_python_for_any_number_of_parameters():

@@ -67,7 +67,7 @@ EXPRESSIONS = {
 }
 STATEMENTS = [
     "p += g;; p -= 1;; p *= k;; p /= 3;; p **= 2;; m.mul_(k).add_(g, alpha=1 - k).clamp_(-1, 1).abs_().sqrt_().neg_()",
-    "p.data.add_(g);; p.data -= k * m;; m.detach().mul_(2);; g[...] = m;; g.contiguous().float().add_(1)",
+    "p.data.add_(g);; p.data -= k * m;; m.detach().mul_(2);; g[...] = m;; g.contiguous().add_(1)",
     "old = p.data;; p.data = p.data - g;; m.copy_(old)",
     "x = p * 2;; p.data = x;; x += 1",
     "old = p;; kept = p.clone();; p += 1;; m.copy_(old - kept)",

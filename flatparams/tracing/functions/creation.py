@@ -10,9 +10,9 @@ import torch
 from ...kernels import ir
 from ...kernels.ir import STORAGE
 from ..errors import FALLBACK, Unfusable
-from ..values import Value, as_value, current, promote, typed
-from .elementwise import add, compute, where
-from .shapes import shaped
+from ..values import Value, as_held, as_value, current, promote, typed
+from .elementwise import add, compute, held, where
+from .shapes import contiguous, shaped
 from .table import FUNCTIONS, fuses
 
 _PLACEMENT = frozenset({"device", "memory_format", "layout", "non_blocking", "requires_grad", "pin_memory"})
@@ -31,18 +31,25 @@ def _ignore(options: dict[str, Any]) -> None:
 def cast(input: Any, *targets: Any, dtype: torch.dtype | None = None, copy: bool = False, **options: Any) -> Value:
     _ignore(options)
     value, chosen = as_value(input), dtype
+    stored = dtype or value.stored
     for target in targets:
         if not isinstance(target, (str, torch.device)):
             chosen = target.dtype if isinstance(target, (Value, torch.Tensor)) else target
-    if chosen in (None, value.dtype) and not copy:
-        return value
+            stored = target.stored if isinstance(target, Value) else chosen or stored
+    # Whether torch copies depends on the dtype before widening.
+    same = stored == value.stored and not copy
+    if same and chosen in (None, value.dtype):
+        reordered = options.get("memory_format", torch.preserve_format) != torch.preserve_format
+        return contiguous(value, memory_format=options["memory_format"]) if reordered else value
     result = Value(value.node, value.dtype, value.elementwise)
     if chosen not in (None, value.dtype):
         if chosen not in STORAGE:
             raise Unfusable(f"converts to {chosen}", f"Name a real dtype, such as torch.float32. {FALLBACK}")
         promote(value)
-        result = typed(value.node.to(STORAGE[chosen][1]), chosen, value.elementwise)
-    result.flat = value.flat
+        result = typed(held(value).node.to(STORAGE[chosen][1]), chosen, value.elementwise)
+    result.flat, result.stored = value.flat, stored
+    if same:
+        current.trace.accesses.narrowed(value, result)
     return result
 
 
@@ -54,13 +61,22 @@ for _name in ("float", "double", "half", "bfloat16", "bool", "long", "int"):
     FUNCTIONS[_name] = _cast_to(getattr(torch, _name))
 fuses("type")(lambda input, dtype, **options: cast(input, dtype=dtype, **options))
 fuses("type_as", shapes=True)(lambda input, other: cast(input, other))
-fuses("clone", "tensor", "scalar_tensor")(lambda input, **options: cast(input, copy=True, **options))
-fuses("as_tensor")(lambda input, dtype=None, **options: cast(input, dtype, copy=as_value(input).number, **options))
+
+
+@fuses("clone", "tensor", "scalar_tensor")
+def _clone(input: Any, **options: Any) -> Value:
+    result = cast(input, copy=True, **options)
+    return held(result) if as_value(input).number else result
+
+
+@fuses("as_tensor")
+def _as_tensor(input: Any, dtype: torch.dtype | None = None, **options: Any) -> Value:
+    return (_clone if as_value(input).number else cast)(input, dtype=dtype, **options)
 
 
 @fuses("item")
 def item(input: Value) -> Value:
-    return float(input) if input.elementwise else as_value(input).as_number()  # type: ignore[return-value]
+    return float(input) if input.elementwise else held(input).as_number()  # type: ignore[return-value]
 
 
 @fuses("copy_")
@@ -76,7 +92,7 @@ def _copy(input: Value, other: Any, non_blocking: bool = False) -> Value:
 def _full_like(input: Value, fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Value:
     _ignore(options)
     filled = as_value(fill_value)
-    return typed(filled.node, dtype or input.dtype, input.elementwise or filled.elementwise)
+    return typed(as_held(filled, dtype or input.dtype), dtype or input.dtype, input.elementwise or filled.elementwise)
 
 
 fuses("zeros_like", "empty_like", "zero")(lambda input, **options: _full_like(input, 0, **options))
@@ -140,7 +156,7 @@ def _randint_like(input: Value, *bounds: Any, dtype: torch.dtype | None = None, 
 
 def _blank(sizes: Any, dtype: torch.dtype | None) -> Value:
     elementwise, flat = shaped(sizes)
-    blank = typed(ir.const(0, ir.F64), dtype or torch.get_default_dtype(), elementwise)
+    blank = typed(ir.const(0, ir.F64), dtype or current.trace.recorder.fixed(torch.get_default_dtype), elementwise)
     blank.flat = flat
     return blank
 

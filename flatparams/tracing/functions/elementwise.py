@@ -12,7 +12,7 @@ import torch
 from ...kernels import elementary, ir
 from ...kernels.ir import BOOL, FLOATS, Node
 from ..errors import FALLBACK, Unfusable
-from ..values import Value, as_value, promote, typed
+from ..values import Value, as_held, as_value, promote, typed
 from .table import FUNCTIONS, fuses
 
 
@@ -21,6 +21,16 @@ def compute(formula: Callable[..., Node], *sources: Any, floating: bool = False)
     values = promote(*sources, floating=floating)
     result = formula(*(value.node for value in values))
     return typed(result, torch.bool if result.type == BOOL else values[0].dtype, values[0].elementwise)
+
+
+def held(source: Any) -> Value:
+    """A 0-d tensor without its extra precision, for a function whose result jumps."""
+    value = as_value(source)
+    return value if value.number or value.elementwise else Value(as_held(value, value.dtype), value.dtype, False)
+
+
+def _jumping(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda input: function(held(input))
 
 
 def _unary(formula: Callable[[Node], Node], floating: bool = True) -> Callable[..., Value]:
@@ -48,7 +58,7 @@ def _comparison(formula: Callable[[Node, Node], Node]) -> Callable[..., Value]:
         # A number is rounded to a 16-bit tensor's dtype first. As one signed bit, True would be less than False.
         a, b = (
             typed(each.node, torch.int64 if each.dtype == torch.bool else each.dtype, each.elementwise)
-            for each in promote(input, other)
+            for each in promote(held(input), held(other))
         )
         return Value(formula(a.node, b.node), torch.bool, a.elementwise)
 
@@ -104,6 +114,8 @@ for _names, _function in {
     "logical_xor": _binary(_truth(operator.xor)),
 }.items():
     fuses(*_names.split())(_function)
+for _name in "floor ceil trunc fix round frac sign sgn isinf isposinf isneginf isfinite logical_not".split():
+    FUNCTIONS[_name] = _jumping(FUNCTIONS[_name])
 
 
 def _bitwise(name: str) -> Callable[..., Value]:

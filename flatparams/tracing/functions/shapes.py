@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
+from .. import keywords, kinds
 from ..errors import FALLBACK, Unfusable
 from ..values import Value, current
 from .elementwise import is_literal
@@ -16,6 +19,8 @@ _WHOLE = f"A fused rule sees each parameter as a whole. {FALLBACK}"
 class Size(tuple[Any, ...]):
     """A torch.Size of Numbers."""
 
+    __class__ = property(kinds.apparent_class)
+
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         return Size(item) if isinstance(index, slice) else item
@@ -26,7 +31,7 @@ class Size(tuple[Any, ...]):
 
 @fuses("shape", "size")
 def _shape(input: Value, dim: int | None = None) -> Any:
-    shape = Size([numel(input)] if input.flat else current.trace.shape()) if input.elementwise else ()
+    shape = Size([numel(input)] if input.flat else current.trace.shape()) if input.elementwise else torch.Size()
     return shape if dim is None else shape[dim]
 
 
@@ -59,11 +64,26 @@ def _viewed(input: Value, elementwise: bool, flat: bool) -> Value:
     return input.alias(flat)
 
 
-fuses("view", "reshape", shapes=True)(lambda input, *shape: _viewed(input, *shaped(shape)))
-fuses("flatten", "ravel", shapes=True)(lambda input: _viewed(input, True, True))
-fuses("view_as", "reshape_as", shapes=True)(lambda input, other: _viewed(input, other.elementwise, other.flat))
+@fuses("contiguous")
+def contiguous(input: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
+    """Torch copies a tensor that lies in another order."""
+    if not input.elementwise or input.flat:
+        return input
+    lies_so = memory_format == torch.contiguous_format and keywords.all_contiguous(current.trace)
+    return input if lies_so else input.view_or_copy(input.alias())
+
+
+def _reshaped(input: Value, elementwise: bool, flat: bool) -> Value:
+    return _viewed(contiguous(input) if flat else input, elementwise, flat)
+
+
+fuses("view", shapes=True)(lambda input, *shape: _viewed(input, *shaped(shape)))
+fuses("reshape", shapes=True)(lambda input, *shape: _reshaped(input, *shaped(shape)))
+fuses("flatten", "ravel", shapes=True)(lambda input: _reshaped(input, True, True))
+fuses("view_as", shapes=True)(lambda input, other: _viewed(input, other.elementwise, other.flat))
+fuses("reshape_as", shapes=True)(lambda input, other: _reshaped(input, other.elementwise, other.flat))
 fuses("detach")(lambda input: input.alias())
-fuses("contiguous", "positive")(lambda input, **_: input)
+fuses("positive")(lambda input: input)
 fuses("device")(lambda input: current.trace.device())
 fuses("is_cuda")(lambda input: current.trace.device().type == "cuda")
 fuses("is_floating_point")(lambda input: input.dtype.is_floating_point)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from ..errors import FALLBACK, Unfusable
 from ..values import Value, as_value, current
 
@@ -12,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _SHAPING: set[str] = set()
+_CASTS = ("to", "type", "type_as", "float", "as_tensor")
 
 
 def fuses(*names: str, shapes: bool = False) -> Callable[[F], F]:
@@ -48,7 +51,18 @@ def apply(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise Unfusable(f"calls {name} with arguments that do not fuse", FALLBACK) from None
     if name not in _SHAPING and isinstance(result, Value):
         result.flat = _flat([*args, *kwargs.values()]) and result.elementwise
+    if isinstance(result, Value) and name not in _CASTS and kwargs.get("dtype") is None:
+        _note_width(result, [*args, *kwargs.values()])
     return result if target is None else target.assign(result)
+
+
+def _note_width(result: Value, arguments: Sequence[Any]) -> None:
+    """What is computed from widened values alone would be 16-bit too."""
+    floats = [each for each in arguments if isinstance(each, Value) and each.dtype.is_floating_point]
+    deciding = [each for each in floats if each.elementwise] or [each for each in floats if not each.number]
+    widths = {each.stored for each in deciding}
+    if result.dtype == torch.float32 and len(widths) == 1 and deciding[0].dtype == torch.float32:
+        result.stored = widths.pop()
 
 
 def _flat(arguments: Sequence[Any]) -> bool:

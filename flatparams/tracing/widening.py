@@ -1,0 +1,60 @@
+"""A rule sees 16-bit tensors as float32, unless it has a branch of its own for them, such as Kahan summation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..kernels.ir import NARROW
+from .branches import Numbers
+from .errors import RuleError
+from .trace import Trace, Variant
+
+Traced = tuple[Variant, Callable[[int], Numbers], bool]
+# A branch that only converts to float32 and back does what widening does, and widening rounds better.
+_CONVERSIONS = frozenset("to type type_as float half bfloat16 copy_ clone detach".split())
+
+
+def _asks_for_dtype(trace: Trace) -> bool:
+    return "dtype" in trace.captures.names and any(port.dtype in NARROW for port in trace.ports)
+
+
+def _course(trace: Trace) -> Any:
+    """What the rule did, apart from conversions. The limits from torch.finfo are those of what it computes in."""
+    limits = "finfo" in trace.captures.names
+    steps = [(name, limits or numbers) for name, numbers in trace.captures.steps if name not in _CONVERSIONS]
+    return steps, trace.accesses.written
+
+
+def traced(run: Callable[[bool, list[Trace]], Traced]) -> Traced:
+    """`run(widens, traces)` traces the rule. One that reads a dtype is traced both ways, to see whether that matters."""
+    traces: list[Trace] = []
+    try:
+        wide = run(True, traces)
+    except Exception:
+        if not (traces and _asks_for_dtype(traces[-1])):
+            raise
+        return run(False, traces)
+    widened = traces[-1]
+    if not _asks_for_dtype(widened):
+        return wide
+    try:
+        narrow = run(False, traces)
+    except (RuleError, ArithmeticError):
+        raise
+    except Exception:  # it insists on float32
+        return _guarded(wide, traces[-1])
+    return _guarded(wide, traces[-1]) if _course(widened) == _course(traces[-1]) else _guarded(narrow, widened)
+
+
+def _guarded(chosen: Traced, other: Trace) -> Traced:
+    """The choice holds only for numbers that take the same branch in the other trace too."""
+    variant, make, lasting = chosen
+    holds = other.recorder.function(0)
+
+    def make_both(id: int) -> Numbers:
+        numbers = make(id)
+        return lambda *arguments: holds(*arguments) and numbers(*arguments)
+
+    shaped = variant.shaped or any("site.shape" in line for line in other.recorder.lines)
+    return variant._replace(shaped=shaped), make_both, lasting and not other.captures.volatile
