@@ -84,7 +84,11 @@ class _Conversion(type):
 
 _CONVERSIONS = {
     real: _Conversion(real.__name__, (), {"real": real, "convert": _recorded(real, on_tensors)})
-    for real, on_tensors in {float: lambda x: call("add", call("item", x), 0.0), int: _torch("long"), bool: None}.items()
+    for real, on_tensors in {
+        float: lambda x: call("add", call("item", x), 0.0),
+        int: _torch("long"),
+        bool: None,
+    }.items()
 }
 
 

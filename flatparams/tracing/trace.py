@@ -123,11 +123,6 @@ class Trace:
         signature = inspect.signature(function)
         bound = signature.bind_partial(**dict(zip(names, values))) if names else signature.bind_partial(*values)
         operands = {name: value for name, value in bound.arguments.items() if isinstance(value, Value)}
-        for name, parameter in signature.parameters.items():
-            if name == "step" and self.step is not None:
-                bound.arguments[name] = self.step.as_number() if isinstance(self.step, Value) else self.step
-            elif name not in bound.arguments and parameter.kind is not parameter.VAR_POSITIONAL:
-                bound.arguments[name] = self.keyword(name, parameter.default)
         inner = inspect.unwrap(function)
         self._running = inner.__code__
         try:
@@ -145,6 +140,11 @@ class Trace:
 
     def _run(self, function: FunctionType, bound: inspect.BoundArguments) -> Any:
         shimmed = self.captures.shimmed(function)
+        for name, parameter in bound.signature.parameters.items():
+            if name == "step" and self.step is not None:
+                bound.arguments[name] = self.step.as_number() if isinstance(self.step, Value) else self.step
+            elif name not in bound.arguments and parameter.kind is not parameter.VAR_POSITIONAL:
+                bound.arguments[name] = self.keyword(name, parameter.default)
         try:
             with self.captures.running(function), Mode():
                 return shimmed(*bound.args, **bound.kwargs)

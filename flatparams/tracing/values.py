@@ -147,7 +147,9 @@ class Value:
             )
         current.trace.accesses.write(self)
         moved = OTHER in (source.node.type, self.node.type)
-        self.memory.node = source.node if moved else typed(as_held(source, self.dtype), self.dtype, self.elementwise).node
+        self.memory.node = (
+            source.node if moved else typed(as_held(source, self.dtype), self.dtype, self.elementwise).node
+        )
         return self
 
     def __bool__(self) -> bool:

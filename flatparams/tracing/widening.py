@@ -12,7 +12,7 @@ from .trace import Trace, Variant
 
 Traced = tuple[Variant, Callable[[int], Numbers], bool]
 # A branch that only converts to float32 and back does what widening does, and widening rounds better.
-_CONVERSIONS = frozenset("to type type_as float half bfloat16 copy_ clone detach".split())
+_CONVERSIONS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "copy_", "clone", "detach"])
 
 
 def _asks_for_dtype(trace: Trace) -> bool:
@@ -27,7 +27,7 @@ def _course(trace: Trace) -> Any:
 
 
 def traced(run: Callable[[bool, list[Trace]], Traced]) -> Traced:
-    """`run(widens, traces)` traces the rule. One that reads a dtype is traced both ways, to see whether that matters."""
+    """`run(widens, traces)` traces the rule. One that reads a dtype is traced both ways, and they are compared."""
     traces: list[Trace] = []
     try:
         wide = run(True, traces)

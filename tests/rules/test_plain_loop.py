@@ -21,7 +21,9 @@ SHARING += " {}.contiguous() {}.flatten().view(p.shape) {}.reshape(-1).reshape_a
 SHARING += " torch.as_tensor({},dtype=torch.float32) {}.contiguous(memory_format=torch.contiguous_format)"
 sources = st.builds(str.format, st.sampled_from(SHARING.split()), NAMES)
 bindings = st.builds("{} = {}".format, st.sampled_from("xy"), sources)
-writes = st.builds(str.format, st.sampled_from(["{} += {}", "{}.copy_({})", "{}.mul_(2)", "{}.sub_({})"]), NAMES, sources)
+writes = st.builds(
+    str.format, st.sampled_from(["{} += {}", "{}.copy_({})", "{}.mul_(2)", "{}.sub_({})"]), NAMES, sources
+)
 
 
 @given(st.lists(bindings | writes, max_size=5), forms, st.booleans())
@@ -56,7 +58,11 @@ def test_a_cast_copies_where_torchs_does(source, form):
 )
 def test_flattening_is_a_view_only_of_contiguous_tensors(source):
     rule = fp.rule(written(source))
-    assert [assert_keeps_contract(rule, form) for form in ("float32", "channels_last", "float32")] == [True, False, True]
+    assert [assert_keeps_contract(rule, form) for form in ("float32", "channels_last", "float32")] == [
+        True,
+        False,
+        True,
+    ]
 
 
 def test_a_write_to_a_cast_is_not_lost():

@@ -114,7 +114,8 @@ for _names, _function in {
     "logical_xor": _binary(_truth(operator.xor)),
 }.items():
     fuses(*_names.split())(_function)
-for _name in "floor ceil trunc fix round frac sign sgn isinf isposinf isneginf isfinite logical_not".split():
+_JUMPING = "floor ceil trunc fix round frac sign sgn isinf isposinf isneginf isfinite logical_not"
+for _name in _JUMPING.split():
     FUNCTIONS[_name] = _jumping(FUNCTIONS[_name])
 
 

@@ -73,14 +73,20 @@ def contiguous(input: Value, memory_format: torch.memory_format = torch.contiguo
     return input if lies_so else input.view_or_copy(input.alias())
 
 
+def _view(input: Value, elementwise: bool, flat: bool) -> Value:
+    if flat and not keywords.all_contiguous(current.trace):
+        current.trace.captures.refuse_handler()  # torch raises there
+    return _viewed(input, elementwise, flat)
+
+
 def _reshaped(input: Value, elementwise: bool, flat: bool) -> Value:
     return _viewed(contiguous(input) if flat else input, elementwise, flat)
 
 
-fuses("view", shapes=True)(lambda input, *shape: _viewed(input, *shaped(shape)))
+fuses("view", shapes=True)(lambda input, *shape: _view(input, *shaped(shape)))
 fuses("reshape", shapes=True)(lambda input, *shape: _reshaped(input, *shaped(shape)))
 fuses("flatten", "ravel", shapes=True)(lambda input: _reshaped(input, True, True))
-fuses("view_as", shapes=True)(lambda input, other: _viewed(input, other.elementwise, other.flat))
+fuses("view_as", shapes=True)(lambda input, other: _view(input, other.elementwise, other.flat))
 fuses("reshape_as", shapes=True)(lambda input, other: _reshaped(input, other.elementwise, other.flat))
 fuses("detach")(lambda input: input.alias())
 fuses("positive")(lambda input: input)
