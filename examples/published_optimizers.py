@@ -67,8 +67,9 @@ def cautious_adamw(p, g, m, v, *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_
 
 
 def schedule_free_adamw(
-    y, g, z, v, weights: fp.PerParameter, *, lr=2.5e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, warmup=1, step
-):
+    y, g, z, v, weights: fp.PerParameter, peak: fp.PerParameter, *,
+    lr=2.5e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, warmup=1, step,
+):  # fmt: skip
     """Schedule-free AdamW (Defazio et al., 2024). The model holds y, between the iterate z and its average x."""
     if step == 1:
         z.copy_(y)
@@ -76,8 +77,9 @@ def schedule_free_adamw(
     rate = lr * min(1, step / warmup)
     v.lerp_(g * g, 1 - betas[1])
     z -= rate * (g / ((v / (1 - betas[1] ** step)).sqrt() + eps) + weight_decay * y)
-    weights += rate**2
-    y.copy_(z.lerp(x.lerp(z, rate**2 / weights), betas[0]))
+    # Each iterate counts with the square of the highest rate so far.
+    weights += peak.clamp_(min=rate) ** 2
+    y.copy_(z.lerp(x.lerp(z, torch.where(weights > 0, peak**2 / weights, 0.0)), betas[0]))
 
 
 def move_to_average(model, optimizer):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -100,6 +100,8 @@ class Adam(Builtin):
     >>> weight.data
     tensor([0.9000])
     """
+
+    _kept_with: ClassVar = {"max_exp_avg_sq": "amsgrad"}
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0,

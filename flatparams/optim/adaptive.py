@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -97,6 +97,8 @@ class RMSprop(Builtin):
     >>> weight.data
     tensor([0.9000])
     """
+
+    _kept_with: ClassVar = {"momentum_buffer": "momentum", "grad_avg": "centered"}
 
     def __init__(
         self, params: Any, lr: Any = 1e-2, alpha: Any = 0.99, eps: Any = 1e-8, weight_decay: Any = 0, momentum: Any = 0,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,14 +13,34 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..compat import wrappers
 from ..execution.planning import Grouping
 from ..kernels.ir import NARROW
-from ..memory.layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
+from ..memory.layout import DIRECT, OPAQUE, Layout, Segment, describe, is_computed, mark_overlaps
 from ..memory.operand import Borrowed, GradientOperand, Operand, dense, table_of
 from ..memory.owned import Owned
-from ..memory.shards import distribute, local
+from ..memory.shards import distribute, is_dtensor, local
 
 _CPU = torch.device("cpu")
+_grad = operator.attrgetter("grad")
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it holds plain floats: it is not quantized, complex or without values."""
+    tensor = local(tensor) if is_dtensor(tensor) else tensor
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and is_computed(tensor.dtype) and not tensor.is_meta
+
+
+def is_stepped(parameter: Tensor) -> bool:
+    """A frozen parameter that no kernel could update is left out, unless it gets a gradient after all."""
+    return parameter.requires_grad or parameter.grad is not None or is_ordinary(parameter)
+
+
+def require_real(named: Mapping[str, Tensor]) -> None:
+    for name, parameter in named.items():
+        if not parameter.is_floating_point() and is_stepped(parameter):
+            raise TypeError(f"{name!r} is {parameter.dtype}. Store it as real, with torch.view_as_real.")
 
 
 def state_dtype(parameter_dtype: torch.dtype, group: Mapping[str, Any], single: bool) -> torch.dtype:
@@ -42,7 +65,7 @@ class State(Operand):
             if segments[-1].whole_shape != blank.whole_shape:
                 raise ValueError(
                     f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, "
-                    f"not {blank.whole_shape}."
+                    f"not {blank.whole_shape}. If the parameter was resized, `del optimizer.state[p]` starts it anew."
                 )
         self.layout = Layout.of(mark_overlaps(segments, self.objects))
         self.table = table_of(self.layout, self.objects, versioned=self.versioned)
@@ -68,12 +91,26 @@ class Bound:
         self.state, self.groups = optimizer.state, optimizer.param_groups
         self.device_counts = any(group.get("capturable") for group in self.groups)
         group_of = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
-        self.parameters = Borrowed(dict(zip(optimizer._names_of(group_of), group_of)))
+        named = {name: p for name, p in zip(optimizer._names_of(group_of), group_of) if is_stepped(p)}
+        require_real(named)
+        self.left_out = [p for p in group_of if not is_stepped(p)]
+        self.parameters = Borrowed(named)
         self.gradients = (GradientOperand if sparse else _DenseGradientOperand)(self.parameters)
-        indices = tuple(group_of.values())
+        indices = tuple(group_of[p] for p in named.values())
         self.grouping = self.parameters.layout.derived(("groups", indices), lambda: Grouping(indices))
         self.keys, self.singles = tuple(keys), frozenset(singles)
         self.describe_parameters()
+
+    def wanted_back(self) -> bool:
+        return any(map(operator.is_not, map(_grad, self.left_out), itertools.repeat(None)))
+
+    def common_seed(self) -> int | None:
+        """If other ranks hold copies of the parameters, a number that all of them arrive at without a collective."""
+        if self.layout.distributed:
+            return 0 if any(not s.shard or s.shard.replicated for s in self.layout.segments) else None
+        if not wrappers.replicated(self.parameters.objects):
+            return None
+        return zlib.crc32(repr([p.detach().flatten()[:4].tolist() for p in self.parameters.objects]).encode())
 
     def describe_parameters(self) -> None:
         self.layout = self.parameters.layout
@@ -145,6 +182,8 @@ class Bound:
         for key, indices in wanted.items():
             blank, values = self._blanks[key], [initial(key, group) for group in self.groups]
             indices = [index for index in indices if self.by_key[key].objects[index] is None]
+            if not indices:
+                continue
             whole = indices == list(range(len(blank.segments)))
             layout = blank if whole else Layout.of(blank.segments[index] for index in indices)
             tensors = Owned.allocate(layout, zero=True).carve_segments()

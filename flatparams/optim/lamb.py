@@ -11,6 +11,7 @@ from ..rules.rule import rule
 from .adam import Betas, corrected_root
 from .lion import cautious
 from .optimizer import Builtin
+from .sgd import penalized
 
 
 @rule
@@ -28,7 +29,7 @@ def lamb(
     if decoupled_decay:
         p *= 1 - lr * weight_decay
     else:
-        update = update.add(p, alpha=weight_decay)
+        update = penalized(update, p, weight_decay)
     trust: Any = 1
     if always_adapt or weight_decay != 0:
         weight_norm, update_norm = p.norm(), update.norm()
@@ -61,12 +62,3 @@ class LAMB(Builtin):
         super().__init__(
             params, lamb, always_adapt=always_adapt, caution=caution, decoupled_decay=decoupled_decay, **options
         )
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes timm's, whose counts are in its groups."""
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        state = dict(state_dict["state"])
-        for group in groups:
-            if (step := group.pop("step", None)) is not None:
-                state.update({index: {"step": step} | state[index] for index in group["params"] if index in state})
-        super().load_state_dict({**state_dict, "state": state, "param_groups": groups})

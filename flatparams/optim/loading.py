@@ -2,60 +2,142 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..memory.layout import plain_name
 from ..memory.shards import is_dtensor, local
-from .bound import state_dtype
-from .options import FORMAT
+from .bound import is_ordinary, state_dtype
+from .groups import known_names, members, unique_names
+from .options import ACCEPTED, FORMAT
+
+ABOUT = "flatparams"  # the key of a state dict that torch's layout has no place for
+# Other packages' switches that are on when they do what ours always do.
+_ON_AS_USUAL = frozenset({"bias_correction", "correct_bias"})
 
 
-def checked_groups(optimizer: Any, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The saved groups, with the optimizer's own value for each option that they lack."""
-    sizes = [[len(group["params"]) for group in groups] for groups in (saved, optimizer.param_groups)]
-    if sizes[0] != sizes[1]:
+class Loaded(NamedTuple):
+    groups: list[dict[str, Any]]
+    parameters: list[list[Tensor]]  # of each group
+    state: dict[Tensor, dict[str, Any]]
+
+
+def about(optimizer: Any) -> dict[str, Any]:
+    known = known_names(optimizer)
+    names = [known.get(parameter, [None])[0] for parameter in members(optimizer.param_groups)]
+    return {"names": names, "keeps": list(optimizer._keys)}
+
+
+def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded:
+    """`shared_state`: a subclass or a wrapper may keep state of its own beside the rule's."""
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(f"This is not an optimizer's state dict: its keys start with {list(saved)[:3]}.")
+    parameters = _paired(optimizer, saved)
+    groups = [_group(optimizer, *each) for each in zip(saved["param_groups"], optimizer.param_groups, parameters)]
+    same_rule = saved.get(ABOUT, {}).get("keeps") == optimizer._keys
+    everything = members(optimizer.param_groups)
+    names, state = dict(zip(everything, unique_names(everything, known_names(optimizer)))), {}
+    for group, own in zip(groups, parameters):
+        # timm's LAMB and apex count for a whole group.
+        count = {} if "step" in optimizer.defaults else {"step": group.pop("step", None)}
+        for number, parameter in zip(group["params"], own):
+            if entry := saved["state"].get(number):
+                entry = {key: value for key, value in (count | entry).items() if value is not None}
+                if not same_rule:
+                    _require_same_optimizer(optimizer, entry, shared_state)
+                state[parameter] = _copied(optimizer, entry, parameter, names[parameter], group)
+    return Loaded(groups, parameters, state)
+
+
+def _paired(optimizer: Any, saved: Mapping[str, Any]) -> list[list[Tensor]]:
+    """The parameters that each saved group is for: by name if both sides have the same names, else by position."""
+    own, known = members(optimizer.param_groups), known_names(optimizer)
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)]
+    listed = [name for group in saved["param_groups"] for name in group.get("param_names", ())]
+    names = saved.get(ABOUT, {}).get("names", listed)
+    names = names if len(names) == sum(sizes[0]) else []
+    bearers: dict[str, set[Tensor]] = {}
+    for parameter, its_names in known.items():
+        for name in its_names:
+            bearers.setdefault(plain_name(name), set()).add(parameter)
+    found = [bearers.get(plain_name(name or ""), set()) for name in names]
+    # A parameter with no name of its own is paired with the next such.
+    nameless = iter([p for p in own if p not in known])
+    named = [next(iter(each)) if len(each) == 1 else next(nameless, None) for each in found]
+    by_name = any(found) and len(named) == len(own) and set(named) == set(own) and len(sizes[0]) == len(sizes[1])
+    if not by_name and sizes[0] != sizes[1]:
         raise ValueError(
             f"The state dict is for another model: its groups hold {sizes[0]} parameters, and these hold {sizes[1]}."
         )
-    groups = [
-        {key: own[key] for key in optimizer.defaults if key in own} | FORMAT.opened(group)
-        for own, group in zip(optimizer.param_groups, saved)
-    ]
-    for group, own in zip(groups, optimizer.param_groups):
-        optimizer._check(group | {"params": own["params"]})
-    return groups
-
-
-def copied_state(
-    optimizer: Any, saved: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]], extra_keys: bool
-) -> dict[Tensor, dict[str, Any]]:
-    """Each parameter's state, on its device. `extra_keys` allows tensors that the rule does not keep."""
-    parameters, keys = [parameter for group in optimizer.param_groups for parameter in group["params"]], optimizer._keys
-    entries = [(saved.get(index), group) for group in groups for index in group["params"]]
-    copied = {}
-    for parameter, name, (entry, group) in zip(parameters, optimizer._names_of(parameters), entries):
-        if not entry:
-            continue
-        foreign = [key for key in entry if key not in ("step", *keys) and isinstance(entry[key], Tensor)]
-        if foreign and not extra_keys:
+    for name, each, parameter in zip(() if by_name else names, found, own):
+        if each and parameter not in each:
             raise ValueError(
-                f"The state dict is for another optimizer: it holds {foreign[0]!r}, and this one keeps {keys}."
+                f"The state dict is for another model: it has {name!r} where this optimizer has "
+                f"{known.get(parameter, ['another parameter'])[0]!r}. To pair them by position all the same, "
+                f"delete its key {ABOUT!r} and its groups' 'param_names'."
             )
-        copied[parameter] = state = {key: value for key, value in entry.items() if value is not None}
-        if "step" in state:
-            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
-        for key in state.keys() & keys:
+    order: Any = iter(named if by_name else own)
+    return [[next(order) for _ in range(size)] for size in sizes[0]]
+
+
+def _group(optimizer: Any, saved: Mapping[str, Any], own: Mapping[str, Any], parameters: list[Tensor]) -> Any:
+    """The saved group, with the optimizer's own value for each option that it lacks."""
+    for key, value in saved.items() if "format" not in saved else ():
+        if type(value) is bool and value != (key in _ON_AS_USUAL) and key not in own and key not in ACCEPTED:
+            raise ValueError(
+                f"The state dict is for another optimizer: it has {key}={value}, which {type(optimizer).__name__} "
+                "does not offer. To go on without it, delete that key from its param groups."
+            )
+    group = {key: own[key] for key in optimizer.defaults if key in own} | FORMAT.opened(saved)
+    if isinstance(group.get("state_dtype"), str):
+        group["state_dtype"] = getattr(torch, group["state_dtype"], group["state_dtype"])
+    if group.get("state_dtype") is torch.float16:
+        group["state_dtype"] = own.get("state_dtype")
+    optimizer._check(group | {"params": parameters})
+    return group
+
+
+def _holds_tensors(value: Any) -> bool:
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
+    return isinstance(value, Tensor) or any(map(_holds_tensors, inner))
+
+
+def _require_same_optimizer(optimizer: Any, entry: Mapping[str, Any], shared_state: bool) -> None:
+    keys: Sequence[str] = optimizer._keys
+    foreign = [key for key, value in entry.items() if key not in ("step", *keys) and _holds_tensors(value)]
+    lacking = [key for key in optimizer._always_kept() if key not in entry and entry.keys() - {"step"}]
+    if lacking or (foreign and not shared_state):
+        found = f"holds {foreign[0]!r}" if foreign else f"lacks {lacking[0]!r}"
+        raise ValueError(f"The state dict is for another optimizer: it {found}, and this one keeps {keys}.")
+
+
+def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: str, group: Any) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for key, value in entry.items():
+        if key == "step":
+            state[key] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+        elif key in optimizer._keys:
             single = key in optimizer._singles
             like = local(parameter).new_empty(()) if single else parameter
-            state[key] = _copy(f"{key!r} of {name!r}", state[key], like, state_dtype(parameter.dtype, group, single))
-    return copied
+            state[key] = _copy(f"{key!r} of {name!r}", value, like, state_dtype(parameter.dtype, group, single))
+        elif isinstance(value, Tensor):
+            state[key] = value.detach().to(parameter.device, copy=True)
+        else:
+            state[key] = copy.deepcopy(value)
+    return state
 
 
 def _copy(what: str, saved: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
-    value = torch.as_tensor(saved)
+    value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=dtype)
+    if not is_ordinary(value):
+        raise ValueError(
+            f"The state dict is for another optimizer: {what} is a {type(value).__name__} of {value.dtype}. "
+            "Dequantize it first."
+        )
     if value.shape != like.shape:
         raise ValueError(
             f"The state dict is for another model: {what} has shape {tuple(value.shape)}, not {tuple(like.shape)}."
@@ -65,4 +147,4 @@ def _copy(what: str, saved: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
             f"{what} is sharded in only one of the state dict and the model. Load it with torch.distributed.checkpoint."
         )
     with torch.inference_mode(False), torch.no_grad():
-        return torch.empty_like(like, dtype=dtype).copy_(value)
+        return torch.empty_like(like, dtype=dtype).copy_(value.to_dense() if value.is_sparse else value)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..execution.routine import Routine
 from ..memory.layout import Layout
@@ -17,6 +18,7 @@ from ..model.params import FlatParams
 from . import options
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
+from .sgd import penalized
 from .step import clipped
 
 # Odd, and far from every small multiple of itself, so that runs with nearby seeds share no step's noise.
@@ -45,7 +47,7 @@ def descend(
     """p <- kept - lr * (difference / (2 eps) * z + weight_decay * kept)."""
     g = difference / (2 * eps) * torch.randn_like(p)
     g = g if max_grad_norm is None else clipped(g, max_grad_norm)
-    p.copy_(kept - lr * (g + weight_decay * kept))
+    p.copy_(kept - lr * penalized(g, kept, weight_decay))
 
 
 _AHEAD, _BEHIND, _DESCEND = map(Routine, (ahead, behind, descend))
@@ -114,7 +116,12 @@ class MeZO(RuleOptimizer):
         if not 0 < group["eps"] < math.inf:
             raise ValueError(f"Invalid eps: {group['eps']!r}. It must be finite and positive.")
 
+    def _create_state(self) -> None:
+        """Its progress lies in the groups."""
+
     def _step(self, closure: Any = None) -> Any:
+        if closure is None and wrappers.called_to_create_state():
+            return None
         require_closure(closure, "MeZO", "returns the loss")
         bound = self._bind()
         if not (self._moving and self._moving.holds(bound.parameters)):

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..memory.layout import Layout, Segment, contiguous_strides, is_dtensor
 from ..memory.owned import Owned
 from ..rules.rule import Rule, rule
-from .bound import Bound
+from .bound import Bound, is_stepped
 from .optimizer import Builtin
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
@@ -98,8 +98,8 @@ class Muon(Builtin):
         if len(group["ns_coefficients"]) != 3 or group["ns_steps"] not in range(100):
             raise ValueError("Muon takes three ns_coefficients, and fewer than 100 ns_steps.")
         for parameter in group["params"]:
-            if parameter.ndim != 2 or is_dtensor(parameter):
-                name = self._model.names.get(parameter, "a parameter")
+            if is_stepped(parameter) and (parameter.ndim != 2 or is_dtensor(parameter)):
+                name = self._model.names.get(parameter, ["a parameter"])[0]
                 found = "is sharded" if parameter.ndim == 2 else f"has shape {tuple(parameter.shape)}"
                 raise ValueError(f"Muon takes only whole matrices, and {name} {found}. Give it to another optimizer.")
 

@@ -10,22 +10,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _runtime
 from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..compat.optimizers import Stepper
-from ..memory.layout import Layout, Segment
 from ..memory.operand import Operand
 from ..model.gradient import assign
-from ..model.params import FlatParams
-from ..rules.rule import Rule, per_parameter
+from ..rules.rule import Rule
 from ..tracing.errors import RuleError
 from . import loading, looping, options
-from .bound import Bound
+from .bound import Bound, require_real
 from .following import Followed
+from .groups import Globs, known_names, members, unique_names
+from .portable import portable
 from .step import step_routine
 
 _params_of = operator.itemgetter("params")
@@ -34,6 +34,15 @@ _params_of = operator.itemgetter("params")
 def _plain(method: Any) -> Any:
     """One of torch's methods without the wrapper that hides it from dynamo, which takes seconds to import."""
     return inspect.unwrap(method)
+
+
+def _listed(group: Any) -> list[Tensor]:
+    """The parameters of a group that torch has not checked yet."""
+    if not isinstance(group, dict) or isinstance(group["params"], set):
+        return []
+    group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    items = (item[1] if isinstance(item, tuple) else item for item in group["params"])
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 @untraced
@@ -62,6 +71,7 @@ class RuleOptimizer(Stepper):
     """
 
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
+    _kept_with: ClassVar[Mapping[str, str]] = {}  # state that the rule uses only while this hyperparameter is true
     _bound: Bound | None = None
     _partial = False  # whether it steps one rank's share for a ZeroRedundancyOptimizer
 
@@ -85,13 +95,13 @@ class RuleOptimizer(Stepper):
         defaults = options.COMMON | {name: value for name, value in rule.keywords.items() if name != "step"}
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
-        self._model = Followed.of(params)
-        params = list(self._model.names) if isinstance(params, (nn.Module, FlatParams)) else params
+        self._model, params = Followed.of(params)
         self._constructed = False
         super().__init__(params, defaults | hyperparameters)
         self._constructed = True
-        self.param_groups[:] = [part for group in self.param_groups for part in self._split(group)]
-        self._model.follow(self)
+        self._globs = Globs.of(self.param_groups[0], self.defaults)
+        globs = [self._globs, *(Globs.of(group, self.defaults) for group in self.param_groups[1:])]
+        self.param_groups[:] = [part for each in zip(self.param_groups, globs) for part in self._split(*each)]
         EMA.fuse(self._emas, self)
 
     def _prepare(self) -> None:
@@ -112,54 +122,41 @@ class RuleOptimizer(Stepper):
     def _initial(self, key: str, group: Mapping[str, Any]) -> float:
         return 0.0
 
+    def _always_kept(self) -> list[str]:
+        """The state that a parameter cannot lack once it has any."""
+        return []
+
     # Groups
 
     def _names_of(self, parameters: Iterable[Tensor]) -> list[str]:
-        """A name for each: the model's if it is known, else the parameter's position."""
-        known = dict(self._model.names)
-        for group in self.param_groups:
-            known.update(zip(group["params"], group.get("param_names", ())))
-        names = [known.get(parameter, str(position)) for position, parameter in enumerate(parameters)]
-        repeated = {name for name, count in collections.Counter(names).items() if count > 1}
-        return [f"{name}#{position}" if name in repeated else name for position, name in enumerate(names)]
+        return unique_names(parameters, known_names(self))
 
-    def _split(self, group: dict[str, Any]) -> list[dict[str, Any]]:
+    def _split(self, group: dict[str, Any], globs: Globs) -> list[dict[str, Any]]:
         """The group as one for each combination of globs, each of them checked."""
-        everything = [parameter for each in self.param_groups for parameter in each["params"]]
-        globs = {name: value for name, value in group.items() if type(value) is dict and name in self.defaults}
-        parts = [group]
-        if globs:
-            layout = Layout.of(
-                Segment(name, (), (), torch.float32, torch.device("cpu")) for name in self._names_of(everything)
-            )
-            position = {parameter: index for index, parameter in enumerate(everything)}
-            chosen, combinations = per_parameter(layout, globs, [position[parameter] for parameter in group["params"]])
-            lists = [key for key in ("params", "param_names") if key in group]
-            parts = [
-                group
-                | {name: globs[name][glob] for name, glob in zip(globs, combination)}
-                | {key: [item for item, its in zip(group[key], chosen) if its == number] for key in lists}
-                for number, combination in enumerate(combinations)
-            ]
+        everything = members(self.param_groups)
+        parts = globs.split(group, everything, known_names(self))
         for part in parts:
             for name, value in part.items():
                 if value is inspect.Parameter.empty:
                     raise TypeError(f"rule {self.rule.__name__!r} needs a value for {name!r}.")
-            for parameter in part["params"]:
-                if not parameter.is_floating_point() and (parameter.requires_grad or parameter.is_complex()):
-                    name = dict(zip(everything, self._names_of(everything)))[parameter]
-                    raise TypeError(f"{name!r} is {parameter.dtype}. Store it as real, with torch.view_as_real.")
             self._check(part)
+        require_real(dict(zip(self._names_of(everything), everything)))
         return parts
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _plain(torch.optim.Optimizer.add_param_group)(self, param_group)
-        if self._constructed:
-            try:
-                parts = self._split(self.param_groups[-1])
-            finally:
-                self.param_groups.pop()
-            self.param_groups.extend(parts)
+        if not self._constructed:
+            return _plain(torch.optim.Optimizer.add_param_group)(self, param_group)
+        self._model.keep_up(self, claimed := _listed(param_group))
+        before = [list(group["params"]) for group in self.param_groups]
+        try:
+            self._model.release(self, claimed)
+            _plain(torch.optim.Optimizer.add_param_group)(self, param_group)
+            self.param_groups[-1:] = self._split(param_group, Globs.of(param_group, self.defaults))
+        except Exception:
+            del self.param_groups[len(before) :]
+            for group, parameters in zip(self.param_groups, before):
+                group["params"][:] = parameters
+            raise
 
     def _bind(self) -> Bound:
         self._model.keep_up(self)
@@ -169,9 +166,18 @@ class RuleOptimizer(Stepper):
             or bound.state is not self.state
             or bound.groups is not self.param_groups
             or not bound.guard.holds()
+            or (bound.left_out and bound.wanted_back())
         ):
             bound = self._bound = Bound(self, self._keys, self._singles, self.takes_sparse)
+            self._agree_on_noise(bound)
         return bound
+
+    def _agree_on_noise(self, bound: Bound) -> None:
+        """Replicas that each drew a seed from their own generator would drift apart."""
+        unseeded = [group for group in self.param_groups if group.get("seed") is None]
+        if unseeded and (seed := bound.common_seed()) is not None:
+            for group in unseeded:
+                group["seed"] = seed
 
     # Stepping
 
@@ -192,11 +198,24 @@ class RuleOptimizer(Stepper):
         bound = self._bind()
         if bound.on_gpu and not bound.device_counts and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("A step in a CUDA graph needs capturable=True, so that its count lies on the GPU.")
-        emas = self._emas if self.state or not wrappers.called_to_create_state() else ()
+        if not self.state and wrappers.called_to_create_state():
+            return self._create_state()
+        emas = self._emas
         self._update(bound, [ema._next_weight() for ema in emas])
         for ema in emas:
             ema._advance()
         return loss
+
+    def _create_state(self) -> None:
+        """Gives a checkpoint's loader something to fill: all that the rule may keep, as it is before the first step."""
+        bound = self._bind()
+        trained = [index for index, parameter in enumerate(bound.parameters.objects) if parameter.requires_grad]
+        groups = [bound.groups[number] for number in bound.grouping.indices]
+        wanted = {
+            key: [index for index in trained if key not in self._kept_with or groups[index][self._kept_with[key]]]
+            for key in (*bound.keys, "step")
+        }
+        bound.allocate(wanted, self._initial)
 
     def _update(self, bound: Bound, weights: list[Any]) -> None:
         try:
@@ -237,42 +256,70 @@ class RuleOptimizer(Stepper):
                 wanted = collections.defaultdict(list)
                 for position, segment in missing.args[0]:
                     wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
-                bound.allocate(wanted, self._initial)
+                self._allocate(bound, wanted)
         for split, weight in zip(splits, weights):
             split.update_rest(weight)
+
+    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
+        bound.allocate(wanted, self._initial)
 
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
-        return _plain(torch.optim.Optimizer.state_dict)(self)
+        self._model.keep_up(self)
+        if not self.state and wrappers.stored_keys() is not None:
+            self._create_state()
+        saved = _plain(torch.optim.Optimizer.state_dict)(self)
+        return portable(saved) if wrappers.called_by_checkpoint() else saved | {loading.ABOUT: loading.about(self)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this optimizer's state dict or its torch.optim namesake's. Nothing changes unless all of it fits."""
-        loaded: dict[Tensor, dict[str, Any]] = {}
+        state: dict[Tensor, dict[str, Any]] = {}
+        options_added = self.defaults.keys() - self.rule.keywords.keys() - options.ACCEPTED - self._other_options()
+        extended = bool(options_added) or type(self).step is not RuleOptimizer.step
 
         # Torch's loader would cast the state to each parameter's dtype, so it is given the groups alone.
         def set_state_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = loading.checked_groups(self, saved["param_groups"])
-            loaded.update(loading.copied_state(self, saved["state"], groups, type(self).step is not RuleOptimizer.step))
-            return {**saved, "state": {}, "param_groups": groups}
+            loaded, known = loading.load(self, saved, extended), known_names(self)
+            state.update(loaded.state)
+            moved = any(set(own["params"]) != set(new) for own, new in zip(self.param_groups, loaded.parameters))
+            for own, group, parameters in zip(self.param_groups, loaded.groups, loaded.parameters):
+                own["params"][:] = parameters
+                group.pop("param_names", None)
+                if "param_names" in own:
+                    group["param_names"] = [known[parameter][0] for parameter in parameters]
+            if moved:
+                self._globs.find_homes(self.param_groups, known)
+            return {**saved, "state": {}, "param_groups": loaded.groups}
 
-        self._model.follow(self)
+        self._model.keep_up(self)
         with (
             self.register_load_state_dict_pre_hook(set_state_aside),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
         ):
             _plain(torch.optim.Optimizer.load_state_dict)(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: vars(self)[key] for key in ("_given_rule", "_emas", "_constructed")}
-        return super().__getstate__() | own | {"_names": self._model.names, "_module": self._model.module}
+        own, model = {key: vars(self)[key] for key in ("_given_rule", "_emas", "_constructed")}, self._model
+        own["_followed"] = model.module, model.names, model.layers, model.whole
+        return super().__getstate__() | own | {"_globs": (self._globs.values, self._globs.homes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_given_rule" in state:
-            self._model = Followed(vars(self).pop("_module"), vars(self).pop("_names"))
-            self._prepare()
-            EMA.fuse(self._emas, self)
+        if "_given_rule" not in state:
+            return
+        own = vars(self)
+        if "_names" in own:  # pickled by release 0.1
+            own["_followed"] = own.pop("_module"), {p: [name] for p, name in own.pop("_names").items()}, {}, False
+            own["_globs"] = {}, {}
+        self._model, self._globs = Followed(*own.pop("_followed")), Globs(*own.pop("_globs"))
+        self._prepare()
+        if any(group.get("state_dtype") is torch.float16 for group in self.param_groups):
+            for group in (self.defaults, *self.param_groups):
+                group["state_dtype"] = None
+            for entry in self.state.values():
+                entry.update({key: entry[key].float() for key in self._keys if key in entry})
+        EMA.fuse(self._emas, self)
 
 
 class Builtin(RuleOptimizer):
@@ -283,3 +330,9 @@ class Builtin(RuleOptimizer):
     def _check(self, group: Mapping[str, Any]) -> None:
         super()._check(group)
         options.check_builtin(group)
+
+    def _agree_on_noise(self, bound: Bound) -> None:
+        """It draws none."""
+
+    def _always_kept(self) -> list[str]:
+        return [key for key in self._keys if key not in self._kept_with]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..kernels.ir import STORAGE
 from ..tracing.trace import ROUNDINGS
 from ..versioning import Format
 
@@ -38,10 +37,10 @@ def check_common(group: Mapping[str, Any]) -> None:
         group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'"
     )
     _require(
-        dtype is None or (dtype in STORAGE and dtype.is_floating_point),
+        dtype in (None, torch.bfloat16, torch.float32, torch.float64),
         "state_dtype",
         dtype,
-        "a floating dtype of 16 bits or more",
+        "bfloat16, float32 or float64. In float16, the squares of ordinary gradients round to zero",
     )
     _require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
     _require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")

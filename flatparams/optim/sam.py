@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _runtime
+from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..compat.optimizers import holds_hooks
 from ..execution.routine import Routine
@@ -17,15 +18,18 @@ from ..memory.operand import Borrowed
 from ..model.params import FlatParams
 from ..tracing.functions import total
 from ..versioning import Format
+from .bound import is_stepped
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
+from .portable import portable
 
 
 def ascend(p: Tensor, g: Tensor, kept: Tensor, *, rho: float, adaptive: bool) -> None:
     """p <- p + rho T^2 g / |T g|, where T is |p| if `adaptive`, and otherwise 1."""
-    scaled = p * g if adaptive else g
+    size = torch.where(p.isfinite(), p, 0.0)  # a masked logit stays where it is
+    scaled = size * g if adaptive else g
     norm = total(scaled * scaled).sqrt()
-    moved = p + (p * scaled if adaptive else g) * (rho / (norm + 1e-12))
+    moved = p + (size * scaled if adaptive else g) * (rho / (norm + 1e-12))
     kept.copy_(p)
     # A scaled gradient may overflow. The second one then does too, and the GradScaler skips the step.
     p.copy_(torch.where(norm < math.inf, moved, p))
@@ -115,7 +119,11 @@ class SAM(torch.optim.Optimizer):
             names = {} if self._module is None else {each: name for name, each in self._module.named_parameters()}
             fixed, held = set(self._fixed), (parameter for group in groups for parameter in group["params"])
             self._listed = Borrowed(
-                {names.get(each, str(at)): each for at, each in enumerate(held) if each not in fixed}
+                {
+                    names.get(each, str(at)): each
+                    for at, each in enumerate(held)
+                    if each not in fixed and is_stepped(each)
+                }
             )
             lists = [groups, *(group["params"] for group in groups)]
             self._groups, self._guard = groups, _runtime.Guard(lists, [(group, ["params"]) for group in groups], None)
@@ -128,6 +136,8 @@ class SAM(torch.optim.Optimizer):
 
         scaler: a GradScaler that the closure scales its loss with. It steps the base optimizer; call its `update()`.
         """
+        if closure is None and wrappers.called_to_create_state():
+            return self.base_optimizer.step()
         require_closure(closure, "SAM", "computes the loss, calls backward() and returns the loss")
         assert closure is not None
         base = self.base_optimizer
@@ -157,15 +167,21 @@ class SAM(torch.optim.Optimizer):
     # The base optimizer's step runs the hooks, so torch need not wrap this one.
     step.hooked = True  # type: ignore[attr-defined]
 
+    def _own(self) -> dict[str, Any]:
+        return {"format": FORMAT.number, "rho": self.rho, "adaptive": self.adaptive, "steps": self.steps}
+
     def state_dict(self) -> dict[str, Any]:
         """The base optimizer's, which can load it, and SAM's own options and count under "sam"."""
-        own = {"format": FORMAT.number, "rho": self.rho, "adaptive": self.adaptive, "steps": self.steps}
-        return self.base_optimizer.state_dict() | {"sam": own}
+        saved, own = self.base_optimizer.state_dict(), self._own()
+        return portable(saved, sam=tuple(own.items())) if wrappers.called_by_checkpoint() else saved | {"sam": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        own = FORMAT.opened(state_dict.get("sam") or self.state_dict()["sam"])
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        found = [state_dict.get("sam"), *[group.pop("sam", None) for group in groups]]
+        own = FORMAT.opened(dict(next(filter(None, found), self._own())))
         checked = _checked(own["rho"]), bool(own["adaptive"]), int(own["steps"])
-        self.base_optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != "sam"})
+        rest = {key: value for key, value in state_dict.items() if key != "sam"}
+        self.base_optimizer.load_state_dict(rest | {"param_groups": groups})
         self.rho, self.adaptive, self.steps = checked
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..rules.rule import rule
+from .bound import Bound
 from .optimizer import Builtin
 
 
+def penalized(g: Tensor, p: Tensor, weight_decay: float) -> Tensor:
+    """g + weight_decay * p, also for an infinite weight with no decay. It does not branch, so groups share a kernel."""
+    return torch.where(weight_decay == 0, g, g.add(p, alpha=weight_decay))  # type: ignore[call-overload]
+
+
 def descent_direction(p: Tensor, g: Tensor, weight_decay: float, maximize: bool) -> Tensor:
-    """The gradient of the loss to minimise, with an L2 penalty. No branch on the decay: groups share a kernel."""
-    return torch.add(-g if maximize else g, p, alpha=weight_decay)
+    """The gradient of the loss to minimise, with an L2 penalty."""
+    return penalized(-g if maximize else g, p, weight_decay)
 
 
 @rule
@@ -41,6 +47,7 @@ class SGD(Builtin):
     """
 
     takes_sparse = True
+    _kept_with: ClassVar = {"momentum_buffer": "momentum"}
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, momentum: Any = 0, dampening: Any = 0, weight_decay: Any = 0,
@@ -48,6 +55,13 @@ class SGD(Builtin):
     ) -> None:  # fmt: skip
         options.update(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, sgd, nesterov=nesterov, maximize=maximize, **options)
+
+    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
+        super()._allocate(bound, wanted)
+        # The count tells the rule that a buffer is new, whenever momentum starts.
+        for index in wanted.get("momentum_buffer", ()):
+            if bound.groups[bound.grouping.indices[index]]["dampening"]:
+                self.state[bound.parameters.objects[index]]["step"].zero_()
 
     def _check(self, group: Mapping[str, Any]) -> None:
         super()._check(group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ class Step(Routine):
             limit = trace.keyword("max_grad_norm", None) if self.clips else None
             g = g if limit is None else clipped(g, limit)
             trace.call(self.function, [p, g, *state], kept=[p, *state])
-            if self.partial and self._totals:
+            if self.partial and trace._totals:
                 raise ValueError(
                     "Under ZeroRedundancyOptimizer, max_grad_norm and fp.total would cover one rank's parameters only. "
                     "Call torch.nn.utils.clip_grad_norm_ before the step, or shard with fully_shard."
@@ -55,6 +54,10 @@ class Step(Routine):
                 ema_update(operands[position], p, weight=weight)
 
 
-@functools.lru_cache(maxsize=256)
-def step_routine(rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool, partial: bool) -> Step:
-    return Step(rule, emas, device_counts, clips, counts, partial)
+def step_routine(rule: Rule, *key: Any) -> Step:
+    """Kept on the rule, so that it goes when the rule does, with all that the rule captured."""
+    derived = vars(rule).setdefault("derived", {})
+    found = derived.get(key)
+    if found is None:
+        found = derived[key] = Step(rule, *key)
+    return found

@@ -106,6 +106,19 @@ def test_ddp_replicas_stay_identical_under_stochastic_rounding():
     assert_same(model, fp.distributed.broadcast_(state_of(model)))
 
 
+@on_ranks(2)
+def test_ddp_replicas_draw_the_same_noise():
+    def langevin(p, g):
+        p += torch.randn_like(p)
+
+    model = DistributedDataParallel(network())
+    before = model.module[0].weight.clone()
+    train(model, fp.optim.RuleOptimizer(model.parameters(), langevin), range(2))
+    weights = dict(model.named_parameters())
+    assert_same(weights, fp.distributed.broadcast_({name: p.detach().clone() for name, p in weights.items()}))
+    assert (model.module[0].weight - before).std() > 1
+
+
 def test_filling_an_optimizer_for_a_distributed_checkpoint_is_no_update_of_its_ema():
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -158,3 +171,5 @@ def test_zero_refuses_what_would_cover_one_ranks_share():
         with pytest.raises(ValueError, match="one rank's parameters"):
             train(model, zero(model, **options), range(1))
     assert_same(list(model.parameters()), before)
+    train(model, zero(model), range(1))
+    assert not any(map(torch.equal, model.parameters(), before))

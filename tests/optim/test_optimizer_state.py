@@ -141,3 +141,60 @@ def test_a_later_format_is_refused():
     saved["param_groups"][0]["format"] = 2
     with pytest.raises(ValueError, match="newer flatparams"):
         optimizer.load_state_dict(saved)
+
+
+def quantized(entry):
+    return {"step": 1, "quantization": {"state1": entry["exp_avg"].byte(), "state2": entry["exp_avg_sq"].byte()}}
+
+
+@pytest.mark.parametrize(
+    ("edit", "options"),
+    [
+        (quantized, {}),
+        (lambda entry: entry | {"exp_avg": entry["exp_avg"].to(torch.int8)}, {}),
+        (lambda entry: {"step": 1, "exp_avg": entry["exp_avg"]}, {}),
+        (dict, {"corrected_weight_decay": True}),
+        (dict, {"correct_bias": False}),
+    ],
+)
+def test_state_or_options_that_would_be_lost_are_refused(edit, options):
+    model = mlp()
+    train([(model, stock := torch.optim.AdamW(model.parameters()))], [0])
+    saved, optimizer = stock.state_dict(), fp.optim.AdamW(model)
+    saved["state"] = {number: edit(entry) for number, entry in saved["state"].items()}
+    saved["param_groups"][0].update(options)
+    with pytest.raises(ValueError, match="for another optimizer"):
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("package", [fp.optim, torch.optim])
+def test_lookahead_resumes(package):
+    lookahead = pytest.importorskip("timm.optim").Lookahead
+    ours, theirs = twins()
+    first, straight = lookahead(package.AdamW(ours.parameters()), k=2), lookahead(torch.optim.AdamW(theirs), k=2)
+    train([(ours, first), (theirs, straight)], range(3))
+    resumed = lookahead(fp.optim.AdamW(ours), k=2)
+    resumed.load_state_dict(first.state_dict())
+    train([(ours, resumed), (theirs, straight)], range(3, 7))
+    assert_agree("AdamW", ours, theirs, 7)
+
+
+def test_what_a_user_keeps_in_the_state_comes_back():
+    model = mlp()
+    train([(model, first := fp.optim.Adam(model))], [0])
+    first.state[model[0].bias]["anchor"] = torch.arange(8.0)
+    (second := fp.optim.Adam(model)).load_state_dict(first.state_dict())
+    assert_same(second.state[model[0].bias], first.state[model[0].bias])
+
+
+def test_float16_state_is_refused_and_what_was_saved_with_it_is_widened():
+    model = mlp()
+    with pytest.raises(ValueError, match="bfloat16"):
+        fp.optim.Adam(model, state_dtype=torch.float16)
+    train([(model, first := fp.optim.Adam(model))], [0])
+    first.param_groups[0]["state_dtype"] = torch.float16
+    first.state[model[0].bias]["exp_avg_sq"] = torch.ones(8).half()
+    (second := fp.optim.Adam(model)).load_state_dict(first.state_dict())
+    for optimizer in (second, copy.deepcopy(first)):
+        assert {value.dtype for entry in optimizer.state.values() for value in entry.values()} == {torch.float32}

@@ -129,3 +129,68 @@ def test_any_layout_and_mix_of_dtypes_gives_the_same_steps(device, name):
     pairs = (plain, make(plain, foreach=False)), (packed, make(fp.flatten(packed, align=64), fused=True))
     train(pairs, range(3), missing=True)
     assert_agree(name, packed, plain, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [*NAMES, "MeZO", "SAM"])
+def test_an_infinite_weight_stays_with_no_decay(name, dtype):
+    logits = nn.Parameter(torch.tensor([[0.5, -math.inf], [1.0, 2.0]], dtype=dtype))
+    options = {"base_optimizer": fp.optim.SGD, "adaptive": True} if name == "SAM" else {}
+    optimizer = getattr(fp.optim, name)([logits], weight_decay=0, **options)
+
+    def closure():
+        loss = logits.softmax(1)[1, 0] + logits.exp().sum()
+        return loss.backward() or loss if loss.requires_grad else loss
+
+    optimizer.step(closure)
+    assert logits[0, 1] == -math.inf and logits.isfinite().sum() == 3
+
+
+class Packed(torch.Tensor):
+    """Like torchao's weights: it claims a float dtype, and has no memory of its own."""
+
+    @staticmethod
+    def __new__(cls):
+        return torch.Tensor._make_wrapper_subclass(cls, (2, 2))
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        assert function is torch.ops.aten.detach.default
+        return cls()
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad", "Muon", "MeZO", "SAM"])
+def test_frozen_quantized_parameters_are_skipped(name):
+    ours, theirs = twins()
+    dtypes = torch.uint8, torch.float8_e4m3fn, torch.complex64
+    frozen = [nn.Parameter(each, False) for each in (Packed(), *(torch.ones(3).to(dtype) for dtype in dtypes))]
+    options = {"SAM": {"base_optimizer": fp.optim.SGD}, "MeZO": {"seed": 0}}.get(name, {})
+    for model, others in (ours, frozen), (theirs, []):
+
+        def closure(model=model):
+            loss = sum(p.sin().sum() for p in model)
+            return loss.backward() or loss if loss.requires_grad else loss
+
+        optimizer = getattr(fp.optim, name)([*model, *others], lr=0.1, **options)
+        optimizer.step(closure)
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(ours, theirs)
+
+
+def test_a_skipped_parameter_that_gets_a_gradient_is_noticed():
+    weight = nn.Parameter(torch.ones(2, dtype=torch.complex64), False)
+    optimizer = fp.optim.SGD([weight])
+    optimizer.step()
+    weight.grad = torch.ones_like(weight)
+    with pytest.raises(TypeError, match="complex64"):
+        optimizer.step()
+
+
+def test_momentum_that_starts_late_is_not_dampened_at_first():
+    ours, theirs = twins()
+    pairs = [(ours, fp.optim.SGD(ours, 0.1, dampening=0.5)), (theirs, torch.optim.SGD(theirs, 0.1, dampening=0.5))]
+    train(pairs, range(2))
+    for _, optimizer in pairs:
+        optimizer.param_groups[0]["momentum"] = 0.9
+    train(pairs, range(2, 4))
+    assert_agree("SGD", ours, theirs, 4)

@@ -29,13 +29,16 @@ def test_agrees_with_timm(on, name):
     assert_agree(name, ours, theirs, 8)
 
 
-def test_schedule_free_adamw_agrees_with_its_authors(on):
+@pytest.mark.parametrize("rates", [[0.1] * 8, [0, 0, 0.1, 0.2, 0.1, 0.05, 0.01, 0]])
+def test_schedule_free_adamw_agrees_with_its_authors(on, rates):
     schedulefree = pytest.importorskip("schedulefree")
     ours, theirs = twins(device=on)
     optimizer = fp.optim.RuleOptimizer(groups(ours), published.schedule_free_adamw, lr=0.1, weight_decay=0.1, warmup=3)
     reference = schedulefree.AdamWScheduleFree(groups(theirs), lr=0.1, weight_decay=0.1, warmup_steps=3)
     reference.train()
-    train([(ours, optimizer), (theirs, reference)], range(8))
+    for step, rate in enumerate(rates):
+        optimizer.param_groups[0]["lr"] = reference.param_groups[0]["lr"] = rate
+        train([(ours, optimizer), (theirs, reference)], [step])
     assert_agree("", ours, theirs, 8)
     published.move_to_average(ours, optimizer)
     reference.eval()
