@@ -301,7 +301,7 @@ class RuleOptimizer(Stepper):
 
     def __getstate__(self) -> dict[str, Any]:
         own, model = {key: vars(self)[key] for key in ("_given_rule", "_emas", "_constructed")}, self._model
-        own["_followed"] = model.module, model.names, model.layers, model.whole
+        own["_model"] = model.module, model.names, model.layers, model.whole
         return super().__getstate__() | own | {"_globs": (self._globs.values, self._globs.homes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -310,9 +310,9 @@ class RuleOptimizer(Stepper):
             return
         own = vars(self)
         if "_names" in own:  # pickled by release 0.1
-            own["_followed"] = own.pop("_module"), {p: [name] for p, name in own.pop("_names").items()}, {}, False
+            own["_model"] = own.pop("_module"), {p: [name] for p, name in own.pop("_names").items()}, {}, False
             own["_globs"] = {}, {}
-        self._model, self._globs = Followed(*own.pop("_followed")), Globs(*own.pop("_globs"))
+        self._model, self._globs = Followed(*own.pop("_model")), Globs(*own.pop("_globs"))
         self._prepare()
         if any(group.get("state_dtype") is torch.float16 for group in self.param_groups):
             for group in (self.defaults, *self.param_groups):
