@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ..compat.dynamo import untraced
-from ..memory.operand import Borrowed, Operand
-from ..memory.owned import Owned
+from ..execution.routine import Routine
+from ..tracing.functions import total
+from ..vectors.arithmetic import NO_NUMBERS
+from ..vectors.vector import copied, snapshot_of
 from ..versioning import Format
-from .tracked import UPDATE, Tracked, require_uncaptured
+from . import power
+from .fusing import Fusable
+from .tracked import require_uncaptured
+
+_DEFAULT_DECAY = 0.999
 
 
 def _checked_decay(value: Any) -> float:
@@ -19,26 +27,30 @@ def _checked_decay(value: Any) -> float:
     return float(value)
 
 
-class Split(NamedTuple):
-    """An EMA's tensors: those that an optimizer's kernel updates, under the optimizer's names, and the rest."""
+def fingerprint(x: Tensor) -> Tensor:
+    x = torch.where(x.isfinite(), x, 0).double()
+    return total(x * (x + 1))
 
-    fused: Owned
-    rest: tuple[Operand, Operand] | None
 
-    def update_rest(self, weight: float | None) -> None:
-        if self.rest is not None and weight:
-            UPDATE.run(self.rest, [{"weight": weight}])
+_FINGERPRINT = Routine(fingerprint)
+
+
+def _is_milestone(count: int, skipped: int) -> bool:
+    """Eight counts in each doubling: 143 in a million updates."""
+    return count > 0 and not skipped and count % (1 << max(count.bit_length() - 4, 0)) == 0
 
 
 @untraced
-class EMA(Tracked):
+class EMA(Fusable):
     """average <- decay * average + (1 - decay) * weights, starting from a copy of the model.
 
     model: a module or a FlatParams. Floating buffers are averaged and integer ones copied.
-    decay: a number from 0 to 1, or a function of the update's count, which starts at 1.
+    decay: a number from 0 to 1, or a function of the update's count, which starts at 1. By default 0.999.
     device: where to keep the average, such as "cpu". It is float32 for 16-bit weights.
     every: only each `every`-th call of `update` changes the average.
     warmup: use min(decay, (1 + count) / (10 + count)), so that the first weights are soon forgotten.
+    sigma_rel: in place of a decay, the width of a power-function average as a share of the run (Karras et al., 2024).
+    start: the number of calls during which the average only follows the model.
 
     >>> model = torch.nn.Linear(1, 1, bias=False)
     >>> flat = fp.flatten(model).fill_(0)
@@ -52,86 +64,77 @@ class EMA(Tracked):
 
     __module__ = "flatparams"
     _format = Format("EMA state")
+    sigma_rel: float | None = None
+    # A number that the model's weights gave at each milestone. Averages of one run agree on those that they share.
+    _trail: tuple[float, ...] = ()
 
     def __init__(
         self,
         model: Any,
-        decay: float | Callable[[int], float] = 0.999,
+        decay: float | Callable[[int], float] | None = None,
         *,
         device: Any = None,
         every: int = 1,
         warmup: bool = False,
+        sigma_rel: float | None = None,
+        start: int = 0,
     ) -> None:
-        self.decay, self.warmup = decay if callable(decay) else _checked_decay(decay), warmup
-        self._optimizer: Callable[[], Any] | None = None
-        super().__init__(model, device, every)
+        if sigma_rel is None:
+            decay = _DEFAULT_DECAY if decay is None else decay if callable(decay) else _checked_decay(decay)
+        elif decay is not None or warmup:
+            raise ValueError("sigma_rel= sets each update's decay itself. Leave out decay and warmup, or sigma_rel.")
+        self.decay, self.warmup = decay, warmup
+        self.sigma_rel = None if sigma_rel is None else power.checked_width(sigma_rel)
+        super().__init__(model, device, every, start)
 
     def update(self, source: Any = None) -> None:
         """Moves the average toward the model's weights, or toward those of `source`."""
-        if self._optimizer is not None and self._optimizer() is not None:
-            raise RuntimeError(
-                "This EMA is updated by its optimizer's step(). Calling update() too would count each step twice."
-            )
-        weight = self._next_weight()
-        self._apply(weight, source)
-        self._advance()
+        self._update(self._next_weight(), source)
 
     def _next_weight(self) -> float | None:
-        """The weight of the coming update, or None if it changes nothing."""
         self._require_own_weights()
-        scheduled = callable(self.decay)
-        if scheduled or self.warmup or self.every > 1:
-            require_uncaptured("With a schedule, warmup= or every=, an EMA's decay")
-        count, skipped = divmod(self.calls + 1, self.every)
-        if skipped:
-            return None
-        decay = _checked_decay(self.decay(count) if scheduled else self.decay)  # type: ignore[operator]
+        decay = self.decay
+        if type(decay) is float and not (self.warmup or self.start) and self.every == 1 and 0 <= decay <= 1:
+            return 1 - decay or None
+        if callable(decay) or decay is None or self.warmup or self.every > 1 or self.calls < self.start:
+            require_uncaptured("With a schedule, warmup=, every=, start= or sigma_rel=, an EMA's decay")
+        count, skipped = divmod(self.calls + 1 - self.start, self.every)
+        if self.calls < self.start or skipped:
+            return 1.0 if self.calls < self.start else None
+        if decay is None:
+            return power.update_weight(count, self.sigma_rel)  # type: ignore[arg-type]
+        decay = _checked_decay(decay(count) if callable(decay) else decay)
         return 1 - (min(decay, (1 + count) / (10 + count)) if self.warmup else decay) or None
 
     def _advance(self) -> None:
-        self.calls += 1
+        if self.decay is None and _is_milestone(*divmod(self.calls + 1 - self.start, self.every)):
+            mark = float(_FINGERPRINT.run((self._current,), NO_NUMBERS))
+            vars(self).update(calls=self.calls + 1, _trail=(*self._trail, mark))
+        else:
+            self.calls += 1
+        if self._spectral:
+            self._keep_derived()
 
-    @staticmethod
-    def fuse(emas: Sequence[EMA], optimizer: Any) -> None:
-        """Hands these EMAs to an optimizer, which then updates them."""
-        for ema in emas:
-            if not isinstance(ema, EMA):
-                raise TypeError(f"ema= takes an fp.EMA or a list of them; got {type(ema).__name__}.")
-        if len(set(emas)) < len(emas):
-            raise ValueError("One EMA is listed twice in ema=.")
-        for ema in emas:
-            ema._optimizer = weakref.ref(optimizer)
-
-    def _split(self, parameters: Borrowed) -> Split:
-        model = self._refresh()
-        key = (self._memory, model.table, parameters.table)
-        if self._cached.get("split", (None,))[0] != key:
-            model.check()
-            names = dict(zip(map(id, parameters.objects), parameters.layout.names))
-            entries = self._memory.layout.pair(model.layout)
-            fused = {
-                index: names[id(model.objects[entry])]
-                for index, entry in enumerate(entries)
-                if id(model.objects[entry]) in names
-            }
-            rest = tuple(index for index in range(len(entries)) if index not in fused)
-            others = (
-                (self._memory.subset(rest), model.subset(tuple(entries[index] for index in rest))) if rest else None
-            )
-            split = Split(self._memory.subset(tuple(fused), tuple(fused.values())), others)
-            self._cached["split"] = (self._memory, model.table, parameters.table), split
-        return self._cached["split"][1]
+    def state_dict(self) -> dict[str, Any]:
+        """The average, as views. With `sigma_rel` it is a copy, so that a list of these can go to `posthoc_ema`."""
+        state = super().state_dict()
+        return state | {"weights": snapshot_of(copied(self._memory)).state_dict()} if self.decay is None else state
 
     def _progress(self) -> dict[str, Any]:
-        decay = None if callable(self.decay) else float(self.decay)
-        return super()._progress() | {"decay": decay, "warmup": bool(self.warmup)}
+        decay = None if self.decay is None or callable(self.decay) else float(self.decay)
+        progress = super()._progress() | {"decay": decay, "warmup": bool(self.warmup)}
+        return progress | {"sigma_rel": self.sigma_rel, "trail": list(self._trail)} if self.decay is None else progress
 
     def _checked_progress(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """A function cannot be stored, so a schedule is the one given to the constructor."""
-        if state["decay"] is None and not callable(self.decay):
+        progress, decay = super()._checked_progress(state) | {"warmup": state["warmup"]}, state["decay"]
+        if state.get("sigma_rel") is not None:
+            width, trail = power.checked_width(state["sigma_rel"]), tuple(map(float, state["trail"]))
+            return progress | {"decay": None, "sigma_rel": width, "_trail": trail}
+        if self.decay is None:
+            raise ValueError(
+                "This state is of an EMA with a decay, which cannot go on with sigma_rel=. Leave that out."
+            )
+        if decay is None and not callable(self.decay):
             raise ValueError("This state is of an EMA whose decay is a function. Give this one that function too.")
-        decay = self.decay if callable(self.decay) else _checked_decay(state["decay"])
-        return super()._checked_progress(state) | {"decay": decay}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optimizer": None}
+        return progress | {"decay": self.decay if callable(self.decay) else _checked_decay(decay)}

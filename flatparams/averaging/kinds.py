@@ -24,6 +24,8 @@ from .spectral import Read, Spectral
 # The names of the base classes in torch.ao and in torchao.
 _QUANTIZERS = frozenset({"ObserverBase", "FakeQuantizeBase", "AffineQuantizedObserverBase"})
 _MASK = re.compile(r"(.*_)?mask")
+# A queue has a pointer beside it, and a pruning mask the original weight.
+_POINTER, _ORIGINAL = "{}_ptr", "{}_orig"
 _BASIS = re.compile(r"(.*\.)?parametrizations\.[^.]+\.\d+\.base")
 _CODE_COUNTS = re.compile(r".*cluster_(size|usage)(_ema)?")
 _SCALES = re.compile(r"(.*_)?(scales?|scale_inv|zeros|zero_point|absmax|SCB)")
@@ -44,7 +46,7 @@ class Kinds(NamedTuple):
     """The tensors that are not averaged, besides integers."""
 
     copied: tuple[str, ...]
-    masks: tuple[str, ...]  # named like masks, but perhaps learned: copied if they hold only zeros and ones
+    masks: tuple[str, ...]  # named like masks, but perhaps soft: copied if each element is either on or off
     spectral: tuple[Spectral, ...]
 
     @property
@@ -54,12 +56,16 @@ class Kinds(NamedTuple):
 
     def from_last(self, last: Read) -> list[str]:
         """The names whose result is the last source's tensor."""
-        binary = (name for name in self.masks if ((mask := local(last(name))) == (mask != 0)).all())
-        return [*self.copied, *binary]
+        return [*self.copied, *(name for name in self.masks if _is_hard(local(last(name))))]
 
     def recomputed(self, result: Read, last: Read) -> dict[str, Tensor]:
         """The tensors that follow from the combined weights, which `result` reads. Cast them to the output's dtype."""
         return {name: value for each in self.spectral for name, value in each.vectors(result, last).items()}
+
+
+def _is_hard(mask: Tensor) -> bool:
+    """Whether it multiplies by 0 or 1, or adds 0 or a number that stands for minus infinity."""
+    return not mask.is_complex() and bool(((mask == 0) | (mask == 1)).all() | ((mask == 0) | (mask <= -100)).all())
 
 
 def owner_of(module: Any, name: str) -> Any:
@@ -78,9 +84,9 @@ def _is_whole(name: str, entry: Entry, siblings: Mapping[str, Entry], owner: Any
             return False
         if entry.buffer and any(kind.__name__ in _QUANTIZERS for kind in type(owner).__mro__):
             return True
-    if leaf in _WHOLE or _BASIS.fullmatch(name) or f"{leaf}_ptr" in siblings:
+    if leaf in _WHOLE or _BASIS.fullmatch(name) or _POINTER.format(leaf) in siblings:
         return True
-    if _MASK.fullmatch(leaf) and (entry.buffer or f"{leaf[:-5]}_orig" in siblings):
+    if _MASK.fullmatch(leaf) and _ORIGINAL.format(leaf[:-5]) in siblings:
         return True
     if leaf in ("min_val", "max_val", "histogram"):
         return {"min_val", "max_val"} <= siblings.keys()

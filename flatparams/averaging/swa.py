@@ -9,7 +9,8 @@ from typing import Any
 from ..compat.dynamo import untraced
 from ..memory.owned import Owned
 from ..versioning import Format
-from .tracked import Tracked, require_uncaptured
+from .fusing import Fusable
+from .tracked import require_uncaptured
 
 
 def _checked_weight(name: str, value: Any) -> float:
@@ -19,12 +20,13 @@ def _checked_weight(name: str, value: Any) -> float:
 
 
 @untraced
-class SWA(Tracked):
+class SWA(Fusable):
     """The weighted mean of the samples given so far. It starts with none, and has the interface of an EMA.
 
     model: a module or a FlatParams. Floating buffers are averaged and integer ones copied.
     device: where to keep the average, such as "cpu". It is float32 for 16-bit weights.
     every: only each `every`-th call of `update` takes a sample.
+    start: the number of calls during which it only follows the model, and takes no sample.
 
     >>> model = torch.nn.Linear(1, 1, bias=False)
     >>> swa = fp.SWA(model)
@@ -38,27 +40,36 @@ class SWA(Tracked):
     __module__ = "flatparams"
     _format = Format("SWA state")
 
-    def __init__(self, model: Any, *, device: Any = None, every: int = 1) -> None:
+    def __init__(self, model: Any, *, device: Any = None, every: int = 1, start: int = 0) -> None:
         self.total = 0.0
-        super().__init__(model, device, every)
+        super().__init__(model, device, every, start)
 
     def update(self, source: Any = None, weight: float = 1) -> None:
         """Adds the model's weights, or those of `source`, as a sample that counts `weight` times."""
+        self._update(self._next_weight(_checked_weight("weight", weight)), source)
+
+    def _next_weight(self, weight: float = 1.0) -> float | None:
         self._require_own_weights()
         require_uncaptured("A sample's share of an SWA")
-        weight = _checked_weight("weight", weight)
-        if weight and (self.calls + 1) % self.every == 0:
-            total = _checked_weight("The sum of the weights", self.total + weight)
-            self._apply(weight / total, source)
-            self.total = total
-        self.calls += 1
+        self._next_total = self.total
+        if self.calls < self.start:
+            return 1.0
+        if not weight or (self.calls + 1 - self.start) % self.every:
+            return None
+        self._next_total = _checked_weight("The sum of the weights", self.total + weight)
+        return weight / self._next_total
+
+    def _advance(self) -> None:
+        vars(self).update(calls=self.calls + 1, total=self._next_total)
+        if self._spectral:
+            self._keep_derived()
 
     def reset(self) -> None:
-        """Forgets every sample."""
-        self.calls, self.total = 0, 0.0
+        """Forgets every sample and call."""
+        self.calls, self.total, self._began = 0, 0.0, None
 
     def _average(self) -> Owned:
-        if not self.total:
+        if not (self.total or (self.start and self.calls)):
             raise RuntimeError("This SWA has no sample yet, so there is no average. Call update() first.")
         return super()._average()
 

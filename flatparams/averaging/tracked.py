@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -13,20 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dynamo import untraced
+from ..execution.planning import Grouping
 from ..execution.routine import Routine
-from ..memory import modules
-from ..memory.layout import Layout
-from ..memory.operand import Borrowed, DictOperand, Operand
+from ..memory.alias import normal_mode
+from ..memory.layout import Layout, plain_name
+from ..memory.operand import Borrowed, Operand
 from ..memory.owned import Owned
 from ..memory.shards import local
 from ..model.params import FlatParams
-from ..vectors import arithmetic, coercion
-from ..vectors.vector import Snapshot, like, snapshot_of, widened
+from ..vectors.vector import Snapshot, snapshot_of, widened
 from ..versioning import Format
+from . import kinds
+from .aside import Aside, Parts, copy, opened, set_aside
+from .frozen import Frozen
+from .lineage import Lineage, Live, carried_block, pinned_part
+from .sources import complete
 
-_requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
-# For each model, its own values at each `applied()` that is open, whichever average that belongs to.
-_set_aside: weakref.WeakKeyDictionary[Any, list[Owned]] = weakref.WeakKeyDictionary()
+_requires_grad = operator.attrgetter("requires_grad")
+# Frozen weights on a GPU are sampled at one update in this many, since the host has to wait for that.
+_SAMPLE_EVERY = 64
+COPIED = {"weight": 1.0}
 
 
 def ema_update(average: Tensor, current: Tensor, *, weight: Tensor) -> None:
@@ -38,24 +43,25 @@ def ema_update(average: Tensor, current: Tensor, *, weight: Tensor) -> None:
 UPDATE = Routine(ema_update, integers_from=1, rounding="nearest")
 
 
-def _copy(target: Operand, source: Operand) -> None:
-    arithmetic.COPY.run((target, source), arithmetic.NO_NUMBERS)
-
-
-def _part(whole: Operand, layout: Layout) -> Operand:
-    """The tensors of `whole` that `layout` names."""
-    entries = tuple(sorted(set(layout.pair(whole.check()))))
-    return whole if len(entries) == len(whole.layout.segments) else whole.subset(entries)
-
-
 def require_count(name: str, value: Any, least: int) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"{name}={value!r} is not an integer of at least {least}.")
 
 
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def require_uncaptured(what: str) -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if _capturing():
         raise RuntimeError(f"{what} changes from call to call, and a CUDA graph would repeat one. Update outside it.")
+
+
+def new_marker(operand: Any) -> Tensor:
+    """A tensor whose version counts the kernels that have written to the operand."""
+    with normal_mode():
+        operand.watchers.append(marker := torch.empty(0, device="cpu"))
+    return marker
 
 
 @untraced
@@ -63,152 +69,251 @@ class Tracked:
     """A frozen weight is its own average, so it is left out until it is unfrozen or written to."""
 
     _format: ClassVar[Format]
+    _transient: ClassVar[tuple[str, ...]] = (
+        *("_module", "_model", "_whole_model", "_tables", "_current", "_frozen", "_marker", "_began"),
+        *("_cached", "_copied", "_grouping", "_spectral"),
+    )
+    start = 0
+    _lineage: Lineage | None = None
 
-    def __init__(self, model: Any, device: Any, every: int) -> None:
+    def __init__(self, model: Any, device: Any, every: int, start: int) -> None:
         if not isinstance(model, (nn.Module, FlatParams)):
             raise TypeError(f"{type(self).__name__} takes a module or a FlatParams; got {type(model).__name__}.")
         require_count("every", every, 1)
-        self._source, self.every, self.calls = model, every, 0
+        require_count("start", start, 0)
+        self._source, self.every, self.start, self.calls = model, every, start, 0
         self._device = None if device is None else torch.empty(0, device=device).device
         self._attach(Owned.allocate(Layout.of(())))
-        self._refresh()
+        self._track()
 
     def _attach(self, memory: Owned) -> None:
-        source = self._source
-        self._module = source if isinstance(source, nn.Module) else getattr(source._weights, "module", None)
-        self._raw = _set_aside.setdefault(source._weights if self._module is None else self._module, [])
-        self._memory = memory
+        source: Any = self._source
+        self._module: Any = source if isinstance(source, nn.Module) else getattr(source._weights, "module", None)
+        self._model: Borrowed = Live(source) if source is self._module else source._whole or source._weights
+        # This also has the weights that a FlatParams leaves out.
+        whole = self._module is None or self._module is source
+        self._whole_model = self._model if whole else Live(self._module, lenient=True)
+        self._current = self._model  # the tensors that have an average
+        self._memory, self._marker = memory, new_marker(memory)
+        self._tables: Any = None
+        self._frozen: Frozen | None = None
+        self._began: Any = None  # the calls before the update under way, a marker, its version then, and any Split
         self._cached: dict[str, Any] = {}
-        self._table: Any = None
-        self._frozen: dict[str, Tensor] = {}
-        self._versions: list[int] = []
+        self._copied: Collection[int] = ()
+        self._grouping: Grouping | None = None
+        self._spectral: kinds.Kinds | None = None
 
     @property
     def count(self) -> int:
-        """How many updates have changed the average."""
-        return self.calls // self.every
+        """How many updates have entered the average."""
+        return max(self.calls - self.start, 0) // self.every
 
     # Which tensors have an average
 
-    @property
-    def _model(self) -> Borrowed:
-        source = self._source
-        return modules.whole(source) if isinstance(source, nn.Module) else source._whole or source._weights
+    def _track(self, woken: Collection[int] = (), saved: Operand | None = None) -> None:
+        """Gives an average to the buffers, the trainable weights, those that had one, and those with ids in `woken`.
 
-    @property
-    def _whole_model(self) -> Borrowed:
-        """Also the weights that a FlatParams leaves out."""
-        return self._model if self._module is None else modules.whole(self._module)
-
-    def _track(self, names: Collection[str], old: Operand) -> None:
-        """Gives an average to the buffers, the trainable weights, `names` and all in `old`, which has their values.
-
-        The memory follows the model to another device, dtype or memory format.
+        Each goes on from its predecessor's, or from that of its name in `saved`. The memory follows the model to
+        another device, dtype or memory format.
         """
-        model = self._model
-        segments = model.check().segments
-        kept = set(old.layout.pair(model.layout))
+        model, old, frozen = self._model, saved or self._memory, self._frozen
+        segments, lineage = model.check().segments, Lineage.of(model)
+        earlier = lineage if saved or self._lineage is None else self._lineage
+        predecessors = lineage.predecessors(earlier)
+        before = frozen.before if frozen and not saved else {}
+        calm = frozen and not frozen.stirred(sample=True)
+        woken = {*woken, *before, *map(id, frozen.written().values() if frozen and not (saved or calm) else ())}
         everything = self._source is not self._module or not any(map(_requires_grad, model.objects))
-        chosen, frozen = [], {}
+        chosen: dict[int, int | None] = {}  # for each of the model's segments that gets an average, its old one
         for index, (segment, tensor) in enumerate(zip(segments, model.objects)):
+            names = (segment.name, *segment.aliases)
+            entry = old.layout.find(*(names if earlier is lineage else filter(None, map(predecessors.get, names))))
             # An inference tensor counts no writes.
             changes = segment.buffer or tensor.requires_grad or tensor.is_inference()
-            if everything or changes or index in kept or segment.name in names:
-                chosen.append(segment)
-            else:
-                frozen[segment.name] = tensor
-        layout = Layout.of(chosen).fresh(widened, self._device, pinned=True)
-        memory = self._memory if layout is self._memory.layout else Owned.allocate(layout)
+            if everything or changes or entry is not None or id(tensor) in woken:
+                chosen[index] = entry
+        layout = Layout.of(segments[index] for index in chosen).fresh(widened, self._device, pinned=True)
+        same = layout is old.layout and list(chosen.values()) == list(range(len(chosen)))
+        memory = self._memory if layout is self._memory.layout and (same or saved) else Owned.allocate(layout)
         if memory is not old:
-            averaged = {index for index, entry in enumerate(layout.pair(model.layout)) if entry in kept}
-            fresh = set(range(len(chosen))) - averaged
-            for indices, source in ((averaged, old), (fresh, model)):
-                if indices:
-                    _copy(memory.subset(tuple(sorted(indices))), source)
-        if memory is not self._memory:
-            self._memory, self._cached = memory, {}
-        self._frozen, self._versions, self._table = frozen, list(map(_version, frozen.values())), model.table
+            self._fill(memory, old, chosen, before, lineage, earlier)
+        others = tuple(index for index in range(len(segments)) if index not in chosen)
+        current = pinned_part(model, tuple(chosen)) if others else model
+        state: dict[str, Any] = {"_lineage": lineage, "_current": current, "_tables": (model.table, current.table)}
+        named = {name: id(model.named[name]) for name in model.keys(others)}
+        if not (frozen and calm and named == {name: id(tensor) for name, tensor in frozen.part.named.items()}):
+            state["_frozen"] = Frozen(pinned_part(model, others), self._device) if others else None
+        state |= {"_memory": memory, "_marker": self._marker if memory is self._memory else new_marker(memory)}
+        kept = {key: value for key, value in self._cached.items() if key == "weights" and memory is self._memory}
+        vars(self).update(state | self._sorted_out(layout), _cached=kept)
 
-    def _refresh(self) -> Borrowed:
-        """Returns the model, having taken in what has changed about it."""
-        model, frozen = self._model, self._frozen.values()
+    def _fill(
+        self,
+        memory: Owned,
+        old: Operand,
+        chosen: Mapping[int, int | None],
+        before: Mapping[int, Tensor],
+        lineage: Lineage,
+        earlier: Lineage,
+    ) -> None:
+        values, blocks, read = {}, [], kinds.reader(old)
+        for segment, (index, entry) in zip(memory.layout.segments, chosen.items()):
+            tensor = self._model.objects[index]
+            start = before.get(id(tensor), tensor) if entry is None else read(name := old.layout.names[entry])
+            values[segment.name] = start if start.shape == tensor.shape else tensor
+            if start.shape != tensor.shape and entry is not None and not (segment.buffer or segment.shard):
+                block = carried_block(start, earlier.tensors.get(name, tensor), tensor, lineage.owners[segment.name])
+                blocks += [] if block is None else [(segment.name, block, start)]
+        if values:
+            copy(memory, Borrowed(values))
+        for name, block, start in blocks:
+            kinds.reader(memory)(name)[block] = start[block]
+
+    def _sorted_out(self, layout: Layout) -> dict[str, Any]:
+        """The attributes that say which tensors an update copies."""
+        self._whole_model.check()
+        found = kinds.kinds_of(self._whole_model)
+        if found is None:
+            return {"_copied": (), "_grouping": None, "_spectral": None}
+        found = kinds.within(found, layout)
+        names = found.from_last(kinds.reader(self._whole_model))
+        names += [name for each in found.spectral for name in (each.u, each.v)]
+        copied = {index for index in map(layout.find, names) if index is not None}
+        return {
+            "_copied": copied,
+            "_grouping": grouping_of(layout, copied),
+            "_spectral": found if found.spectral else None,
+        }
+
+    def _refresh(self, thorough: bool = False) -> None:
+        """Takes in what has changed about the model. Unless `thorough`, a kernel has yet to check its tensors."""
+        model, frozen = self._model, self._frozen
         if (
-            model.table is not self._table
-            or not (model.guard is None or model.guard.holds())
-            or (frozen and (any(map(_requires_grad, frozen)) or list(map(_version, frozen)) != self._versions))
-        ):
-            changed = zip(self._frozen.items(), self._versions)
-            self._track({name for (name, tensor), version in changed if tensor._version != version}, self._memory)
-        return model
+            (model.table, self._current.table) != self._tables
+            or not (model.table.refresh() if thorough else model.guard is None or model.guard.holds())
+            or (
+                frozen
+                and frozen.stirred(frozen.on_host or not (thorough or self.calls % _SAMPLE_EVERY or _capturing()))
+            )
+        ) and not any(aside.holder is self for aside in opened):
+            self._track()
 
     # Updating
 
+    def _asides(self) -> list[Aside]:
+        """The open `applied()` blocks that concern the model, whichever average they belong to."""
+        if not self._whole_model.objects:
+            self._whole_model.check()
+        tensors = self._whole_model.objects
+        return [each for each in opened if not each.parts.positions.keys().isdisjoint(map(id, tensors))]
+
     def _require_own_weights(self) -> None:
-        if self._raw:
+        if opened and self._asides():
             raise RuntimeError("The model holds an average inside applied(), so it cannot be updated or trained there.")
 
     def _apply(self, weight: float | None, source: Any = None) -> None:
         """Moves the average by `weight` of the way to the model, or to `source`."""
-        if weight:
-            model = self._refresh()
-            current = model if source is None else self._other(source)
-            UPDATE.run((self._memory, current), [{"weight": weight}])
+        if not weight:
+            return
+        self._refresh()
+        current = self._current if source is None else self._other(source)
+        self._began = self.calls, self._marker, self._marker._version, None
+        try:
+            UPDATE.run((self._memory, current), [{"weight": weight}, COPIED], self._grouping)
+        except ValueError:
+            if (self._model.table, self._current.table) == self._tables:
+                raise
+            # A tensor was resized in place.
+            self._apply(weight, source)
+
+    def _advance(self) -> None:
+        """Counts the call."""
+        raise NotImplementedError
 
     def _other(self, source: Any) -> Operand:
         """Another model's frozen weights may differ from this one's, so they need an average too."""
-        operand = coercion.source(source)
-        if self._frozen and self._cached.get("other") != (operand.table.stamp, self._table):
+        operand = self._operand(source)
+        if self._frozen and self._cached.get("other") != operand.table.stamp:
             layout, pointers = operand.check(), operand.table.pointers
             self._memory.layout.pair(layout)
-            found = ((name, tensor, layout.find(name)) for name, tensor in self._frozen.items())
-            names = {name for name, own, at in found if at is not None and pointers[at] != local(own).data_ptr()}
-            if names:
-                self._track(names, self._memory)
-            self._cached["other"] = operand.table.stamp, self._table
+            found = ((tensor, layout.find(name)) for name, tensor in self._frozen.part.named.items())
+            woken = {id(own) for own, at in found if at is not None and pointers[at] != local(own).data_ptr()}
+            if woken:
+                self._track(woken)
+            self._cached["other"] = operand.table.stamp
         return operand
+
+    def _operand(self, other: Any, written: bool = False) -> Operand:
+        skipped = getattr(self._whole_model, "skipped", None)
+        if isinstance(other, nn.Module) and skipped:
+            (live := Live(other)).check()
+            return live
+        if isinstance(other, Mapping) and skipped:
+            other = {name: value for name, value in other.items() if name not in skipped}
+        return complete(other, written)
 
     # Using the average
 
-    def _average(self) -> Owned:
-        self._refresh()
+    def _derive(self) -> None:
+        """Gives the averaged weights their own singular vectors. Updates copy the model's, which costs nothing."""
+        if self._spectral and self._cached.get("derived") != self._marker._version:
+            model = self._whole_model
+            values = self._spectral.recomputed(kinds.reader(self._memory, model), kinds.reader(model))
+            kinds.write(self._memory, values)
+            self._cached["derived"] = self._marker._version
+
+    def _keep_derived(self) -> None:
+        """A Snapshot that `weights` gave out has to stay right, for as long as it is held."""
+        held: Callable[[], Any] | None = self._cached.get("held")
+        if held and held() is not None:
+            self._derive()
+
+    def _settled(self) -> Owned:
+        self._refresh(thorough=True)
+        self._derive()
         return self._memory
+
+    def _average(self) -> Owned:
+        return self._settled()
 
     @property
     def weights(self) -> Snapshot:
         """The average itself, not a copy. It leaves out weights that have stayed frozen."""
         memory = self._average()
+        if self._spectral:
+            snapshot = self._cached["held"]() if "held" in self._cached else None
+            snapshot = snapshot_of(memory) if snapshot is None else snapshot
+            self._cached["held"] = weakref.ref(snapshot)
+            return snapshot
         if "weights" not in self._cached:
             self._cached["weights"] = snapshot_of(memory)
         return self._cached["weights"]
 
-    def _tracked_part(self) -> Operand:
-        """The model's tensors that have an average."""
-        model = self._model
+    def _parts(self) -> Parts:
+        parts, model = self._cached.get("parts"), self._whole_model
         model.check()
-        if self._cached.get("part", (None,))[0] is not model.table:
-            self._cached["part"] = model.table, _part(model, self._memory.layout)
-        return self._cached["part"][1]
+        if parts is None or parts.table is not model.table:
+            written = pinned_part(self._current, tuple(range(len(self._current.check().segments))))
+            parts = self._cached["parts"] = Parts(model, written, self._device)
+        return parts
 
     @contextmanager
     def applied(self) -> Iterator[Any]:
-        """Within the block the model holds the average. Then its own values come back, also on an exception."""
-        memory, part = self._average(), self._tracked_part()
-        raw = Owned.allocate(like(part.check(), device=self._device, pinned=True))
-        _copy(raw, part)
-        self._raw.append(raw)
-        try:
-            _copy(part, memory)
+        """Within the block the model holds the average. Then it is as it was, also after an exception."""
+        memory, parts = self._average(), self._parts()
+        with set_aside(parts, self, self._overlook_writes):
+            copy(parts.written, memory)
             yield self._source
-        finally:
-            # If the model has changed so that this fails, state_dict() still has its values.
-            _copy(part, raw)
-            self._raw.remove(raw)
+
+    def _overlook_writes(self) -> None:
+        if self._frozen and self._frozen.stirred(sample=False):
+            self._frozen.accept()
 
     def copy_to(self, other: Any = None) -> None:
         """Writes the average, with the model's frozen weights, into another model, or into its own."""
         memory = self._average()
         own = other is None or other is self._source or other is self._module
-        target = self._tracked_part() if own else coercion.source(other)
+        target = self._current if own else self._operand(other, written=True)
         layout = target.check()
 
         def split() -> list[tuple[int, ...]]:
@@ -216,58 +321,88 @@ class Tracked:
             return [tuple(i for i, entry in enumerate(entries) if (entry < 0) == lacks) for lacks in (False, True)]
 
         averaged, frozen = layout.derived(("averaged in", memory.layout), split)
+        quantized = [] if own else self._quantized_in(other, target)
         if frozen:
-            _copy(target.subset(frozen), self._whole_model)
+            copy(target.subset(frozen), self._whole_model)
         if averaged:
-            _copy(target.subset(averaged) if frozen else target, memory)
+            copy(target.subset(averaged) if frozen else target, memory)
+        for theirs, ours in quantized:
+            theirs.detach().copy_(ours.detach())
+
+    def _quantized_in(self, other: Any, target: Operand) -> list[tuple[Tensor, Tensor]]:
+        """Another model's version of each weight that no kernel reads, with this model's."""
+        ours = getattr(self._whole_model, "skipped", {})
+        if not ours:
+            return []
+        theirs = other if isinstance(other, Mapping) else getattr(target, "skipped", {})
+        theirs = {plain_name(name): value for name, value in theirs.items()}
+        pairs = {name: (theirs[plain_name(name)], ours[name]) for name in ours if plain_name(name) in theirs}
+        for name, (first, second) in pairs.items():
+            if (first.shape, first.dtype) != (second.shape, second.dtype):
+                raise ValueError(f"{name!r} is quantized differently in the two models.")
+        return list(pairs.values())
 
     # Saving
 
     def _progress(self) -> dict[str, Any]:
-        """The attributes, besides the average, that a resumed run needs."""
-        return {"calls": self.calls, "every": self.every}
+        """What a resumed run needs besides the average. An option that is not in use has no key."""
+        return {"calls": self.calls, "every": self.every} | ({"start": self.start} if self.start else {})
 
     def _checked_progress(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        require_count("calls", state["calls"], 0)
-        require_count("every", state["every"], 1)
-        return {key: state[key] for key in self._progress()}
+        """The attributes that a state dict gives. A missing key raises KeyError."""
+        progress = {"calls": state["calls"], "every": state["every"], "start": state.get("start", 0)}
+        for key, value in progress.items():
+            require_count(key, value, int(key == "every"))
+        return progress
 
     def state_dict(self) -> dict[str, Any]:
         """The average, as views. Inside `applied()` it also holds the model's own values, under "raw"."""
-        self._refresh()
-        weights = snapshot_of(self._memory).state_dict()
-        state = {"format": self._format.number, "weights": weights, "frozen": list(self._frozen), **self._progress()}
-        if self._raw:
-            state["raw"] = dict(ChainMap(*(snapshot_of(raw).state_dict() for raw in self._raw)))
+        weights = snapshot_of(self._settled()).state_dict()
+        frozen = list(self._frozen.part.layout.names) if self._frozen else []
+        state = {"format": self._format.number, "weights": weights, "frozen": frozen, **self._progress()}
+        for aside in reversed(self._asides() if opened else []):
+            positions = aside.parts.positions
+            named = aside.named if aside.parts.model is self._whole_model else self._whole_model.named
+            own = {name: aside.own.view(positions[id(each)]) for name, each in named.items() if id(each) in positions}
+            state["raw"] = state.get("raw", {}) | own
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the model first. If the state was saved inside `applied()`, this gives it its own values back."""
         self._require_own_weights()
-        if missing := {"format", "weights", "frozen", *self._progress()} - state.keys():
-            raise ValueError(f"This is not the state dict of an {type(self).__name__}: it has no {min(missing)!r}.")
-        state = self._format.opened(state)
-        progress, saved, model = self._checked_progress(state), DictOperand(state["weights"]), self._model
-        raw = DictOperand(state.get("raw", {}))
-        own = _part(self._whole_model, raw.layout) if raw.layout.segments else None
-        present, frozen = set(saved.layout.pair(model.check())), set(map(model.layout.find, state["frozen"]))
+        try:
+            state = self._format.opened(state) | {"format": state["format"]}
+            progress, weights, names = self._checked_progress(state), state["weights"], state["frozen"]
+        except KeyError as missing:
+            raise ValueError(f"This is not the state dict of an {type(self).__name__}: it has no {missing}.") from None
+        model, whole = self._model, self._whole_model
+        model.check(), whole.check()
+        saved, raw = self._operand(weights), self._operand(state.get("raw", {}))
+        own = whole.subset(tuple(sorted(set(raw.layout.pair(whole.layout))))) if raw.layout.segments else None
+        present, frozen = set(saved.layout.pair(model.layout)), set(map(model.layout.find, names))
         for index, (segment, tensor) in enumerate(zip(model.layout.segments, model.objects)):
             if index not in present and index not in frozen and (segment.buffer or tensor.requires_grad):
                 raise ValueError(f"The state dict has no average of {segment.name!r}. Is it another architecture's?")
-        self._track((), saved)
         if own is not None:
-            _copy(own, raw)
-            self._versions = list(map(_version, self._frozen.values()))
-        vars(self).update(progress)
+            copy(own, raw)
+        self._track(saved=saved)
+        vars(self).update(progress, _began=None)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._raw:
+        if opened and self._asides():
             raise RuntimeError("A copy made inside applied() would lose the model's own weights. Save state_dict().")
-        self._refresh()
-        transient = ("_module", "_raw", "_cached", "_table", "_frozen", "_versions")
-        state = {key: value for key, value in vars(self).items() if key not in transient}
-        return state | {"_memory": snapshot_of(self._memory)}
+        memory = snapshot_of(self._settled())
+        state = {key: value for key, value in vars(self).items() if key not in self._transient}
+        # A stored FlatParams does not refer to its module, so its average cannot either.
+        lineage = tuple(self._lineage) if self._lineage and self._source is self._module else None
+        return state | {"_memory": memory, "_lineage": lineage}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._lineage = Lineage(*state["_lineage"]) if state.get("_lineage") else None
         self._attach(state["_memory"]._whole)
+
+
+def grouping_of(layout: Layout, copied: Collection[int]) -> Grouping | None:
+    indices = tuple(int(index in copied) for index in range(len(layout.segments)))
+    return layout.derived(("groups", indices), lambda: Grouping(indices)) if any(indices) else None

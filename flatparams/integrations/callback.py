@@ -14,7 +14,12 @@ from ..memory.shards import is_dtensor
 
 class KeepsEMA:
     def __init__(
-        self, decay: float | Callable[[int], float] = 0.999, *, name: str = "ema", strict: bool = True, **options: Any
+        self,
+        decay: float | Callable[[int], float] | None = None,
+        *,
+        name: str = "ema",
+        strict: bool = True,
+        **options: Any,
     ) -> None:
         """`decay` and `options` are those of `fp.EMA`.
 

@@ -20,7 +20,9 @@ class EMACallback(KeepsEMA, Callback):
     >>> callbacks = [EMACallback(decay=0.999, warmup=True)]
     """
 
-    def __init__(self, decay: float | Callable[[int], float] = 0.999, *, validate: bool = True, **options: Any) -> None:
+    def __init__(
+        self, decay: float | Callable[[int], float] | None = None, *, validate: bool = True, **options: Any
+    ) -> None:
         super().__init__(decay, **options)
         self.validate = validate
         self._loaded: dict[str, Any] | None = None

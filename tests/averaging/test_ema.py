@@ -1,4 +1,5 @@
 import copy
+import gc
 import math
 
 import pytest
@@ -182,3 +183,44 @@ def test_a_changing_decay_is_not_captured_in_a_graph():
         torch.zeros(1, device="cuda")
         with pytest.raises(RuntimeError, match="CUDA graph"):
             ema.update()
+
+
+def test_one_ema_in_two_optimizers_is_updated_by_the_later_and_refused_by_the_earlier():
+    model = mlp()
+    ema, before = fp.EMA(model), copy.deepcopy(model[0])
+    first, second = (fp.optim.SGD(model[at], lr=1, ema=ema) for at in (0, 2))
+    give_gradients(model)
+    with pytest.raises(RuntimeError, match="also given to a later SGD"):
+        first.step()
+    second.step()
+    assert_same(model[0], before)
+    assert ema.count == 1
+    del second
+    gc.collect()
+    first.step()
+    assert ema.count == 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", ["warmup", "power", "SWA"])
+def test_until_start_it_follows_the_model(kind, fused):
+    def make(model, **options):
+        options |= {"warmup": {"warmup": True}, "power": {"sigma_rel": 0.2}, "SWA": {}}[kind]
+        return (fp.SWA if kind == "SWA" else fp.EMA)(model, **options)
+
+    model = convnet()
+    average = make(model, start=3, every=2)
+    for call in range(9):
+        if call in (2, 6):
+            saved, average = average.state_dict(), make(model)
+            average.load_state_dict(saved)
+        if call == 3:
+            later = make(model, every=2)
+        give_gradients(model, seed=call)
+        model[1].running_mean += 1
+        fp.optim.SGD(model, lr=1, ema=average if fused else None).step()
+        for each in [average] * (not fused) + ([later] if call >= 3 else []):
+            each.update()
+        if call != 3:
+            assert_same(average.weights, model if call < 3 else later.weights)
+    assert average.count == later.count == 3

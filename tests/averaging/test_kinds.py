@@ -127,3 +127,44 @@ def test_a_model_that_is_pruned_later_is_looked_at_again():
     for model in models:
         prune.random_unstructured(model, "weight", 0.5)
     assert_same(fp.average(models)["weight_mask"], models[-1].weight_mask)
+
+
+def halfway(kind, model, other):
+    average = fp.EMA(model, 0.5) if kind == "EMA" else fp.SWA(model)
+    average.update()
+    model.load_state_dict(other.state_dict())
+    if kind == "fused":
+        fp.optim.SGD(model, lr=0, ema=average).step()
+    else:
+        average.update()
+    return average
+
+
+@pytest.mark.parametrize("kind", ["EMA", "SWA", "fused"])
+def test_a_kept_average_copies_them_too(kind):
+    model, other = assorted(), assorted()
+    first = state_of(model)
+    assert_sorted_out(halfway(kind, model, other).weights.state_dict(), first, other.state_dict(), model)
+
+
+def test_a_soup_copies_them_too():
+    models = [assorted(), assorted()]
+    soup = fp.greedy_soup(models, lambda _: 0)
+    assert_sorted_out(soup.weights.state_dict(), *map(state_of, models), models[0])
+
+
+@pytest.mark.parametrize("normalized", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_an_ema_of_normalized_layers_has_norms_of_one_at_all_times(normalized):
+    model, x = nn.Sequential(*(normalized(nn.Linear(8, 8)) for _ in range(3))), torch.randn(16, 8)
+    ema = fp.EMA(model, 0.9)
+    optimizer, held = fp.optim.Adam(model, lr=0.1, ema=ema), ema.weights
+    for _ in range(10):
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+    other = nn.Sequential(*(normalized(nn.Linear(8, 8)) for _ in range(3)))
+    other.load_state_dict(held.state_dict())
+    with ema.applied(), torch.no_grad():
+        assert_same(model.eval()(x), other.eval()(x))
+        for layer in model:
+            assert_near(torch.linalg.matrix_norm(layer.weight, 2), torch.ones(()))

@@ -83,9 +83,3 @@ def test_a_bad_weight_is_refused(weight):
     with pytest.raises(ValueError, match="not a finite number of at least 0"):
         swa.update(weight=weight)
     assert swa.count == 0
-
-
-def test_an_optimizer_does_not_take_one():
-    model = mlp()
-    with pytest.raises(TypeError, match="takes an fp.EMA"):
-        fp.optim.SGD(model, ema=fp.SWA(model))

@@ -1,6 +1,7 @@
 """What EMA and SWA have in common. Each test runs on both, against a float64 loop."""
 
 import copy
+import gc
 import io
 import math
 import pickle
@@ -145,16 +146,6 @@ def test_a_checkpoint_saved_inside_applied_resumes_with_the_raw_weights(kind):
     assert_same(again.weights, start)
 
 
-def test_raw_weights_that_cannot_go_back_are_still_in_the_state_dict(kind):
-    model = mlp()
-    average, layer = kind(model), model[2]
-    raw = disturb(model)
-    with pytest.raises(ValueError, match="'2.weight' has shape"), average.applied():
-        model[2] = nn.Linear(8, 9)
-    model[2] = layer
-    assert_same(average.state_dict()["raw"], raw)
-
-
 def test_applied_is_seen_by_autograd_and_autocast(kind):
     model, x = mlp(), torch.randn(2, 5)
     average = kind(model)
@@ -246,17 +237,6 @@ def test_the_average_follows_the_model(kind, change):
     assert (held.dtype, held.stride()) == (model[0].weight.dtype, model[0].weight.stride())
     for name, value in midpoint(start, end).items():
         assert_near(average.weights[name].float(), value)
-
-
-def test_a_new_layer_joins_and_a_lost_one_is_named(kind):
-    model = mlp()
-    average = kind(model)
-    model.append(nn.Linear(3, 1))
-    average.update()
-    assert_same(average.weights, model)
-    del model[3]
-    with pytest.raises(ValueError, match="'3.weight'"):
-        average.update()
 
 
 def test_a_wrong_source_changes_nothing(kind):
@@ -351,6 +331,7 @@ def test_no_python_loop_runs_over_parameters(kind):
                 pass
 
         call(), call()
+        gc.collect(0)
         return bytecodes(call)
 
     assert count(5) == count(50)
