@@ -64,6 +64,7 @@ test-gpu:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 		$(PYTHON) -m pytest -q -k 'cuda and not random' tests/kernels/test_engines.py
 	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline
+	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline --graphs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py

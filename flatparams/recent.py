@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from array import array
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -18,7 +18,7 @@ class Recent(dict[K, V]):
 
     def __init__(self, size: int) -> None:
         self.size, self.limit = size, size * _MAX_GROWTH
-        self._dropped: deque[int] | None = None  # hashes, which keep nothing alive
+        self._dropped = array("q")  # hashes, which keep nothing alive
 
     def __setitem__(self, key: K, value: V) -> None:
         self.pop(key, None)
@@ -27,10 +27,11 @@ class Recent(dict[K, V]):
         super().__setitem__(key, value)
 
     def _make_room(self, key: K) -> None:
-        dropped = self._dropped = self._dropped or deque(maxlen=self.limit)
+        dropped = self._dropped
         if self.size < self.limit and hash(key) in dropped:
             self.size += 1
         # A list, since another thread may be adding too.
         for oldest in list(self)[: max(0, len(self) + 1 - self.size)]:
             self.pop(oldest, None)
             dropped.append(hash(oldest))
+        del dropped[: -self.limit]

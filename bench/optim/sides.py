@@ -46,7 +46,9 @@ def forms_of(setting: Setting, optimizer: Any, **options: Any) -> dict[str, Make
     """Every implementation that a library's optimizer offers."""
     flags = inspect.signature(optimizer).parameters
     forms = {"foreach": {"foreach": True}, "loop": {"foreach": False}} if "foreach" in flags else {"loop": {}}
-    if "fused" in flags and (optimizer is not torch.optim.Adagrad or setting.device == "cpu"):
+    # On a CPU, the fused SGD of torch 2.11 leaves some 16-bit elements unchanged.
+    faulty = optimizer is torch.optim.SGD and setting.dtype.itemsize == 2 and torch.__version__ < "2.12"
+    if "fused" in flags and (not faulty if setting.device == "cpu" else optimizer is not torch.optim.Adagrad):
         # Adam's other forms are several times slower on every model.
         forms = {"fused": {"fused": True}} | ({} if issubclass(optimizer, torch.optim.Adam) else forms)
     return {name: lambda p, flag=flag: optimizer(p, **options, **flag).step for name, flag in forms.items()}
