@@ -19,6 +19,9 @@ constexpr int kHeaderWords = kHeaderNames.size(), kFieldWords = kFieldNames.size
 
 NAMED_ENUM(Reduction, int, kSum, kMax);
 
+// A float32 counts no further.
+constexpr int64_t kMaxNarrowCount = 1 << 24;
+
 // Besides the members of a stack. A set of operands is one word, with a bit for each.
 constexpr size_t kMaxOperands = 8 * sizeof(uint64_t);
 
@@ -53,7 +56,7 @@ class Binding {
           std::vector<int> roles, const std::vector<std::pair<int, int>>& staged, int64_t members, int stacked,
           int totals, bool stream, bool may_alias);
 
-  // `steps` is None or an operand of float32 counts, which are advanced if its table is versioned.
+  // `steps` is None or an operand of counts, which are advanced if its table is versioned.
   // `classes[i]` is (evaluate, index into `numbers`, site), and `resolve(i, variant)` gives a Kernel.
   nb::object prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers,
                      nb::handle steps, nb::handle context);
@@ -112,6 +115,16 @@ class Call {
     const Kernel* kernel;
     nb::object values;
   };
+  // A float32, as torch keeps it, or a float64 once it has outgrown that.
+  struct Count {
+    uintptr_t address;
+    bool wide;
+    int64_t get() const { return int64_t(wide ? *reinterpret_cast<double*>(address) : *reinterpret_cast<float*>(address)); }
+    void set(int64_t value) const {
+      if (wide) *reinterpret_cast<double*>(address) = double(value);
+      else *reinterpret_cast<float*>(address) = float(value);
+    }
+  };
   struct Span {
     uintptr_t begin, end;
     bool operator<(const Span& other) const { return begin < other.begin; }
@@ -135,7 +148,7 @@ class Call {
   std::vector<nb::object> held_;
   std::vector<Row> rows_;
   std::vector<int32_t> row_of_, last_row_;
-  std::vector<std::pair<float*, float>> counts_;
+  std::vector<std::pair<Count, int64_t>> counts_;
   std::vector<double> partials_;
   std::vector<int64_t> work_;
   uint64_t optional_ = 0;

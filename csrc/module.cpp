@@ -113,6 +113,7 @@ void export_constants(nb::module_ module) {
   module.attr("WRITTEN") = int(kWritten);
   module.attr("OPTIONAL") = int(kOptional);
   module.attr("INTERPRETER") = kInterpreter;
+  module.attr("MAX_NARROW_COUNT") = kMaxNarrowCount;
   module.attr("MAX_OPERANDS") = kMaxOperands;
 }
 

@@ -234,10 +234,10 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
     int64_t step = 0;
     // The second operand of an optimizer is the gradient: without one, a step is not counted.
     if (counts && !(absent & 2)) {
-      float* count = reinterpret_cast<float*>(counts->pointers[s]);
-      if (!count) lacks(b.operands_, s);
-      step = count ? int64_t(*count) + 1 : 1;
-      if (counts->versioned) counts_.emplace_back(count, float(step));
+      Count count{counts->pointers[s], counts->forms->forms[s].itemsize == sizeof(double)};
+      step = count.address ? count.get() + 1 : 1;
+      if (!count.address || (step > kMaxNarrowCount && !count.wide)) lacks(b.operands_, s);
+      if (counts->versioned) counts_.emplace_back(count, step);
     }
     int32_t& index = last_row_.at(cls);
     if (index < 0 || rows_[index].absent != absent || rows_[index].step != step) {
@@ -266,7 +266,7 @@ void Call::redirect(size_t operand, size_t segment, uintptr_t pointer) {
 
 void Call::finish() {
   const Binding& b = binding_;
-  for (auto [count, step] : counts_) *count = step;
+  for (auto [count, step] : counts_) count.set(step);
   Versions versions;
   for (int op : b.written_) {
     const Table& table = *tables_[op];

@@ -19,6 +19,7 @@ WRITTEN: int
 OPTIONAL: int
 
 INTERPRETER: int  # the device of a Queue that runs in Triton's interpreter
+MAX_NARROW_COUNT: int  # an optimizer's count is Missing if it is a float32 and would pass this
 MAX_OPERANDS: int  # of a Binding, besides the members of a stack
 HAS_SHORTCUT: bool  # whether csrc/shortcut.h reads tensors directly
 

@@ -15,6 +15,8 @@ from .ir import F32, I32, I64, Node, field, node, where
 
 MAX_DRAWS = 1 << 16
 KEY_BITS = 48
+# Between the counts at which streams of rounding bits start. It is odd, so its multiples fill all 32 bits.
+STREAM_STRIDE = 1_000_003
 
 
 def _product(word: Node, factor: int) -> tuple[Node, Node]:

@@ -17,10 +17,17 @@ def test_the_keys_that_were_set_last_stay(size, kept):
 @pytest.mark.parametrize(("keys", "kept"), [(3, 3), (100, 100), (1000, 2)])
 def test_it_grows_to_hold_a_loop_up_to_its_limit(keys, kept):
     cache = Recent(2)
-    for key in [*range(keys)] * 3:
+    for key in [*range(keys)] * 4:
         if key not in cache:
             cache[key] = key
     assert len(cache) == kept
+
+
+def test_a_stream_of_new_keys_beside_a_steady_one_does_not_make_it_grow():
+    cache = Recent(4)
+    for key in (key for new in range(1000) for key in ("steady", new) if key not in cache):
+        cache[key] = key
+    assert len(cache) == 4
 
 
 def test_many_optimizers_in_turn_step_as_cheaply_as_one():
@@ -30,7 +37,7 @@ def test_many_optimizers_in_turn_step_as_cheaply_as_one():
         return fp.optim.AdamW([(name, weight)])
 
     def cost(optimizers):
-        for each in optimizers * 3:
+        for each in optimizers * 4:
             each.step()
         return bytecodes(lambda: list(map(fp.optim.AdamW.step, optimizers))) // len(optimizers)
 

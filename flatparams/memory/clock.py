@@ -7,14 +7,14 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-# Kernels take a count modulo 2**32. This is odd, so its multiples take that long to repeat.
-_STRIDE = 1_000_003
+from ..kernels.noise import STREAM_STRIDE
+
 _clocks: Any = WeakIdKeyDictionary()
 
 
-def spaced(start: int, stream: int) -> int:
+def spaced(start: int, stream: int | None) -> int:
     """Where the counts of the `stream`-th successor of something begin."""
-    return (start + stream * _STRIDE) % (1 << 32)
+    return (start + (stream or 0) * STREAM_STRIDE) % (1 << 32)
 
 
 class Clock:

@@ -48,6 +48,11 @@ def state_dtype(parameter_dtype: torch.dtype, group: Mapping[str, Any], single: 
     return wide if single else group.get("state_dtype") or wide
 
 
+def count_dtype(count: Any) -> torch.dtype:
+    """Torch's float32, for as long as that can count."""
+    return torch.float32 if float(count) < _runtime.MAX_NARROW_COUNT else torch.float64
+
+
 class State(Operand):
     """One entry of every parameter's state. `blank` describes the tensors of those that have none yet."""
 
@@ -144,6 +149,8 @@ class Bound:
     def _adopt_counts(self, entries: Sequence[dict[str, Any]]) -> None:
         """Makes each count that came from elsewhere a tensor that the runtime can advance."""
         blanks, counts = self._blanks["step"], [entry.get("step") for entry in entries]
+        if not self.device_counts and any(count_dtype(count) is torch.float64 for count in counts if count is not None):
+            blanks = self._blanks["step"] = blanks.fresh(lambda _: torch.float64)
         regular = all(type(count) is Tensor or count is None for count in counts) and table_of(blanks, counts).refresh()
         for entry, count, blank in zip(entries, counts, blanks.segments):
             if count is None and entry and any(entry.get(key) is not None for key in self.keys):

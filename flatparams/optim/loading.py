@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..memory.layout import plain_name
 from ..memory.shards import is_dtensor, local
-from .bound import is_ordinary, state_dtype
+from .bound import count_dtype, is_ordinary, state_dtype
 from .groups import known_names, members, unique_names
 from .options import ACCEPTED, FORMAT
 
@@ -119,7 +119,7 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
     state: dict[str, Any] = {}
     for key, value in entry.items():
         if key == "step":
-            state[key] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+            state[key] = torch.tensor(float(value), dtype=count_dtype(value), device="cpu")
         elif key in optimizer._keys:
             single = key in optimizer._singles
             like = local(parameter).new_empty(()) if single else parameter

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..memory.clock import Clock
+from ..memory.clock import Clock, spaced
 from ..rules.rule import Rule
+from ..tracing.keywords import STREAM
 from ..vectors import arithmetic
 from .bound import Bound
 
@@ -30,7 +31,7 @@ def step(rule: Rule, bound: Bound, initial: Callable[[str, Mapping[str, Any]], f
                 gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
             count = int(state["step"]) + 1
             row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
-            rule.run_once(names[index], row, group, Clock(count << 8), count)
+            rule.run_once(names[index], row, group, Clock(spaced(count << 8, group.get(STREAM))), count)
             state["step"] += 1
     finally:
         torch.clear_autocast_cache()

@@ -13,8 +13,10 @@ from torch import Tensor
 from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..execution.routine import Routine
+from ..memory.clock import spaced
 from ..memory.layout import Layout
 from ..model.params import FlatParams
+from ..tracing.keywords import STREAM
 from . import options
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
@@ -132,7 +134,7 @@ class MeZO(RuleOptimizer):
         seed = first["seed"] + first["steps"] * _SEED_STRIDE
         numbers = [{**group, "seed": seed} for group in self.param_groups]
         operands = moving.parameters, moving.kept.prepare()
-        moving.parameters.clock.ticks = 3 * first["steps"]
+        moving.parameters.clock.ticks = spaced(3 * first["steps"], first.get(STREAM))
         layout = moving.parameters.layout
         replayed = _replaying(closure, layout)
         try:

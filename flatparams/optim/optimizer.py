@@ -17,11 +17,12 @@ from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..compat.optimizers import Stepper
+from ..kernels.ir import NARROW
 from ..memory.operand import Operand
 from ..model.gradient import assign
 from ..rules.rule import Rule
 from ..tracing.errors import RuleError
-from . import loading, looping, options
+from . import loading, looping, options, streams
 from .bound import Bound, require_real
 from .following import Followed
 from .groups import Globs, known_names, members, unique_names
@@ -73,6 +74,7 @@ class RuleOptimizer(Stepper):
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
     _kept_with: ClassVar[Mapping[str, str]] = {}  # state that the rule uses only while this hyperparameter is true
     _bound: Bound | None = None
+    _first_stream = 0
     _partial = False  # whether it steps one rank's share for a ZeroRedundancyOptimizer
 
     def __init__(
@@ -102,6 +104,8 @@ class RuleOptimizer(Stepper):
         self._globs = Globs.of(self.param_groups[0], self.defaults)
         globs = [self._globs, *(Globs.of(group, self.defaults) for group in self.param_groups[1:])]
         self.param_groups[:] = [part for each in zip(self.param_groups, globs) for part in self._split(*each)]
+        if len(only := members(self.param_groups)) == 1 and only[0].dtype in NARROW and not known_names(self):
+            self._first_stream = streams.enter_lone()
         EMA.fuse(self._emas, self)
 
     def _prepare(self) -> None:
@@ -170,6 +174,8 @@ class RuleOptimizer(Stepper):
         ):
             bound = self._bound = Bound(self, self._keys, self._singles, self.takes_sparse)
             self._agree_on_noise(bound)
+            if bound.layout.narrow:
+                streams.choose(self.param_groups, self._first_stream)
         return bound
 
     def _agree_on_noise(self, bound: Bound) -> None:

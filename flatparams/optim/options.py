@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from ..tracing.keywords import STREAM
 from ..tracing.trace import ROUNDINGS
 from ..versioning import Format
 
 FORMAT = Format("optimizer state")  # of each param group, with the state of its parameters
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
-COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, "format": FORMAT.number}
+COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, STREAM: None, "format": FORMAT.number}
 ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")

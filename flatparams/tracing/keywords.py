@@ -21,6 +21,8 @@ from .values import Tracer, Value, typed
 OPERANDS, SEED, TICK, EXTRA = range(4)
 # Among a call's numbers: the names of the keywords that were given as {glob: value}.
 GLOBBED = "(globbed)"
+# In a param group: which stream of bits it rounds with.
+STREAM = "rounding_stream"
 
 
 class Spread:

@@ -231,6 +231,11 @@ class Trace:
         self.recorder.guard("{} == {}", rounding, rounding.value)
         return rounding.value
 
+    def _tick(self, position: int) -> Any:
+        if self.step is None:
+            return self.recorder.let("{}(context, {})", keywords.tick_of, position)
+        return self.step + self.recorder.let("(given.get({}) or 0) * {}", keywords.STREAM, noise.STREAM_STRIDE)
+
     def settle(self, position: int) -> None:
         """Rounds an operand as its store will, so that what follows sees what would be read back."""
         port, operand = self.ports[position], self.operands[position]
@@ -238,8 +243,7 @@ class Trace:
         source = value.args[0] if value.op == "cast" else value
         computed = value.axes & ELEMENT and source.op != "decode"
         if self._rounding() == "stochastic" and port.dtype in NARROW and computed:
-            tick = self.recorder.let("{}(context, {})", keywords.tick_of, position) if self.step is None else self.step
-            bits = ir.node("rounding_bits", I32, as_value(tick).node, attr=position)
+            bits = ir.node("rounding_bits", I32, as_value(self._tick(position)).node, attr=position)
             value = ir.node("dither", F32, value, bits, attr=port.dtype)
         if not port.single:
             operand.memory = Memory(ir.decode(ir.encode(value, port.dtype), port.dtype))

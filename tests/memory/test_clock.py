@@ -76,3 +76,85 @@ def test_updates_through_copies_resume_exactly():
     ROUTES["snapshot"](None, flat)
     resumed = pickle.loads(pickle.dumps(flat))
     assert_same(ROUTES["snapshot"](None, resumed), ROUTES["snapshot"](None, flat))
+
+
+def descend(p, g, *, lr):
+    p -= lr * g
+
+
+@fp.rule(fallback=True)
+def looped(p, g, *, lr):
+    if g.any():
+        p -= lr * g
+
+
+OPTIMIZERS = {
+    "SGD": lambda parameters: fp.optim.SGD(parameters, lr=0.001),
+    "capturable": lambda parameters: fp.optim.RuleOptimizer(parameters, descend, lr=0.001, capturable=True),
+    "loop": lambda parameters: fp.optim.RuleOptimizer(parameters, looped, lr=0.001),
+}
+
+
+def pushed():
+    model = ones()
+    for parameter in model.parameters():
+        parameter.grad = -torch.ones_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_new_optimizer_for_each_step_adds_up_and_repeats(kind):
+    models = pushed(), pushed()
+    for _ in range(100):
+        for model in models:
+            OPTIMIZERS[kind](model.parameters()).step()
+    assert_added_up(fp.Vector(models[0]))
+    assert_same(*models)
+
+
+def test_a_later_optimizer_resumes_exactly_and_so_does_its_successor():
+    model, resumed = pushed(), pushed()
+    for _ in range(3):
+        (optimizer := fp.optim.SGD(model, lr=0.001)).step()
+    resumed.load_state_dict(model.state_dict())
+    (loaded := fp.optim.SGD(resumed, lr=0.001)).load_state_dict(optimizer.state_dict())
+    for each in (optimizer, loaded, fp.optim.SGD(model, lr=0.001), fp.optim.SGD(resumed, lr=0.001)):
+        each.step()
+    assert_same(resumed, model)
+
+
+def test_one_optimizer_for_each_parameter_rounds_each_in_its_own_way_and_repeats():
+    def run():
+        model = pushed()
+        optimizers = [fp.optim.SGD([parameter], lr=0.001) for parameter in model.parameters()]
+        for optimizer in optimizers * 100:
+            optimizer.step()
+        return model
+
+    model = run()
+    assert torch.corrcoef(torch.stack([layer.weight.flatten().float() for layer in model]))[0, 1].abs() < 0.06
+    assert_same(run(), model)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "loop"])
+def test_steps_go_on_counting_where_float32_stops(kind):
+    model = pushed()
+    optimizer = OPTIMIZERS[kind](model)
+    for parameter in model.parameters():
+        optimizer.state[parameter]["step"] = torch.tensor(2.0**24 - 3)
+    for _ in range(50):
+        optimizer.step()
+    saved, optimizer = optimizer.state_dict(), OPTIMIZERS[kind](model)
+    optimizer.load_state_dict(saved)
+    for _ in range(50):
+        optimizer.step()
+    assert_added_up(fp.Vector(model))
+    assert [int(state["step"]) for state in optimizer.state.values()] == [2**24 + 97] * 4
+
+
+def test_seeded_noise_goes_on_changing_there():
+    weight = torch.zeros(100, requires_grad=True)
+    weight.grad = torch.zeros(100)
+    optimizer = fp.optim.RuleOptimizer([weight], lambda p, g: p.copy_(torch.rand_like(p)), seed=1)
+    optimizer.state[weight]["step"] = 2**24 - 1
+    assert len({(optimizer.step(), weight.sum().item()) for _ in range(5)}) == 5
