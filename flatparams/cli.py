@@ -1,7 +1,9 @@
 """The `flatparams` command. It imports the formats only when there is work, and rich only to draw on a terminal."""
 
+import atexit
 import gc
 import json
+import os
 import re
 import signal
 import sys
@@ -11,6 +13,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import flatparams as fp
 
@@ -25,13 +28,13 @@ app = typer.Typer(
 
 Inputs = Annotated[
     list[str],
-    typer.Argument(help="safetensors or torch files, Hugging Face folders or TensorFlow prefixes, in any mixture."),
+    typer.Argument(help="Files, folders, patterns or models' ids on the Hugging Face hub, in any mixture."),
 ]
-Input = Annotated[str, typer.Argument(help="A file, a Hugging Face folder or a TensorFlow prefix.")]
+Input = Annotated[str, typer.Argument(help="A file, a folder, or a model's id on the Hugging Face hub.")]
 Out = Annotated[
     str,
     typer.Option(
-        "--out", "--output", "-o", metavar="PATH", help="Has the first input's format, unless its suffix names another."
+        "--out", "--output", "-o", metavar="PATH", help="Has the template's format, unless its suffix names another."
     ),
 ]
 Weights = Annotated[str | None, typer.Option(metavar="1,2,7", help="One for each input. Equal by default.")]
@@ -39,7 +42,24 @@ Last = Annotated[int | None, typer.Option(metavar="N", help="Take the N highest 
 Dtype = Annotated[
     str | None, typer.Option(metavar="NAME", help="bfloat16, float16, float32 or float64. Integers keep theirs.")
 ]
-Key = Annotated[str | None, typer.Option(metavar="NAME", help="Where the weights are, in a torch file with several.")]
+Key = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Take only this set of a file's weights. May be repeated.")
+]
+Include = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="Combine only these tensors. The rest are the template's.")
+]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Take these tensors from the template.")]
+Missing = Annotated[str, typer.Option(metavar="error|keep|drop", help="For weights that only some inputs have.")]
+IgnoreConfig = Annotated[
+    list[str] | None, typer.Option(metavar="KEY", help="Combine models although their configs differ in this key.")
+]
+Resumable = Annotated[
+    bool | None,
+    typer.Option(
+        "--resumable/--no-resumable",
+        help="Take a folder's optimizer and trainer state along. By default, if the inputs are steps of one run.",
+    ),
+]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -110,17 +130,39 @@ def _one_line_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _write(combine: Callable[..., Any], done: str, *args: Any, weights: str | None, **options: Any) -> None:
+def _write(combine: Callable[..., Any], done: str, /, inputs: list[str], weights: str | None, **options: Any) -> None:
+    """A command's options are the function's keywords."""
     start = time.perf_counter()
+    if len(options.get("key") or ()) == 1:
+        (options["key"],) = options["key"]
     with _one_line_errors(), _progress_bar(combine.__name__) as progress:
-        summary = combine(*args, weights=_weights(weights), progress=progress, **options)
+        summary = combine(inputs, weights=_weights(weights), progress=progress, **options)
     for note in summary.notes:
         _say(f"flatparams: note: {note}", err=True)
-    inputs = _count(len(summary.inputs), "checkpoint")
-    if options["last"]:
-        inputs += f" ({summary.inputs[0].name} to {summary.inputs[-1].name})"
+    count = _count(len(summary.inputs), "checkpoint")
+    if options.get("last"):
+        count += f" ({summary.inputs[0].name} to {summary.inputs[-1].name})"
     contents = f"{_count(summary.tensors, 'tensor')}, {_size(summary.nbytes)}"
-    _say(f"{done} {inputs} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
+    _say(f"{done} {count} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
+    # A shell puts checkpoint-10 before checkpoint-9, which shows only here.
+    given = summary.recipe.get("weights")
+    given = given if isinstance(given, list) and len(given) == len(summary.inputs) else ["-"] * len(summary.inputs)
+    shown = (format(weight, "g") if isinstance(weight, float) else weight for weight in given)
+    _table([("weight", "input"), *zip(shown, summary.inputs)])
+
+
+class _Combining(TyperCommand):
+    """Takes `--weights 0.3 0.7`, whose second number would otherwise be an input."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            follows = joined[-2:-1] == ["--weights"] or (joined and joined[-1].startswith("--weights="))
+            if follows and re.fullmatch(r"[-+]?[\d.][-+\d.,;eE]*\]?", word) and not os.path.lexists(word):
+                joined[-1] += f" {word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
 
 
 def _version(asked: bool) -> None:
@@ -144,7 +186,7 @@ def _root(
     """
 
 
-@app.command()
+@app.command(cls=_Combining)
 def average(
     inputs: Inputs,
     out: Out,
@@ -153,10 +195,16 @@ def average(
     last: Last = None,
     dtype: Dtype = None,
     key: Key = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    missing: Missing = "error",
+    ignore_config: IgnoreConfig = None,
+    resumable: Resumable = None,
     force: Force = False,
 ) -> None:
     """Write the weighted mean of checkpoints.
 
+    The output is the template with other numbers: the first input, or under --last the newest.
     Sums are in float64 and rounded once. Integers are copied from the last input.
 
     \b
@@ -165,11 +213,10 @@ def average(
       flatparams average runs/bert --last 5 -o bert-mean --dtype bfloat16
       flatparams average epoch-*.ckpt --key state_dict_ema -o mean.safetensors
     """
-    options = {"last": last, "dtype": dtype, "key": key, "force": force}
-    _write(fp.checkpoints.average, "Averaged", inputs, out, weights=weights, normalize=normalize, **options)
+    _write(fp.checkpoints.average, "Averaged", **locals())
 
 
-@app.command()
+@app.command(cls=_Combining)
 def merge(
     inputs: Inputs,
     out: Out,
@@ -182,6 +229,11 @@ def merge(
     last: Last = None,
     dtype: Dtype = None,
     key: Key = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    missing: Missing = "error",
+    ignore_config: IgnoreConfig = None,
+    resumable: Resumable = None,
     force: Force = False,
 ) -> None:
     """Merge fine-tunes by task arithmetic, TIES, DARE or SLERP.
@@ -192,9 +244,8 @@ def merge(
       flatparams merge math code --method dare --base pretrained --weights 0.6,0.4 --seed 0 -o merged
       flatparams merge a.safetensors b.safetensors --method slerp -t 0.3 -o merged.safetensors
     """
-    options = {"last": last, "dtype": dtype, "key": key, "force": force, "density": density, "t": t, "seed": seed}
     method = method.lower().replace("-", "_")
-    _write(fp.checkpoints.merge, "Merged", inputs, out, method, weights=weights, base=base, **options)
+    _write(fp.checkpoints.merge, "Merged", **locals())
 
 
 def _figure(value: float | None, spec: str = ".4g") -> str:
@@ -262,10 +313,13 @@ def inspect(path: Input, key: Key = None, as_json: Json = False) -> None:
 
 
 def main() -> None:
+    # As Ctrl-C does, a scheduler's or a closed terminal's signal unwinds the stack, which removes a partial output.
+    for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     # Otherwise the collector walks all of torch's objects, during the work and again at exit.
-    gc.freeze()
-    # As Ctrl-C does, a scheduler's signal unwinds the stack, which removes a partial output.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app()
 
 

@@ -2,9 +2,9 @@
 
 from .checkpoint import Checkpoint
 from .combining import Summary
-from .formats import open
 from .means import average
 from .merges import merge
+from .opening import open
 from .reports import diff, inspect
 
 __all__ = ["Checkpoint", "Summary", "average", "diff", "inspect", "merge", "open"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .entries import Entry, Form, Stored
+
+RECIPE_KEY = "flatparams"
+
+
+def _ties(entries: Mapping[str, Entry]) -> dict[str, str]:
+    firsts = {entry: name for name, entry in reversed(list(entries.items()))}
+    return {name: firsts[entry] for name, entry in entries.items() if entry.form.numel and firsts[entry] != name}
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -24,27 +32,42 @@ class Checkpoint(Mapping[str, Tensor]):
         self.config: dict[str, Any] | None = None  # a Hugging Face model's
         self.choices: list[str] = []  # the keys of its sets of weights, if none of them is the main one
         self.beside: set[str] = set()  # names in sets beside the main one, such as an EMA, which other formats lack
+        self.optional: dict[str, str] = {}  # for names that other inputs may well lack: "keep" or "drop" them then
+        self.variants: dict[str, str] = {}  # for names in a variant, such as fp16: the same tensor's in the main set
+        self.home: Path | None = None  # the folder that has its config and its tokenizer
+        self.components: list[Path] = []  # the subfolders of that one which hold a model each
+        self.former: dict[str, Entry] = {}  # under the names in the file, where those have been translated
         self.statistics: set[str] = set()  # names of running statistics, if they are not named as torch's are
         # Names that stand for another name's tensor. safetensors' save_model records those that it leaves out.
         self.ties = {name: kept for name, kept in self.metadata.items() if str(kept) in entries and name not in entries}
         self._held: weakref.WeakValueDictionary[Entry, Tensor] = weakref.WeakValueDictionary()
-        firsts: dict[Entry, str] = {}
+        self.ties |= _ties(entries)
         for name, entry in entries.items():
             if isinstance(entry, Stored) and entry.end > entry.file.size:
                 raise ValueError(
                     f"{entry.path}: it is truncated: {name!r} ends at byte {entry.end} of {entry.file.size}."
                 )
-            if entry.form.numel and firsts.setdefault(entry, name) != name:
-                self.ties[name] = firsts[entry]
         if not entries:
             raise ValueError(f"{path}: it holds no tensors.")
 
     def __getitem__(self, name: str) -> Tensor:
         """A copy, since a mapping of the file would change or vanish when the file is saved again."""
-        entry = self.entries[name]
+        entry = self.entries[name] if name in self.entries else self.former[name]
         if (tensor := self._held.get(entry)) is None:
             tensor = self._held[entry] = entry.tensor()
         return tensor
+
+    def main(self) -> Checkpoint:
+        """Itself without the sets beside the main one."""
+        return self.having({name: entry for name, entry in self.entries.items() if name not in self.beside})
+
+    def having(self, entries: Mapping[str, Entry]) -> Checkpoint:
+        """A copy with other tensors."""
+        changed = copy.copy(self)
+        changed.entries, changed.beside = dict(entries), self.beside & entries.keys()
+        changed.ties = {name: kept for name, kept in self.ties.items() if kept in entries and name not in self.entries}
+        changed.ties |= _ties(entries)
+        return changed
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -70,7 +93,18 @@ class Output(NamedTuple):
     metadata: dict[str, str]
     settings: dict[str, Any]  # what a Hugging Face config must now say
     files: Mapping[str, bytes] = {}  # for a folder: files to add, or to have in place of the template's
-    resumable: bool = False  # for a folder: whether to take the template's optimizer and trainer state along
+    # For a folder: whether to take the template's optimizer and trainer state along. None leaves it to the format.
+    resumable: bool | None = None
+
+    def metadata_for(self, template: Checkpoint) -> dict[str, str]:
+        """That of a file which is like this template, and has the output's recipe."""
+        kept = {key: value for key, value in template.metadata.items() if "hash" not in key.lower()}
+        return {"format": "pt"} | kept | {RECIPE_KEY: self.metadata[RECIPE_KEY]}
+
+
+class Clearing(NamedTuple):
+    stale: list[Path]
+    notes: list[str]
 
 
 class Format(NamedTuple):
@@ -88,3 +122,5 @@ class Format(NamedTuple):
     needs_template: bool = False  # whether it can be written only like a template of its own format
     # The files of an earlier checkpoint at a folder or prefix, which an output there replaces.
     stale: Callable[[Path], Iterable[Path]] = lambda path: ()
+    # The same for a folder in which that depends on the output. Takes the written output, which it may still change.
+    clear: Callable[[Path, Path], Clearing] = lambda new, old: Clearing([], [])

@@ -89,6 +89,13 @@ class Computation:
                     yield tied[0] if tied else name, data
                 self.meter.count(batch)
 
+    def tensor(self, name: str) -> Tensor:
+        """One whole result."""
+        data = bytearray()
+        for _, piece in self.pieces([name]):
+            data += piece
+        return torch.frombuffer(data, dtype=self.forms[name].dtype).view(self.forms[name].shape)
+
     def _outputs(self, pieces: Sequence[Piece]) -> list[Tensor]:
         """Slices of one buffer that every batch reuses, since fresh memory costs a page fault for every 4 kB."""
         dtypes = [self.forms[piece.name].dtype for piece in pieces]

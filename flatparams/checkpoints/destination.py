@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import formats
-from .checkpoint import Checkpoint, Format, Output
+from .checkpoint import Checkpoint, Clearing, Format, Output
 from .formats import PathLike
 from .replacing import SCRATCH, aside, taken
 
@@ -51,20 +51,30 @@ class Destination(NamedTuple):
         if not (home := next(each for each in path.absolute().parents if each.exists())).is_dir():
             raise NotADirectoryError(f"{path}: {home} is not a folder.")
         destination = cls(path, format, force)
-        if not force and (any(path.iterdir()) if path.is_dir() else destination._stale() or os.path.lexists(path)):
-            raise taken(path)
+        destination._stale()
         return destination
 
     def _stale(self) -> list[Path]:
-        found = self.path.is_dir() or self.format.kind == "prefix"
-        return [path.absolute() for path in self.format.stale(self.path)] if found else []
+        """The files that the output replaces. Raises if there are any, unless it is forced."""
+        path, is_folder = self.path, self.path.is_dir()
+        stale = (
+            [each.absolute() for each in self.format.stale(path)] if is_folder or self.format.kind == "prefix" else []
+        )
+        others = (each for each in path.iterdir() if not each.name.startswith(SCRATCH)) if is_folder else None
+        if not self.force and (stale or (os.path.lexists(path) if others is None else any(others))):
+            raise taken(path)
+        return stale
 
     def write(self, output: Output) -> list[str]:
         """Returns what the user should know about the result."""
+        cleared, out = Clearing([], []), self.path.absolute()
         try:
-            with aside(self.path.absolute(), self._stale()) as path:
-                return self.format.write(output, path)
+            with aside(out, lambda: self._stale() + cleared.stale, self.force) as path:
+                notes = self.format.write(output, path)
+                if self.force and out.is_dir():
+                    cleared = self.format.clear(path, out)
         except OSError as error:
             if error.errno is None or not (error.filename is None or SCRATCH in str(error.filename)):
                 raise
             raise OSError(error.errno, error.strerror, str(self.path)) from None
+        return notes + cleared.notes

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import folder, safetensors_file, tensorflow_files, torch_file
+from . import folder, roles, safetensors_file, tensorflow_files, torch_file
 from .checkpoint import Checkpoint, Format
 from .parsing import start_of
 
 PathLike = str | os.PathLike[str]
 Keys = str | Sequence[str] | None
+_FOLDER: Format = folder.format_over(
+    folder.Formats(
+        read=lambda path: read(path),
+        write=lambda output, path: NAMED[output.template.format].write(output, path),
+        claims=lambda path: format_of(path) is not _FOLDER,
+    )
+)
 # The first that recognises a path reads it. The last two take any folder and any zip archive, so others go before them.
 FORMATS: list[Format] = [
     safetensors_file.FORMAT,
     tensorflow_files.FORMAT,
-    folder.format_over(lambda path: read(path)),
+    _FOLDER,
     torch_file.FORMAT,
 ]
-NAMED = {format.name: format for format in FORMATS}
+NAMED: dict[str, Format] = {format.name: format for format in FORMATS}
+# A ModelProto starts with its version, and then its producer's name or its graph.
+_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x3a]")
 SUFFIXES = {suffix: format for format in FORMATS for suffix in format.suffixes}
 
 
@@ -32,6 +42,16 @@ def recognise(path: Path) -> tuple[Format, Path] | None:
     return next(((format, found) for format in FORMATS if (found := format.recognise(path, start))), None)
 
 
+def format_of(path: Path) -> Format | None:
+    found = recognise(path)
+    return found[0] if found else None
+
+
+def prefix_or(path: Path) -> Path:
+    """The prefix that a file is a part of, or else the file."""
+    return next(filter(None, (format.recognise(path, b"") for format in FORMATS if format.kind == "prefix")), path)
+
+
 def _unknown(path: Path) -> Exception:
     if not path.exists():
         cause = "it is a link to a file that does not exist" if path.is_symlink() else "there is no such file or folder"
@@ -39,6 +59,16 @@ def _unknown(path: Path) -> Exception:
     if not path.is_file():
         return ValueError(f"{path}: it is not a regular file.")
     start = start_of(path)
+    if start.startswith(b"GGUF"):
+        return ValueError(
+            f"{path}: it is a GGUF file, which cannot be combined. Combine the models that it was converted from, "
+            "and convert the result with llama.cpp."
+        )
+    if path.suffix.lower() == ".onnx" or _ONNX.match(start):
+        return ValueError(
+            f"{path}: it is an ONNX graph, which cannot be combined. Combine the checkpoints that it was exported "
+            "from, and export the result."
+        )
     if len(start) <= 8:
         return ValueError(f"{path}: it is truncated: it has only {len(start)} bytes.")
     return ValueError(f"{path}: it has none of the formats {', '.join(NAMED)}; it starts with {start[:24]!r}.")
@@ -50,20 +80,6 @@ def read(path: PathLike, key: Keys = None) -> Checkpoint:
     if not (found := recognise(path)):
         raise _unknown(path)
     checkpoint = found[0].read(found[1], [key] if isinstance(key, str) else list(key or ()))
-    if path.is_file() and folder.is_weights(path):
-        checkpoint.config = folder.read_config(path.parent)
+    if path.is_file() and roles.is_weights(path):
+        checkpoint.home, checkpoint.config = path.parent, folder.read_config(path.parent)
     return checkpoint
-
-
-def open(path: PathLike, key: Keys = None) -> Checkpoint:
-    """A checkpoint as a state dict whose values stay on disk until they are used. No pickled code runs.
-
-    path: a safetensors or torch file, a Hugging Face folder, or a TensorFlow checkpoint's prefix.
-    key: where the weights are in a torch file that holds several sets, such as "state_dict_ema" or "model.encoder".
-
-    >>> path = "run.pt"
-    >>> torch.save({"epoch": 3, "model": {"weight": torch.ones(1, 2)}}, path)
-    >>> fp.flatten(torch.nn.Linear(2, 1, bias=False)).copy_(fp.checkpoints.open(path))["weight"]
-    tensor([[1., 1.]])
-    """
-    return read(path, key)

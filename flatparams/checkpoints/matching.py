@@ -1,74 +1,48 @@
-"""Pairs the tensors of several checkpoints, and refuses those that cannot be combined. It reads no values."""
+"""Decides what becomes of each tensor of several checkpoints, and refuses those that cannot be combined."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ..memory.layout import plain_name
+from . import configs, pairing, tokens
 from .checkpoint import Checkpoint
-from .entries import Entry, dtype_name
+from .entries import Entry, Form, dtype_name
+from .pairing import Cells
+from .parsing import listing
 from .streaming import Row
 
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|vocab_projector|(predictions|lm_head)\.decoder)\.weight$")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
+MISSING = ("error", "keep", "drop")
 _PACKED_INTEGERS = re.compile(r"(^|\.)(weight|qweight|qzeros|weight_packed|W_q)$|_blocks$")
 _QUANTIZER_STATE = re.compile(r"\.(quant_state\.|(nested_)?absmax$|SCB$)")
 _FACTOR = re.compile(r"(^|[._])(lora[._](embedding_)?(A|B|a|b|down|up)|hada_w[12]_[ab]|lokr_w[12](_[ab])?)(\.|$)")
+_CLASSIFIER = re.compile(r"(\w*classifier|score|head|fc|qa_outputs)\.")
+
+
+class Choice(NamedTuple):
+    """Which tensors to combine, and what to do about those that only some inputs have."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    missing: str = "error"
+
+
+class Match(NamedTuple):
+    """Where one of the output's tensors comes from."""
+
+    form: Form
+    row: Row  # with a base first
+    # None if all inputs have their part in it. Otherwise it is the mean of the sources with these numbers.
+    holders: tuple[int, ...] | None
 
 
 class Matched(NamedTuple):
-    rows: dict[str, Row]  # under the first input's names
+    tensors: dict[str, Match]  # under the template's names
     untied: bool  # whether the output layer differs from the embedding, although some input ties the two
-
-
-def _settings(checkpoint: Checkpoint, key: str) -> list[Any]:
-    config = checkpoint.config or {}
-    return [each[key] for each in (config, config.get("text_config")) if isinstance(each, dict) and key in each]
-
-
-def _ties_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config is not None and all(_settings(checkpoint, "tie_word_embeddings"))
-
-
-def _embedding_for(head: str, like: Entry, entries: Mapping[str, Entry]) -> str | None:
-    """The tensor that transformers ties `head` to."""
-    if head.endswith(".decoder.bias"):
-        found = [head.removesuffix("decoder.bias") + "bias"]
-    else:
-        found = [name for name in entries if _EMBEDDING.search(name)] if _HEAD.search(head) else []
-    found = [name for name in found if name in entries and entries[name].form.shape == like.form.shape]
-    return found[0] if len({entries[name] for name in found}) == 1 else None
-
-
-def pair(checkpoints: Sequence[Checkpoint]) -> dict[str, list[Entry | None]]:
-    """Each name, as the first input that has it spells it, with its tensor in each input or None.
-
-    Wrappers' prefixes are overlooked, and a tied weight that one input stores only once is found under both names.
-    """
-    distinct = all(len(set(map(plain_name, checkpoint))) == len(checkpoint) for checkpoint in checkpoints)
-    plain = plain_name if distinct else str
-    tables = [{plain(name): entry for name, entry in checkpoint.entries.items()} for checkpoint in checkpoints]
-    ties = [{plain(name): plain(kept) for name, kept in checkpoint.ties.items()} for checkpoint in checkpoints]
-    spelled: dict[str, str] = {}
-    for checkpoint in checkpoints:
-        spelled |= {plain(name): name for name in checkpoint if plain(name) not in spelled}
-
-    def stand_in(name: str, at: int) -> Entry | None:
-        for known in (ties[at], *ties):
-            kept = known.get(name, name)
-            for other in (kept, *(alias for alias, its in known.items() if its == kept)):
-                if other in tables[at]:
-                    return tables[at][other]
-        like = next(table[name] for table in tables if name in table)
-        embedding = _embedding_for(name, like, tables[at]) if _ties_head(checkpoints[at]) else None
-        return tables[at][embedding] if embedding else None
-
-    return {
-        spelling: [table.get(name) or stand_in(name, at) for at, table in enumerate(tables)]
-        for name, spelling in spelled.items()
-    }
+    notes: list[str]
 
 
 def _refuse_packed(checkpoint: Checkpoint) -> None:
@@ -78,7 +52,7 @@ def _refuse_packed(checkpoint: Checkpoint) -> None:
         packed = form.dtype.itemsize == 1 if form.averaged else len(form.shape) > 1 and _PACKED_INTEGERS.search(name)
         if packed or _QUANTIZER_STATE.search(name):
             raise ValueError(f"{checkpoint.path}: {name!r} ({dtype_name(form.dtype)}) is quantized. {remedy}")
-    if any(_settings(checkpoint, "quantization_config")):
+    if any(configs.settings(checkpoint, "quantization_config")):
         raise ValueError(f"{checkpoint.path}: its config says that it is quantized. {remedy}")
 
 
@@ -90,35 +64,67 @@ def _refuse_factors(checkpoint: Checkpoint) -> None:
         )
 
 
-def _checked(name: str, entries: Sequence[Entry | None], checkpoints: Sequence[Checkpoint]) -> Row:
-    like, holder = next((entry.form, each.path) for entry, each in zip(entries, checkpoints) if entry)
-    for entry, checkpoint in zip(entries, checkpoints):
-        if entry is None:
-            raise ValueError(f"{checkpoint.path}: it lacks {name!r}, which {holder} has with shape {like.shape}.")
-        form = entry.form
+def _matching(globs: Iterable[str], option: str, cells: Mapping[str, Cells], template: Checkpoint) -> set[str]:
+    """A glob may leave out the key of a set or the name of a file. One name of a tied weight stands for all."""
+    starts = tuple(f"{label}." for label in template.choices)
+
+    def spellings(name: str) -> list[str]:
+        if name in template.beside:
+            return pairing.tails(name)
+        inner = [name.rpartition("/")[2] if template.components else name]
+        inner += [name.removeprefix(start) for start in starts]
+        return [name, *inner, *map(plain_name, inner)]
+
+    found: set[str] = set()
+    for glob in globs:
+        names = {name for name in cells if any(each == glob or fnmatchcase(each, glob) for each in spellings(name))}
+        if not names:
+            raise ValueError(f"{option} {glob!r} matches no tensor. The names start with {listing(cells, 3)}.")
+        found |= names
+    rows = {tuple(cells[name]) for name in found}
+    return {name for name in cells if tuple(cells[name]) in rows}
+
+
+def _check_forms(name: str, entries: Cells, checkpoints: Sequence[Checkpoint], lead: int) -> None:
+    held = [(entry.form, each.path) for entry, each in zip(entries, checkpoints) if entry]
+    like, holder = (entry.form, checkpoints[lead].path) if (entry := entries[lead]) else held[0]
+    remedy = f"--exclude '{name}' keeps the template's."
+    for form, path in held:
         if form.shape != like.shape:
-            raise ValueError(f"{name!r} has shape {like.shape} in {holder} and {form.shape} in {checkpoint.path}.")
+            raise ValueError(f"{name!r} has shape {like.shape} in {holder} and {form.shape} in {path}. {remedy}")
         if (form.averaged, form.dtype.is_complex) != (like.averaged, like.dtype.is_complex):
             raise ValueError(
-                f"{name!r} is {dtype_name(like.dtype)} in {holder} and {dtype_name(form.dtype)} in {checkpoint.path}."
+                f"{name!r} is {dtype_name(like.dtype)} in {holder} and {dtype_name(form.dtype)} in {path}. {remedy}"
             )
-    return tuple(filter(None, entries))
 
 
-def _untied(rows: Mapping[str, Row], checkpoints: Sequence[Checkpoint]) -> bool:
-    first = {name: row[0] for name, row in rows.items()}
-    for head in filter(_HEAD.search, rows):
-        embedding = _embedding_for(head, first[head], first)
-        if embedding is None:
+def _lacking(names: Sequence[str], cells: Mapping[str, Cells], checkpoints: Sequence[Checkpoint]) -> ValueError:
+    entries = cells[names[0]]
+    like, holder = next((entry.form, each.path) for entry, each in zip(entries, checkpoints) if entry)
+    others = f" Not all inputs have {listing(map(repr, names[1:]), 3)} either." if names[1:] else ""
+    return ValueError(
+        f"{checkpoints[entries.index(None)].path}: it lacks {names[0]!r}, which {holder} has with shape {like.shape}."
+        f"{others} --missing keep takes such weights from the inputs that have them, --missing drop leaves them out, "
+        "and --exclude GLOB keeps the template's."
+    )
+
+
+def _untied(cells: Mapping[str, Cells], checkpoints: Sequence[Checkpoint], lead: int) -> bool:
+    own = {name: entry for name, row in cells.items() if all(row) and (entry := row[lead])}
+    embeddings = pairing.embeddings_in(checkpoints[lead])
+    for head in filter(pairing.HEAD.search, own):
+        embedding = pairing.embedding_for(head, own[head], own, embeddings)
+        if embedding is None or head in checkpoints[lead].beside or own[head].form.shape != own[embedding].form.shape:
             continue
-        shared = [a == b for a, b in zip(rows[head], rows[embedding])]
+        shared = [a == b for a, b in zip(cells[head], cells[embedding])]
         # An input that ties them may also store both, as equal copies.
-        tied = [same or _ties_head(checkpoint) for same, checkpoint in zip(shared, checkpoints)]
+        tied = [same or configs.ties_head(checkpoint) for same, checkpoint in zip(shared, checkpoints)]
         if all(shared) or not any(tied) or (all(tied) and not any(shared)):
             continue
-        if not any(any(_settings(each, "is_encoder_decoder")) for each in checkpoints):
+        if not any(any(configs.settings(each, "is_encoder_decoder")) for each in checkpoints):
             return True
-        if not all(tied):
+        # transformers 5 calls every T5 tied, and unties one whose file has both.
+        if any(shared) and not all(tied):
             raise ValueError(
                 f"{checkpoints[tied.index(True)].path} ties {head!r} to the embedding and "
                 f"{checkpoints[tied.index(False)].path} does not. An encoder-decoder such as T5 scales its output "
@@ -127,17 +133,95 @@ def _untied(rows: Mapping[str, Row], checkpoints: Sequence[Checkpoint]) -> bool:
     return False
 
 
-def match(sources: Sequence[Checkpoint], bases: Sequence[Checkpoint] = ()) -> Matched:
-    """Each row has a base's entry last."""
-    checkpoints = [*sources, *bases]
+def _without_unused(base: Checkpoint, sources: Sequence[Checkpoint]) -> Checkpoint:
+    """A pretrained model has heads, such as BERT's for masked words, that a fine-tune for another task does not."""
+    used = {plain_name(name) for source in sources for name in source}
+    modules = set(map(pairing.module_of, used))
+
+    def stays(name: str) -> bool:
+        # A fine-tune may store a tied weight under another of its names.
+        tied = name in base.ties or pairing.EMBEDDING.search(name) or pairing.HEAD.search(name)
+        return name in used or (pairing.module_of(name) in modules and not tied and not name.endswith("decoder.bias"))
+
+    return base.having({name: entry for name, entry in base.entries.items() if stays(plain_name(name))})
+
+
+def _new_heads(cells: Mapping[str, Cells], base: Checkpoint) -> set[str]:
+    """The tensors of modules that the fine-tunes have and the base does not, or has for another number of classes."""
+    modules = {pairing.module_of(plain_name(name)) for name in base}
+    found = set()
+    for name, (*tuned, based) in cells.items():
+        if not (first := tuned[0]) or not all(tuned):
+            continue
+        absent = based is None and pairing.module_of(plain_name(name)) not in modules
+        if absent or (based and based.form.shape != first.form.shape and _CLASSIFIER.match(plain_name(name))):
+            found.add(name)
+    sizes = {name: row[0].form.numel for name, row in cells.items() if row[0]}
+    # If most of a model is new, the names have not been understood.
+    return found if 2 * sum(sizes[name] for name in found) < sum(sizes.values()) else set()
+
+
+def match(
+    sources: Sequence[Checkpoint], base: Checkpoint | None, lead: int, choice: Choice, weights: Sequence[float]
+) -> Matched:
+    """`lead` is the template's number among the sources. `weights` serve the tokens that only some of them have."""
+    template, count = sources[lead], len(sources)
+    checkpoints = [pairing.aligned(source, template) for source in sources]
+    tuned = base is not None and configs.same_architecture(base, template)
+    if base is not None:
+        base = pairing.aligned(base, template, is_base=True)
+        checkpoints.append(base := _without_unused(base, checkpoints) if tuned else base)
+    # The template goes first, so that the names have its order and its spelling.
+    order = [lead, *(at for at in range(len(checkpoints)) if at != lead)]
+    paired = pairing.pair([checkpoints[at] for at in order])
+    cells = {name: [row[order.index(at)] for at in range(len(order))] for name, row in paired.items()}
+    passed = _matching(choice.exclude, "--exclude", cells, template)
+    if choice.include:
+        passed |= cells.keys() - _matching(choice.include, "--include", cells, template)
+    forms = {name: next(filter(None, (row[lead], *row))).form for name, row in cells.items()}
+    combined = {name: row for name, row in cells.items() if name not in passed}
+    unused = {entry for name in passed for entry in cells[name]}
     for checkpoint in checkpoints:
-        _refuse_packed(checkpoint)
+        used = checkpoint.having({name: entry for name, entry in checkpoint.entries.items() if entry not in unused})
+        _refuse_packed(used)
         if len(checkpoints) > 1:
-            _refuse_factors(checkpoint)
-    rows = {
-        name: _checked(name, entries, checkpoints)
-        for name, entries in pair(checkpoints).items()
-        # A base's integers are never used, and one from the hub often has position ids that its fine-tunes do not save.
-        if any(entries[: len(sources)]) or any(entry and entry.form.averaged for entry in entries)
-    }
-    return Matched(rows, _untied(rows, checkpoints))
+            _refuse_factors(used)
+    untied = _untied(combined, checkpoints, lead)
+    notes = tokens.pair_rows(combined, checkpoints, lead, weights)
+    heads = _new_heads(combined, base) if base is not None and tuned else set()
+    tensors: dict[str, Match] = {}
+    lacking, dropped = list[str](), list[str]()
+    for name, entries in (cells | combined).items():
+        own, form = cells[name][lead], forms[name]
+        constant = not form.averaged or (template.config is not None and pairing.CONSTANT.search(name))
+        if name in passed or (constant and not all(entries[:count])):
+            tensors |= {name: Match(form, (own,), (lead,))} if own else {}
+            continue
+        if based := base is not None and name not in heads and entries[-1]:
+            _check_forms(name, entries, checkpoints, lead)
+        else:
+            _check_forms(name, entries[:count], checkpoints, lead)
+        holders = tuple(at for at in range(count) if entries[at])
+        row: Row = tuple(filter(None, entries[:count]))
+        # A base has no part in a further set that it does not have, as it has none in a new head.
+        complete = len(row) == count and (base is None or based or constant or name in heads or name in template.beside)
+        missing = template.optional.get(name, "error") if choice.missing == "error" else choice.missing
+        if not complete and missing != "keep":
+            (lacking if missing == "error" else dropped).append(name)
+        elif not form.averaged:
+            tensors[name] = Match(row[-1].form, row[-1:], holders[-1:])
+        elif based:
+            # A fine-tune that lacks it has not changed it.
+            filled: list[Entry] = [entry or based for entry in entries[:count]]
+            tensors[name] = Match(form, (based, *filled), None)
+        else:
+            tensors[name] = Match(form, row, None if base is None and complete else holders)
+    if lacking:
+        raise _lacking(lacking, cells, checkpoints)
+    if not any(name not in passed for name in tensors):
+        raise ValueError("There is nothing to combine: every tensor is excluded, or missing from some input.")
+    if heads:
+        notes.append(f"The base has no {listing(map(repr, sorted(heads)), 3)}, so each is the mean of the fine-tunes'.")
+    if dropped:
+        notes.append(f"Not all inputs have these, which are left out: {listing(map(repr, dropped), 3)}.")
+    return Matched(tensors, untied, notes)

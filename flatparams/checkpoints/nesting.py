@@ -1,128 +1,163 @@
-"""Finds the weights among all else that a training loop saves, and puts new ones in their place."""
+"""Finds the sets of weights among all else that a training loop saves."""
 
 from __future__ import annotations
 
-import argparse
-import copy
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .entries import Entry
-from .parsing import listing
-from .unpickling import Foreign
+from .contents import Branch, Leaf, Opaque
+from .parsing import NoWeights, listing
 
 Route = tuple[Any, ...]  # the keys that lead from the top of a file to a value
 TOP = "."
+BARE = "tensor"  # the name of a tensor that was saved by itself
 _EXTRA_STATE = "_extra_state"
-_BOOKKEEPING = re.compile(
-    r"(last_|lr_)?(optim(izers?)?|schedulers?)(_.*)?|callbacks|loops|hyper_parameters|.*extra_state|.*rng.*", re.I
-)
+_OPTIMIZER = re.compile(r"(last_|lr_)?(optim(izers?)?|schedulers?)(_.*)?|.*extra_state|.*rng.*", re.I)
+_TRAINER = re.compile(r"callbacks|loops|hyper_parameters", re.I)
+_AVERAGE = re.compile(r"(^|[_.])(ema|swa|shadow|averaged?)([_.]|$)", re.I)
+_LOGS = re.compile(r"(^|_)(hist(ory)?|loss(es)?|metrics?|logs?|stats|scores?|results?)$", re.I)
+
+
+class Sets(NamedTuple):
+    leaves: dict[str, Leaf]
+    homes: list[Route]  # of the main sets. If there is one, names start there, and otherwise at the top
+    beside: set[str]  # the names in further sets, which start at the top
+    rest: list[str]  # where else there are floating tensors that might be weights
 
 
 def dotted(route: Route) -> str:
     return ".".join(map(str, route)) or TOP
 
 
-def _children(node: Any) -> Any:
-    if type(node) in (list, tuple):
-        return enumerate(node)
-    node = vars(node) if isinstance(node, argparse.Namespace) else node
-    return node.items() if isinstance(node, dict) else ()
-
-
 def walk(node: Any, route: Route = (), seen: set[int] | None = None) -> Iterator[tuple[Route, Any]]:
     """Every value, with the contents of each container once, however often the file refers to it."""
     seen = set() if seen is None else seen
     yield route, node
-    if id(node) not in seen:
+    if isinstance(node, Branch) and id(node) not in seen:
         seen.add(id(node))
-        for key, child in _children(node):
+        for key, child in node.items():
             yield from walk(child, (*route, key), seen)
 
 
-def candidates(tree: Any, ignored: Container[Entry] = ()) -> list[Route]:
-    """The dicts that look like a model's state dict."""
-    found: dict[Route, bool] = {}
-    optimizers = set()
-    for route, node in walk(tree):
-        if isinstance(node, dict) and "param_groups" in node:
-            optimizers.add(route)
-        if not isinstance(node, Entry) or node in ignored or not route or not isinstance(route[-1], str):
-            continue
-        home = route[:-1]
-        if not any(home[:n] in optimizers or _BOOKKEEPING.fullmatch(str(key)) for n, key in enumerate(home)):
-            found[home] = found.get(home, False) or (node.form.averaged and bool(node.form.shape))
-    # A loss or a counter may be a tensor too, so scalars and integers count only if there is nothing else.
-    routes = [route for route, weighty in found.items() if weighty] or ([] if ignored else list(found))
-    outer = {route[:length] for route in routes for length in range(len(route))}
-    # A dict that holds weights beside another model's is a choice for the user. One that holds a few tensors is not.
-    return [route for route in routes if route not in outer or _has_parameters(_at(tree, route))]
-
-
-def _has_parameters(node: dict[Any, Any]) -> bool:
-    return any(isinstance(value, Entry) and str(key).endswith(("weight", "bias")) for key, value in node.items())
-
-
-def _at(tree: Any, route: Route) -> Any:
+def at(tree: Any, route: Route) -> Any:
     for key in route:
-        tree = dict(_children(tree))[key]
+        tree = tree[key]
     return tree
 
 
-def locate(tree: Any, key: str | None, path: Path) -> Route:
-    """Where the weights are. `key` is for nested files only, so that it can be given with a mixture of inputs."""
-    if isinstance(tree, Foreign):
-        raise ValueError(f"{path}: it holds a whole pickled {tree.kind}, whose code is not run. Save its state_dict().")
-    routes = candidates(tree)
-    choices = listing((repr(dotted(route)) for route in routes), most=12)
-    if key is not None:
-        for route, node in walk(tree):
-            if isinstance(node, dict) and dotted(route) == key:
-                return route
-    if not routes:
-        foreign = sorted({node.kind for _, node in walk(tree) if isinstance(node, Foreign)})
-        cause = f", only objects whose code is not run ({listing(foreign)})" if foreign else ""
-        raise ValueError(f"{path}: it holds no dict of named tensors{cause}. Save a state_dict().")
-    if key is not None and routes != [()]:
-        raise ValueError(f"{path}: it has no dict under the key {key!r}. The candidates are {choices}.")
-    if len(routes) > 1:
-        raise ValueError(f"{path}: it holds several sets of weights: {choices}. Choose one with --key.")
-    return routes[0]
+def _shapes(branch: Branch) -> set[tuple[int, ...]]:
+    """Those that weights could have. A loss or a counter may be a tensor too."""
+    forms = (node.entry.form for node in branch.values() if isinstance(node, Leaf))
+    return {form.shape for form in forms if form.averaged and form.shape}
 
 
-def weights(tree: Any, home: Route, path: Path) -> dict[str, tuple[Route, Entry]]:
-    """Each tensor under `home`, by name."""
-    found: dict[str, tuple[Route, Entry]] = {}
-    for route, node in walk(_at(tree, home)):
-        if not isinstance(node, (Entry, Foreign)):
+def _has_parameters(branch: Branch) -> bool:
+    return any(isinstance(node, Leaf) and str(key).endswith(("weight", "bias")) for key, node in branch.items())
+
+
+def _owner(tree: Any, route: Route) -> str:
+    """Whose state lies at a route: "optimizer", "trainer" or "model"."""
+    owner = "model"
+    for key in route:
+        stepped = "param_groups" in tree
+        if (stepped and key in ("state", "param_groups")) or str(key).endswith(_EXTRA_STATE):
+            return "optimizer"
+        if stepped or _OPTIMIZER.fullmatch(str(key)):
+            owner = "optimizer"
+        # An average that an optimizer keeps beside its own state is a set of weights, as a callback's is.
+        if _AVERAGE.search(str(key)) if owner == "optimizer" else _TRAINER.fullmatch(str(key)):
+            owner = "trainer"
+        tree = tree[key]
+    return owner
+
+
+def _candidates(tree: Any) -> tuple[list[Route], list[Route], list[Route]]:
+    """The dicts that look like a state dict; the lists and callbacks' states with the same shapes; other holders."""
+    seen: set[int] = set()
+    holders = {
+        route: node
+        for route, node in walk(tree, seen=seen)
+        if isinstance(node, Branch) and id(node) not in seen and any(isinstance(each, Leaf) for each in node.values())
+    }
+    owners = {route: _owner(tree, route) for route in holders}
+    own = [route for route in holders if owners[route] == "model"]
+    named = [r for r in own if any(isinstance(key, str) and isinstance(each, Leaf) for key, each in holders[r].items())]
+    weighty = [route for route in named if _shapes(holders[route])]
+    outer = {route[:length] for route in weighty for length in range(len(route))}
+    # A dict that holds a few tensors beside a model's dict is no set of weights, and nor is a log.
+    main = [
+        route
+        for route in weighty
+        if _has_parameters(holders[route]) or not (route in outer or (route and _LOGS.search(str(route[-1]))))
+    ]
+    averages = [route for route in own if route and _AVERAGE.search(str(route[-1])) and _shapes(holders[route])]
+    main = main or averages or weighty or named
+    shapes = set().union(*(_shapes(holders[route]) for route in main))
+    others = [route for route in holders if route not in main and owners[route] != "optimizer"]
+    others = [route for route in others if _shapes(holders[route])]
+    copies = [route for route in others if route not in outer and _shapes(holders[route]) <= shapes]
+    copies = [route for route in copies if not _LOGS.search(dotted(route[-1:]))]
+    return main, copies, [route for route in others if route not in copies and owners[route] == "model"]
+
+
+def _below(tree: Any, home: Route, path: Path, whole: bool) -> Iterator[tuple[Route, Leaf]]:
+    """Each tensor under `home`. Unless `whole`, those of an optimizer or a trainer there are passed over."""
+    top = at(tree, home)
+    for route, node in walk(top):
+        if not isinstance(node, (Leaf, Opaque)) or any(str(key).endswith(_EXTRA_STATE) for key in route[:-1]):
             continue
-        name = dotted(route)
-        if any(str(key).endswith(_EXTRA_STATE) for key in route[:-1]):
+        if not whole and _owner(top, route[:-1]) != "model":
             continue
-        if isinstance(node, Entry):
-            if found.setdefault(name, (home + route, node))[0] != home + route:
-                raise ValueError(f"{path}: two of its tensors are named {name!r}.")
-        elif not name.endswith(_EXTRA_STATE) and (len(route) == 1 or "tensor" in node.kind.lower()):
+        if isinstance(node, Leaf):
+            yield home + route, node
+        elif not dotted(route).endswith(_EXTRA_STATE):
             raise ValueError(
-                f"{path}: {name!r} is not a plain tensor ({node.kind}). "
+                f"{path}: {dotted(route)!r} is not a plain tensor ({node.kind}). "
                 "Quantized, sparse and sharded weights must be made dense before they are saved."
             )
-    return found
 
 
-def replaced(node: Any, values: Mapping[Route, Any]) -> Any:
-    """A copy with other values at some routes, whose last key may be new."""
-    if () in values:
-        return values[()]
-    inner: dict[Any, dict[Route, Any]] = {}
-    for route, value in values.items():
-        inner.setdefault(route[0], {})[route[1:]] = value
-    children = dict(_children(node))
-    changed = {key: replaced(children.get(key), below) for key, below in inner.items()}
-    if type(node) in (list, tuple):
-        return type(node)((children | changed).values())
-    node = copy.copy(node)
-    (node if isinstance(node, dict) else vars(node)).update(changed)
-    return node
+def _chosen(tree: Any, keys: Sequence[str], main: list[Route], others: list[Route], path: Path) -> list[Route]:
+    """Keys are for nested files only, so that they can be given with a mixture of inputs."""
+    routes = {dotted(route): route for route, node in walk(tree) if isinstance(node, Branch)}
+    if absent := [key for key in keys if key not in routes]:
+        if main == [()]:
+            return []
+        choices = listing((repr(dotted(route)) for route in (*main, *others)), most=12)
+        raise ValueError(f"{path}: it has no dict under the key {absent[0]!r}. The candidates are {choices}.")
+    return [routes[key] for key in dict.fromkeys(keys)]
+
+
+def find(tree: Any, keys: Sequence[str], path: Path) -> Sets:
+    """The sets that `keys` name, or else all."""
+    if isinstance(tree, Leaf):
+        return Sets({BARE: tree}, [()], set(), [])
+    main, copies, others = _candidates(tree)
+    chosen = _chosen(tree, keys, main, copies, path) if keys else []
+    if not (homes := chosen or main):
+        kinds = sorted({node.kind for _, node in walk(tree) if isinstance(node, Opaque)})
+        cause = f", only tensors that are not plain ({listing(kinds)})" if kinds else ""
+        raise NoWeights(f"{path}: it holds no dict of named tensors{cause}. Save a state_dict().")
+    found = {route: leaf for home in homes for route, leaf in _below(tree, home, path, bool(chosen))}
+    start = len(homes[0]) if len(homes) == 1 else 0
+    names = {route: dotted(route[start:]) for route in found}
+    taken = {leaf.entry for leaf in found.values()}
+    beside, rest = set(), []
+    for home in (*main, *copies, *others):
+        for key, leaf in at(tree, home).items():
+            route = (*home, key)
+            # A tensor that the file holds in several places changes in all of them.
+            if not isinstance(leaf, Leaf) or route in found or leaf.entry in taken:
+                continue
+            if not chosen and (home in copies or leaf.is_parameter):
+                found[route], names[route] = leaf, dotted(route)
+                beside.add(dotted(route))
+            elif leaf.entry.form.averaged and leaf.entry.form.shape:
+                rest.append(dotted(home or route))
+    leaves: dict[str, Leaf] = {}
+    for route, leaf in found.items():
+        if leaves.setdefault(names[route], leaf) is not leaf:
+            raise ValueError(f"{path}: two of its tensors are named {names[route]!r}.")
+    return Sets(leaves, homes, beside, list(dict.fromkeys(rest)))

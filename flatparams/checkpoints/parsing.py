@@ -14,6 +14,10 @@ LFS_START = b"version https://git-lfs"
 LFS_POINTER = "it is a Git LFS pointer, not the file itself. Run 'git lfs pull'."
 
 
+class NoWeights(ValueError):
+    """A file is whole, but is no checkpoint."""
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     names = [str(name) for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

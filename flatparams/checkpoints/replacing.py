@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
+import operator
 import os
 import shutil
+import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -68,11 +71,32 @@ def _moves(new: Path, old: Path) -> Iterator[tuple[Path, Path]]:
             yield source, target
 
 
-def _commit(moves: list[tuple[Path, Path]], stale: Iterable[Path], old: Path) -> None:
+def _inherit(source: Path, replaced: Iterable[Path]) -> None:
+    """A new file may be read by those who could read all that it replaces."""
+    if source.is_file() and (found := [path.stat() for path in replaced if path.is_file()]):
+        with suppress(OSError, AttributeError):  # only its members may give a file to a group, and Windows has none
+            os.chown(source, -1, found[0].st_gid)
+        with suppress(PermissionError):  # FAT and some network file systems have no modes
+            source.chmod(functools.reduce(operator.and_, (stat.S_IMODE(status.st_mode) for status in found)))
+
+
+def _claim(source: Path, target: Path) -> None:
+    """Unlike a rename, a link fails if another process has taken the name."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        raise taken(target) from None
+    except OSError:  # a folder, or a file system without links
+        os.replace(source, target)
+
+
+def _commit(moves: list[tuple[Path, Path]], stale: Iterable[Path], old: Path, force: bool) -> None:
     targets = [target for _, target in moves]
     stale = [path for path in stale if path not in targets]
+    for source, target in moves:
+        _inherit(source, [target] if target.exists() else [path for path in stale if path.suffix == source.suffix])
     if len(moves) == 1 and not stale:
-        return os.replace(*moves[0])
+        return (os.replace if force else _claim)(*moves[0])
     old.mkdir()
     leaving = [path for path in (*reversed(targets), *stale) if os.path.lexists(path)]
     moves = [(path, old / str(number)) for number, path in enumerate(leaving)] + moves
@@ -89,8 +113,11 @@ def _commit(moves: list[tuple[Path, Path]], stale: Iterable[Path], old: Path) ->
 
 
 @contextmanager
-def aside(out: Path, stale: Iterable[Path]) -> Iterator[Path]:
-    """Gives a path to write in place of `out`. If the block ends well, all that it wrote takes the place of `stale`."""
+def aside(out: Path, stale: Callable[[], Iterable[Path]], force: bool) -> Iterator[Path]:
+    """Gives a path to write in place of `out`. If the block ends well, all that it wrote is moved into place.
+
+    stale: is asked at the last moment for the files that must go, and may still raise.
+    """
     home = next(folder for folder in out.parents if folder.exists())
     # Inside a folder that exists, since it may be a mount point or the only place that can be written.
     inside = out.is_dir()
@@ -102,7 +129,7 @@ def aside(out: Path, stale: Iterable[Path]) -> Iterator[Path]:
         yield path
         for written in new.rglob("*"):
             _sync(written)
-        _commit(list(_moves(new, scratch.parent)), stale, scratch / "old")
+        _commit(list(_moves(new, scratch.parent)), stale(), scratch / "old", force)
     except BaseException:
         # Old files that could not be put back stay where they are.
         shutil.rmtree(new if any(scratch.glob("old/*")) else scratch, ignore_errors=True)

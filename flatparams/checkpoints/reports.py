@@ -13,9 +13,9 @@ from ..compat.dynamo import untraced
 from ..execution.routine import Routine
 from ..kernels.ir import STORAGE
 from ..memory.operand import Borrowed
-from . import formats, matching, streaming
+from . import formats, locating, pairing, streaming
 from .entries import Entry, dtype_name
-from .formats import PathLike
+from .formats import Keys, PathLike
 from .streaming import Meter, Piece, Progress
 
 
@@ -23,7 +23,7 @@ def _described(entry: Entry) -> dict[str, Any]:
     return {"dtype": dtype_name(entry.form.dtype), "shape": list(entry.form.shape)}
 
 
-def inspect(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
+def inspect(path: PathLike, *, key: Keys = None) -> dict[str, Any]:
     """The format, metadata and tensors of a checkpoint, from its headers alone. Tied tensors count once in the totals.
 
     >>> path = "layer.pt"
@@ -32,7 +32,7 @@ def inspect(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
     >>> report["key"], report["numel"], report["tensors"][0]
     ('state_dict', 8, {'name': 'weight', 'dtype': 'float32', 'shape': [2, 3], 'tied_to': None})
     """
-    checkpoint = formats.read(path, key)
+    checkpoint = formats.read(locating.local(path), key)
     forms = [entry.form for name, entry in checkpoint.entries.items() if name not in checkpoint.ties]
     dtypes: collections.Counter[str] = collections.Counter()
     for form in forms:
@@ -86,7 +86,7 @@ def _figures(sums: Tensor) -> dict[str, float | None]:
 
 
 @untraced
-def diff(a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress | None = None) -> dict[str, Any]:
+def diff(a: PathLike, b: PathLike, *, key: Keys = None, progress: Progress | None = None) -> dict[str, Any]:
     """The Euclidean distance and the cosine between each pair of tensors, largest distance first, and the mismatches.
 
     `relative` is the distance over the norm in `a`. The totals cover the floating tensors that match, tied ones once.
@@ -97,10 +97,10 @@ def diff(a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress
     >>> report["distance"], report["cosine"], report["mismatches"]
     (5.0, 0.0, [{'name': 'bias', 'a': {'dtype': 'float32', 'shape': [1]}, 'b': None}])
     """
-    both = formats.read(a, key), formats.read(b, key)
+    both = [formats.read(locating.local(path), key) for path in (a, b)]
     rows: dict[str, streaming.Row] = {}
     mismatches = []
-    for name, (x, y) in matching.pair(both).items():
+    for name, (x, y) in pairing.pair([both[0], pairing.aligned(both[1], both[0])]).items():
         if x and y and x.form.shape == y.form.shape and x.form.dtype.is_complex == y.form.dtype.is_complex:
             rows[name] = x, y
         if not (x and y and x.form == y.form):

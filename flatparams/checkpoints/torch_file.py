@@ -2,57 +2,62 @@
 
 from __future__ import annotations
 
-import collections
 import io
 import itertools
 import mmap
 import operator
-import pickle
 import struct
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-
-from ..compat.tensors import rebuilder
-from ..memory.layout import contiguous_strides
-from . import nesting
+from . import nesting, pickling
 from .checkpoint import Checkpoint, Format, Output
-from .entries import Entry, File, Form
-from .parsing import MAX_HEADER, check_header, listing
+from .contents import Contents, Extents, storage_for, tensor_call
+from .entries import File
+from .parsing import MAX_HEADER, NoWeights, check_header, listing
 from .replacing import create
-from .unpickling import STORAGES, Foreign, Rebuilder, Recorder, Storage
+from .unpickling import Call, Recorder, Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _ALIGNMENT = 64
-_COPIED_ELEMENTS = 1 << 22
-_STORAGE_TYPES = {dtype: getattr(torch, name) for name, dtype in STORAGES.items()}
-
-Extents = dict[str, tuple[int, int]]
+_COPIED_BYTES = 16 << 20
+# Modules whose names in a pickle are everyday data, and not worth a note.
+_DATA: tuple[str, ...] = (
+    "torch.",
+    "collections.",
+    "numpy.",
+    "argparse.Namespace",
+    "pathlib.",
+    "_codecs.encode",
+    "flatparams.",
+)
+_DATA += tuple(f"builtins.{name}" for name in ("set", "frozenset", "bytes", "complex", "dict", "list"))
 
 
 class TorchFile(Checkpoint):
     format = "torch"
 
-    def __init__(self, path: Path, tree: Any, key: str | None) -> None:
-        self.tree, self.home = tree, nesting.locate(tree, key, path)
-        found = nesting.weights(tree, self.home, path)
-        super().__init__(path, {name: entry for name, (_, entry) in found.items()})
-        self.routes = {name: route for name, (route, _) in found.items()}
-        self.key = nesting.dotted(self.home) if self.home else None
+    def __init__(self, recorder: Recorder, records: Any, contents: Contents, keys: Sequence[str]) -> None:
+        self.recorder, self.records, self.contents = recorder, records, contents
+        path, self.tree = contents.file.path, contents.view(records)
+        self.sets = nesting.find(self.tree, keys, path)
+        super().__init__(path, {name: leaf.entry for name, leaf in self.sets.leaves.items()})
+        labels = list(map(nesting.dotted, self.sets.homes))
+        self.beside, self.choices = self.sets.beside, labels if len(labels) > 1 else []
+        self.key = labels[0] if len(labels) == 1 and self.sets.homes[0] else None
 
 
 def _refuse_big_endian(path: Path) -> None:
     raise ValueError(f"{path}: it is big-endian. Load it with torch and save it again.")
 
 
-def _read_archive(stream: IO[bytes], path: Path) -> tuple[Any, Extents]:
+def _read_archive(stream: IO[bytes], path: Path) -> tuple[Recorder, Any, Extents]:
     with zipfile.ZipFile(stream) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "constants.pkl" in records:
-            raise ValueError(f"{path}: it is a TorchScript program. Save its state_dict().")
+            raise ValueError(f"{path}: it is a TorchScript program. Save torch.jit.load(path).state_dict() instead.")
         if "data.pkl" not in records:
             raise ValueError(f"{path}: it is a zip archive, but not one that torch.save wrote.")
         if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
@@ -70,17 +75,18 @@ def _read_archive(stream: IO[bytes], path: Path) -> tuple[Any, Extents]:
     if contents.get("byteorder") == b"big":
         _refuse_big_endian(path)
     storages = {name.removeprefix("data/"): extent for name, extent in extents.items()}
-    return Recorder(io.BytesIO(contents["data.pkl"])).load(), storages
+    recorder = Recorder(io.BytesIO(contents["data.pkl"]))
+    return recorder, recorder.load(), storages
 
 
-def _read_row(file: File) -> tuple[Any, Extents]:
+def _read_row(file: File) -> tuple[Recorder, Any, Extents]:
     with (
         file.path.open("rb") as opened,
         mmap.mmap(opened.fileno(), min(file.size, MAX_HEADER), access=mmap.ACCESS_READ) as head,
     ):
         stream: Any = head
         if Recorder(stream).load() != _MAGIC:
-            raise ValueError(f"{file.path}: it is a pickle, but not one that torch.save wrote.")
+            raise NoWeights(f"{file.path}: it is a pickle, but not one that torch.save wrote.")
         _, system = Recorder(stream).load(), Recorder(stream).load()
         if not system["little_endian"]:
             _refuse_big_endian(file.path)
@@ -93,7 +99,7 @@ def _read_row(file: File) -> tuple[Any, Extents]:
         end = sum(extents[key])
     if end > file.size:
         raise EOFError(f"its tensors end at byte {end} of {file.size}")
-    return records, extents
+    return recorder, records, extents
 
 
 def recognise(path: Path, start: bytes) -> Path | None:
@@ -104,51 +110,15 @@ def read(path: Path, keys: Sequence[str] = ()) -> TorchFile:
     file = File(path)
     try:
         with path.open("rb") as stream:
-            records, extents = _read_archive(stream, path) if stream.read(2) == b"PK" else _read_row(file)
-        tree = Rebuilder(path, file, extents).value(records)
+            recorder, records, extents = _read_archive(stream, path) if stream.read(2) == b"PK" else _read_row(file)
+        if any(storage.nbytes > extents[key][1] for key, storage in recorder.storages.items()):
+            raise EOFError("a storage is shorter than its pickle says")
+        return TorchFile(recorder, records, Contents(file, extents), keys)
     except Exception as error:  # pickle documents no bound on what damaged input raises
         if str(error).startswith(f"{path}: "):
             raise
         cause = "its zip directory is missing" if "not a zip file" in str(error) else str(error) or type(error).__name__
         raise ValueError(f"{path}: it is a truncated or damaged torch file ({cause}).") from None
-    return TorchFile(path, tree, keys[0] if keys else None)
-
-
-class _Computed:
-    """Marks the place of one of the output's tensors."""
-
-    def __init__(self, name: str, form: Form) -> None:
-        self.name, self.form = name, form
-
-
-class _Pickler(pickle._Pickler):
-    """Writes each tensor as torch.save would, with a contiguous storage of its own, and None for a Foreign."""
-
-    def __init__(self, stream: IO[bytes], computed: dict[Entry, _Computed]) -> None:
-        super().__init__(stream, protocol=2)  # the one that a default torch.load reads
-        self.computed = computed  # a weight that the file also holds elsewhere changes there too
-        self.keys: dict[Entry | _Computed, str] = {}
-
-    def save(self, value: Any, *args: Any, **kwargs: Any) -> None:
-        value = self.computed.get(value, value) if isinstance(value, Entry) else value
-        super().save(None if isinstance(value, Foreign) else value, *args, **kwargs)  # type: ignore[misc]
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is not Storage:
-            return None
-        if value.dtype not in _STORAGE_TYPES:
-            return "storage", torch.UntypedStorage, value.key, "cpu", value.nbytes
-        return "storage", _STORAGE_TYPES[value.dtype], value.key, "cpu", value.nbytes // value.dtype.itemsize
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, (Entry, _Computed)):
-            return NotImplemented
-        form = value.form
-        storage = Storage(self.keys.setdefault(value, str(len(self.keys))), form.dtype, form.nbytes)
-        arguments: Any = storage, 0, form.shape, contiguous_strides(form.shape), False, collections.OrderedDict()
-        if form.dtype in _STORAGE_TYPES:
-            return rebuilder(2), arguments
-        return rebuilder(3), (*arguments, form.dtype)
 
 
 def _add(archive: zipfile.ZipFile, stream: IO[bytes], name: str, size: int, pieces: Iterable[Any]) -> None:
@@ -162,42 +132,84 @@ def _add(archive: zipfile.ZipFile, stream: IO[bytes], name: str, size: int, piec
             record.write(piece)
 
 
-def _copied(entry: Entry) -> Iterable[Any]:
-    for start in range(0, entry.form.numel, _COPIED_ELEMENTS):
-        yield entry.read(start, min(start + _COPIED_ELEMENTS, entry.form.numel)).view(torch.uint8).numpy().data
+def _copied(file: File, offset: int, size: int) -> Iterable[Any]:
+    for start in range(0, size, _COPIED_BYTES):
+        yield file.read(offset + start, min(_COPIED_BYTES, size - start)).numpy().data
+
+
+def _like(template: TorchFile, output: Output, storages: dict[str, Storage]) -> tuple[bytes, dict[Storage, str]]:
+    """The template's pickle, with these storages for its weights."""
+    leaves = template.sets.leaves
+    # A weight that the file also holds elsewhere, as a pickled optimizer does, changes there too.
+    names = {leaf.entry: name for name, leaf in reversed(leaves.items()) if name in storages}
+    made: dict[int, Call] = {}
+    edits: dict[int, dict[Any, Any]] = {}
+
+    def new(name: str, like: Call | None = None) -> Call:
+        call = inner = tensor_call(storages[name], output.forms[name], like)
+        while isinstance(inner, Call):
+            made[id(inner)], inner = inner, inner.args[0]
+        return call
+
+    def revise(call: Call) -> Call:
+        name = None if id(call) in made else names.get(template.contents.tensor(call))  # type: ignore[arg-type]
+        return call if name is None else new(name, call)
+
+    for name, leaf in leaves.items():
+        if name not in storages:
+            edits.setdefault(id(leaf.holder), {})[leaf.key] = pickling.DROPPED
+        elif storages[name] != storages[names[leaf.entry]]:
+            edits.setdefault(id(leaf.holder), {})[leaf.key] = new(name, leaf.call)
+    starts = {f"{nesting.dotted(home)}." if template.choices and home else "": home for home in template.sets.homes}
+    for name in storages:
+        if name not in leaves:
+            start = max((start for start in starts if name.startswith(start)), key=len, default=None)
+            holder = None if start is None else getattr(nesting.at(template.tree, starts[start]), "holder", None)
+            if start is None or not isinstance(holder, dict):
+                raise ValueError(f"{template.path}: it has no place for {name!r}. Pass --missing drop to leave it out.")
+            edits.setdefault(id(holder), {})[name.removeprefix(start)] = new(name)
+    try:
+        return pickling.dumps(template.records, template.recorder.names, template.recorder.effects, edits, revise)
+    except (RecursionError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{template.path}: its pickle is damaged, or too deep to write again ({error}).") from None
+
+
+def _notes(template: TorchFile) -> list[str]:
+    notes = []
+    if template.sets.rest:
+        places = listing(map(repr, template.sets.rest))
+        notes.append(f"The tensors under {places} are copied from {template.path}, not combined.")
+    if foreign := [call.name for call in template.recorder.names.values() if not call.name.startswith(_DATA)]:
+        notes.append(
+            f"The output has the pickled objects of {template.path}, which were not run: {listing(foreign)}. "
+            "Load it only if you would load that file."
+        )
+    return notes
 
 
 def write(output: Output, path: Path) -> list[str]:
-    """Returns what the user should know about the parts of the first input that are not weights."""
-    marks = {name: _Computed(name, form) for name, form in output.forms.items()}
-    marks |= {name: marks[first] for name, first in output.ties.items()}
-    tree: Any = marks
-    notes, first = [], output.template
-    computed = {entry: marks[name] for name, entry in reversed(first.entries.items())}
-    if isinstance(first, TorchFile):
-        routes = {name: first.routes.get(name, (*first.home, name)) for name in marks}
-        tree = nesting.replaced(first.tree, {routes[name]: mark for name, mark in marks.items()})
-        if others := nesting.candidates(tree, ignored=computed):
-            loose = [(key,) for key, node in tree.items() if isinstance(node, Entry)] if () in others else []
-            names = listing(repr(nesting.dotted(route)) for route in (*others, *loose) if route)
-            notes.append(f"The tensors under {names} are copied from {first.path}, not combined.")
-        if dropped := [(route, node) for route, node in nesting.walk(tree) if isinstance(node, Foreign)]:
-            names = listing(f"{nesting.dotted(route)!r} ({node.kind})" for route, node in dropped)
-            notes.append(f"None is written for objects that only their own code could rebuild: {names}.")
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled, computed)
-    pickler.dump(tree)
-    keys = {mark.name: key for mark, key in pickler.keys.items() if isinstance(mark, _Computed)}
-    size = sum(mark.form.nbytes for mark in pickler.keys)
+    """Returns what the user should know about the parts of the template that are not weights."""
+    template = output.template
+    # No key in a file has a slash, so these cannot be taken for the template's.
+    storages = {name: storage_for(f"/{output.ties.get(name, name)}", form) for name, form in output.forms.items()}
+    if isinstance(template, TorchFile):
+        pickled, keys = _like(template, output, storages)
+    else:
+        calls = {storages[name]: tensor_call(storages[name], form) for name, form in output.forms.items()}
+        pickled, keys = pickling.dumps({name: calls[storage] for name, storage in storages.items()})
+    size = sum(storage.nbytes for storage in keys)
+    computed = {name: keys.pop(storage) for name, storage in storages.items() if storage in keys}
     with create(path, size) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, data in {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}.items():
+        for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
             _add(archive, stream, name, len(data), [data])
-        for name, pieces in itertools.groupby(output.pieces(keys), operator.itemgetter(0)):
-            _add(archive, stream, f"data/{keys[name]}", output.forms[name].nbytes, (data for _, data in pieces))
-        for entry, key in pickler.keys.items():
-            if isinstance(entry, Entry):
-                _add(archive, stream, f"data/{key}", entry.form.nbytes, _copied(entry))
-    return notes
+        for name, pieces in itertools.groupby(output.pieces(computed), operator.itemgetter(0)):
+            _add(archive, stream, f"data/{computed[name]}", output.forms[name].nbytes, (data for _, data in pieces))
+        if not isinstance(template, TorchFile):
+            return []
+        for storage, key in keys.items():
+            copied = _copied(template.contents.file, template.contents.extents[storage.key][0], storage.nbytes)
+            _add(archive, stream, f"data/{key}", storage.nbytes, copied)
+    return _notes(template)
 
 
 FORMAT = Format("torch", recognise, read, write, suffixes=(".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar"))

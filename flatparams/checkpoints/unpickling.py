@@ -1,27 +1,16 @@
-"""Reads a torch file's pickle without running it.
-
-The unpickler imports nothing and calls nothing that the file names: it only records the calls that the file asks for.
-A second step turns the records that mean plain data or a tensor into values, and leaves the others as Foreign.
-"""
+"""Reads a pickle without running it: nothing is imported or called, and each call that it asks for is recorded."""
 
 from __future__ import annotations
 
-import argparse
-import collections
-import contextlib
-import dataclasses
+import functools
 import pickle
 import pickletools
-from collections.abc import Mapping
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass
+from typing import IO, Any
 
-import numpy as np
 import torch
 
-from ..vectors import stored
-from .entries import File, Stored
-from .parsing import MAX_DEPTH, check_depth
+from .parsing import MAX_DEPTH
 
 STORAGES = {
     "DoubleStorage": torch.float64,
@@ -38,38 +27,37 @@ STORAGES = {
     "BoolStorage": torch.bool,
 }
 _QUANTIZED_BYTES = {"QInt8Storage": 1, "QUInt8Storage": 1, "QInt32Storage": 4}
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_SCALARS = (type(None), bool, int, float, str, bytes, bytearray)
-_COLLECTIONS = {"builtins.set": set, "builtins.frozenset": frozenset, "torch.Size": torch.Size}
 
 
-class Foreign(NamedTuple):
-    """Stands for an object that only its own code could rebuild."""
+class Call:
+    """A subclass stands for a name in the pickle, and an instance for calling it. `pickling` writes both back."""
 
-    kind: str
+    spelled: tuple[str, str]  # the module and the name, as the pickle has them
+    name: str  # the same with a dot between, in today's spelling
+    calls: list[Call]  # all that the pickle has made so far, but for `__new__` alone
 
-
-class Storage(NamedTuple):
-    key: str
-    dtype: torch.dtype
-    nbytes: int
-
-
-class _Call:
-    """A subclass stands for a name in the file, and an instance for calling it."""
-
-    name: str
+    callee: Any = None  # None if only the class's `__new__` is called
     args: tuple[Any, ...]
-    state: Any
+    kwargs: dict[str, Any]
+    state: Any = None
     items: dict[Any, Any]
+    appended: list[Any]
 
-    def __new__(cls, *args: Any, **_: Any) -> _Call:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Call:
         call = super().__new__(cls)
-        call.args, call.state, call.items = args, None, {}
+        call.args, call.kwargs, call.items, call.appended = args, kwargs, {}, []
         return call
 
-    def __call__(self, *args: Any) -> _Call:
-        return type(self)(*args)
+    def __init__(self, *args: Any) -> None:
+        self.callee = type(self)
+        self.calls.append(self)
+        if self.name == "collections.OrderedDict":
+            self.args, self.items = (), dict(*args)  # Python 2 gave the items as an argument
+
+    def __call__(self, *args: Any) -> Call:
+        call = type(self)(*args)
+        call.callee = self
+        return call
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -77,16 +65,50 @@ class _Call:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
 
-    def append(self, _: Any) -> None:
-        """What a foreign list holds is not kept."""
+    def append(self, value: Any) -> None:
+        self.appended.append(value)
 
 
-def _screen(stream: IO[bytes]) -> None:
-    """The unpickler allocates for any length or memo index that it meets, and hashes nested tuples recursively."""
+@functools.lru_cache(maxsize=256)
+def named(module: str, name: str) -> type[Call]:
+    """For a name that no Recorder has met."""
+    return _named(module, name, [])
+
+
+def _named(module: str, name: str, calls: list[Call]) -> type[Call]:
+    today = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
+    fields = {"spelled": (module, name), "name": f"{today}.{name}", "calls": calls}
+    return type("Call", (Call,), fields)
+
+
+@dataclass(frozen=True)
+class Storage:
+    key: str
+    kind: tuple[str, str]  # the module and the name of its class
+    numel: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return STORAGES.get(self.kind[1], torch.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * _QUANTIZED_BYTES.get(self.kind[1], self.dtype.itemsize)
+
+
+def _screen(stream: IO[bytes]) -> list[int]:
+    """The unpickler allocates for any length or memo index that it meets, and hashes nested tuples recursively.
+
+    Returns the numbers of the calls whose results the pickle discards.
+    """
     depths: list[int] = []  # of the tuples in each item on the unpickler's stack
     marks, memo = list[int](), dict[Any, int]()
+    discarded, calls, name = list[int](), 0, ""
     for opcode, argument, position in pickletools.genops(stream):
+        if (name, opcode.name) == ("REDUCE", "POP"):
+            discarded.append(calls - 1)
         name, taken = opcode.name, opcode.stack_before
+        calls += name == "REDUCE"
         if name == "MARK":
             marks.append(len(depths))
         elif name == "MEMOIZE" or name.endswith("PUT"):
@@ -105,6 +127,7 @@ def _screen(stream: IO[bytes]) -> None:
             if depth > MAX_DEPTH:
                 raise pickle.UnpicklingError(f"its tuples are nested more than {MAX_DEPTH} deep, which is the limit")
             depths[start:] = [depth] * len(opcode.stack_after)
+    return discarded
 
 
 class Recorder(pickle.Unpickler):
@@ -112,16 +135,22 @@ class Recorder(pickle.Unpickler):
         super().__init__(stream, encoding="latin1")  # numpy's values in files from Python 2
         self.stream = stream
         self.storages: dict[str, Storage] = {}
+        self.names: dict[tuple[str, str], type[Call]] = {}
+        self.effects: list[Call] = []  # calls that are made only for what they do, as dill and cloudpickle set state
+        self._calls: list[Call] = []
 
     def load(self) -> Any:
         start = self.stream.tell()
-        _screen(self.stream)
+        discarded = _screen(self.stream)
         self.stream.seek(start)
-        return super().load()
+        loaded = super().load()
+        self.effects = [self._calls[number] for number in discarded]
+        return loaded
 
-    def find_class(self, module: str, name: str) -> type[_Call]:
-        module = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
-        return type("Call", (_Call,), {"name": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> type[Call]:
+        if (module, name) not in self.names:
+            self.names[module, name] = _named(module, name, self._calls)
+        return self.names[module, name]
 
     def persistent_load(self, identity: Any) -> Any:
         if identity[0] != "storage":
@@ -129,104 +158,6 @@ class Recorder(pickle.Unpickler):
         _, kind, key, _, numel, *view = identity
         if any(view):
             raise pickle.UnpicklingError("it has views of storages, which torch 0.4 stopped writing")
-        name = kind.name.rpartition(".")[2]
-        dtype = STORAGES.get(name, torch.uint8)
-        return self.storages.setdefault(key, Storage(key, dtype, numel * _QUANTIZED_BYTES.get(name, dtype.itemsize)))
-
-
-class Rebuilder:
-    """Turns records into dicts, lists, numbers, text and the like, with an Entry for each tensor."""
-
-    def __init__(self, path: Path, file: File, extents: Mapping[str, tuple[int, int]]) -> None:
-        """`extents` has the offset and the size of each storage."""
-        self.path, self.file, self.extents = path, file, extents
-        self._done: dict[int, tuple[Any, Any]] = {}
-
-    def value(self, record: Any, depth: int = 0) -> Any:
-        if isinstance(record, _SCALARS):
-            return record
-        if id(record) not in self._done:
-            check_depth(depth, self.path)
-            self._done[id(record)] = record, Foreign("reference to its own container")
-            self._done[id(record)] = record, self._build(record, depth + 1)
-        return self._done[id(record)][1]
-
-    def _build(self, record: Any, depth: int) -> Any:
-        if isinstance(record, Storage):
-            return Foreign("torch.Storage")
-        if isinstance(record, dict):
-            return {self.value(key, depth): self.value(item, depth) for key, item in record.items()}
-        if isinstance(record, (list, tuple, set, frozenset)):
-            return type(record)(self.value(item, depth) for item in record)
-        if isinstance(record, _Call):
-            return self._called(record, depth)
-        return _DTYPES.get(record.name) or Foreign(record.name)
-
-    def _called(self, call: _Call, depth: int) -> Any:
-        match call.name, call.args:
-            case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", [Storage() as storage, *rest]:
-                return self._tensor(storage, storage.dtype, *rest)
-            case "torch._utils._rebuild_tensor_v3", [Storage() as storage, *rest]:
-                dtype = self.value(rest.pop(5), depth)
-                return self._tensor(storage, dtype, *rest) if isinstance(dtype, torch.dtype) else dtype
-            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", [data, *_]:
-                return self.value(data, depth)
-            case "torch._tensor._rebuild_from_type_v2", [rebuild, kind, args, _]:
-                return self.value(rebuild(*args) if kind.name == "torch.Tensor" else kind, depth)
-            case "collections.OrderedDict", args:
-                ordered = collections.OrderedDict(self.value(dict(*args) | call.items, depth))
-                if isinstance(call.state, dict) and "_metadata" in call.state:
-                    vars(ordered)["_metadata"] = self.value(call.state["_metadata"], depth)
-                return ordered
-            case "collections.Counter", [dict() as counts]:
-                return collections.Counter(self.value(counts, depth))
-            case "argparse.Namespace", []:
-                namespace = argparse.Namespace()
-                vars(namespace).update(self.value(call.state or {}, depth))
-                return namespace
-            case name, [list() | tuple() as items] if name in _COLLECTIONS:
-                return _COLLECTIONS[name](self.value(items, depth))
-            case name, _ if name.startswith("flatparams.") and "tensors" in (call.state or ()):
-                # A Vector or a Snapshot, as stored.dump gives it, is read as its state dict.
-                state = stored.FORMAT.opened(self.value(call.state, depth))
-                tensors = state["tensors"]
-                return tensors | {alias: tensors[name] for name, aliases in state["ties"].items() for alias in aliases}
-            case "_codecs.encode", [str() as text, "latin1"]:
-                return text.encode("latin1")
-            case "builtins.bytes", []:
-                return b""
-            case "builtins.complex", [float() as real, float() as imaginary]:
-                return complex(real, imaginary)
-            case "torch.device", [str() as kind, *index]:
-                with contextlib.suppress(RuntimeError):  # a kind that only a plug-in knows
-                    return torch.device(kind, *index)
-            case name, parts if name.startswith("pathlib.") and name.endswith("Path"):
-                return str(Path(*parts))
-            case "numpy.core.multiarray.scalar", [dtype, data] if self._numeric(dtype):
-                return self._array(dtype, data, depth).item()
-            case "numpy.core.multiarray._reconstruct", _ if self._numeric(call.state[2]):
-                _, shape, dtype, fortran, data = call.state
-                return self._array(dtype, data, depth).reshape(shape, order="F" if fortran else "C").copy()
-            case "numpy.core.numeric._frombuffer", [data, dtype, shape, "C" | "F" as order] if self._numeric(dtype):
-                return self._array(dtype, data, depth).reshape(shape, order=order).copy()
-        # A subclass of dict, such as defaultdict or Lightning's AttributeDict, has only data in its items.
-        return self.value(call.items, depth) if call.items else Foreign(call.name)
-
-    def _tensor(self, storage: Storage, dtype: torch.dtype, start: int, shape: Any, strides: Any, *rest: Any) -> Any:
-        if any(rest[2:]):
-            return Foreign("lazily negated or conjugated tensor")
-        offset, size = self.extents[storage.key]
-        entry = Stored.of(self.file, offset + start * dtype.itemsize, dtype, shape, strides)
-        if not entry.form.numel:
-            return dataclasses.replace(entry, offset=offset)
-        if entry.offset < offset or entry.end > offset + size:
-            raise TypeError("a tensor reaches outside its storage")
-        return entry
-
-    @staticmethod
-    def _numeric(dtype: Any) -> bool:
-        return isinstance(dtype, _Call) and dtype.name == "numpy.dtype" and dtype.args[0][0] in "biufc"
-
-    def _array(self, dtype: _Call, data: Any, depth: int) -> Any:
-        data = data.encode("latin1") if isinstance(data, str) else self.value(data, depth)
-        return np.frombuffer(data, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
+        if type(numel) is not int or numel < 0:
+            raise pickle.UnpicklingError("a storage has an impossible size")
+        return self.storages.setdefault(key, Storage(key, kind.spelled, numel))

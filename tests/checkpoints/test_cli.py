@@ -43,7 +43,8 @@ def test_average_as_people_type_it(tmp_path, weights):
     ]
     done = call("average", *paths, "-o", tmp_path / "la moyenne.PTH", "--weights", weights, "--dtype", "FP32")
     assert (done.exit_code, done.stderr) == (0, "")
-    assert done.stdout.startswith("Averaged 3 checkpoints into ") and done.stdout.count("\n") == 1
+    assert done.stdout.startswith("Averaged 3 checkpoints into ")
+    assert [line.split(maxsplit=1)[1] for line in done.stdout.splitlines()[2:]] == list(map(str, paths))
     assert_same(torch.load(tmp_path / "la moyenne.PTH"), mean(contents, [1, 2, 7], torch.float32))
 
 

@@ -1,5 +1,6 @@
 import argparse
 import collections
+import dataclasses
 import enum
 import os
 import pickle
@@ -14,7 +15,8 @@ from files import mean, refused, save, save_all, states
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import assert_same, convnet
+from support import Tied, assert_same, convnet
+from torch.utils._pytree import tree_leaves, tree_map
 
 import flatparams as fp
 
@@ -37,6 +39,31 @@ class Mode(enum.Enum):
 
 class Settings(dict):
     pass
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    size: int
+
+    class Inner:
+        pass
+
+
+def set_value(target, value):
+    target.value = value
+
+
+class SetAside:
+    """Its state is set by a call whose result the pickle discards."""
+
+    def __reduce__(self):
+        return SetAside, (), 7, None, None, set_value
+
+    def __repr__(self):
+        return "SetAside()"
 
 
 def trained(seed):
@@ -73,72 +100,124 @@ def test_a_training_loops_file_keeps_its_nesting(tmp_path, options):
 
 
 @pytest.mark.parametrize("options", SAVING.values(), ids=SAVING)
-def test_no_pickled_code_runs_then_or_later(tmp_path, options):
+def test_pickled_objects_pass_through_and_are_not_run(tmp_path, options):
     contents = states(2)
     args = argparse.Namespace(arch="tiny", lr=[0.1], hook=Trap(tmp_path / "ran"), data=Path("a/b"))
-    rest = {"args": args, "extra_state": {"best": np.float64(2.5), "seen": np.arange(6).reshape(2, 3).T}}
-    rest |= {"cfg": Settings(mode=Mode.MIN, dtype=torch.bfloat16, tags={"x"}), Trap(tmp_path / "key"): 1}
-    paths = [save({"model": state, **rest}, tmp_path / f"{n}.pt", **options) for n, state in enumerate(contents)]
+    rest = {
+        "best": np.float64(2.5),
+        "cfg": Settings(mode=Mode.MIN, dtype=torch.bfloat16, tags={"x"}),
+        Mode.MIN: b"\xff",
+    }
+    rest |= {"activation": torch.nn.Tanh(), "kind": torch.nn.GELU, "table": torch.eye(2).to_sparse(), "range": range(3)}
+    rest |= {"seen": np.arange(6).reshape(2, 3).T, "queue": collections.deque([1, 2], 3), "pair": Pair(1, 2j)}
+    rest |= {"counts": collections.defaultdict(list, a=[1]), "slots": Slotted(4), "set by a call": SetAside()}
+    paths = [
+        save({"model": each, "args": args, **rest}, tmp_path / f"{n}.pt", **options) for n, each in enumerate(contents)
+    ]
     summary = fp.checkpoints.average(paths, tmp_path / "out.pt")
-    loaded = torch.load(summary.path, weights_only=False)
     assert sorted(tmp_path.iterdir()) == [*paths, summary.path]
-    assert_same(loaded["model"], mean(contents))
-    assert loaded["args"] == argparse.Namespace(arch="tiny", lr=[0.1], hook=None, data=str(Path("a/b")))
-    assert loaded["cfg"] == {"mode": None, "dtype": torch.bfloat16, "tags": {"x"}}
-    assert loaded["extra_state"]["best"] == 2.5
-    assert np.array_equal(loaded["extra_state"]["seen"], rest["extra_state"]["seen"])
-    assert "'args.hook'" in summary.notes[0] and "'cfg.mode'" in summary.notes[0]
+    assert "were not run" in summary.notes[0] and "mkdir" in summary.notes[0]
+    loaded = torch.load(summary.path, weights_only=False)
+    assert_same(loaded.pop("model"), mean(contents))
+    assert vars(loaded.pop("args")) == vars(args) | {"hook": None} and (tmp_path / "ran").is_dir()
+    assert repr(loaded) == repr(rest) and type(loaded["cfg"]) is Settings
+    assert loaded["set by a call"].value == 7
 
 
-def test_a_lightning_checkpoint_loads_again(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Module(lightning.LightningModule):
-        def __init__(self, args):
-            super().__init__()
-            self.save_hyperparameters()
-            self.layer = torch.nn.Linear(args.width, 1)
-
-        def training_step(self, batch, _):
-            self.log("loss", loss := self.layer(batch).square().mean())
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.1)
-
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="loss", save_top_k=-1, save_last=True)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], **quiet)
-    trainer.fit(Module(argparse.Namespace(width=3)), torch.utils.data.DataLoader(torch.randn(4, 3)))
-    summary = fp.checkpoints.average(tmp_path, tmp_path / "mean.ckpt", last=2)
-    assert [path.name for path in summary.inputs] == ["epoch=1-step=8.ckpt", "epoch=2-step=12.ckpt"]
-    expected = mean([torch.load(path, weights_only=False)["state_dict"] for path in summary.inputs])
-    assert_same(Module.load_from_checkpoint(summary.path, weights_only=False), expected)
-    assert not summary.notes
+def test_the_name_of_a_nested_class_passes_through(tmp_path):
+    path = save({"w": torch.ones(2), "kind": Slotted.Inner}, tmp_path / "in.pt", pickle_protocol=4)
+    out = fp.checkpoints.average([path], tmp_path / "out.pt").path
+    assert torch.load(out, weights_only=False)["kind"] is Slotted.Inner
 
 
-def test_timm_saves_two_sets_of_weights(tmp_path):
-    timm = pytest.importorskip("timm")
-    contents = []
-    for epoch in range(2):
-        model, ema = convnet(), convnet()
-        saver = timm.utils.CheckpointSaver(
-            model, torch.optim.SGD(model.parameters()), argparse.Namespace(model="tiny"), ema, checkpoint_dir=tmp_path
-        )
-        saver.save_checkpoint(epoch, metric=1.0)
-        contents.append(ema.state_dict())
-    refused(tmp_path, tmp_path, "'state_dict', 'state_dict_ema'", "--key", last=2)
-    refused(tmp_path, tmp_path, "'ema'", "'state_dict', 'state_dict_ema'", last=2, key="ema")
-    summary = fp.checkpoints.average(tmp_path, tmp_path / "mean.pth.tar", last=2, key="state_dict_ema")
-    assert_same(timm.models.load_state_dict(str(summary.path), use_ema=True), mean(contents))
-    assert "'state_dict' are copied" in summary.notes[0]
+@pytest.mark.parametrize("options", SAVING.values(), ids=SAVING)
+@pytest.mark.filterwarnings("ignore:.*source code")
+def test_a_pickled_module_is_averaged(tmp_path, options):
+    models = [torch.nn.Sequential(convnet(), Tied(), torch.nn.GRU(2, 2)) for _ in range(2)]
+    for model in models:
+        model[0][0].bias.requires_grad_(False)
+        model.register_buffer("cache", torch.randn(3), persistent=False)
+    saved = [{"model": model, "optimizer": torch.optim.SGD(model.parameters())} for model in models]
+    paths = [save(each, tmp_path / f"{n}.pt", **options) for n, each in enumerate(saved)]
+    assert_same(dict(fp.checkpoints.open(paths[0])), models[0].state_dict())
+    loaded = torch.load(fp.checkpoints.average(paths, tmp_path / "out.pt").path, weights_only=False)
+    model = loaded["model"]
+    assert_same(model.state_dict(), mean([each.state_dict() for each in models]))
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in models[0].parameters()]
+    assert list(map(id, model.parameters())) == list(map(id, loaded["optimizer"].param_groups[0]["params"]))
+    assert model[1].head.weight is model[1].embed.weight and torch.equal(model.cache, models[0].cache)
+
+
+def test_a_tie_in_the_template_alone_is_undone(tmp_path):
+    tied, untied = Tied(), Tied()
+    untied.head.weight = torch.nn.Parameter(torch.randn(7, 4))
+    for form in (lambda model: model, lambda model: model.state_dict()):
+        paths = save_all([form(tied), form(untied)], tmp_path, ".pt")
+        loaded = torch.load(fp.checkpoints.average(paths, tmp_path / "out.pt", force=True).path, weights_only=False)
+        assert type(loaded) is type(form(tied))
+        assert_same(loaded, mean([tied.state_dict(), untied.state_dict()]))
+
+
+def test_a_bare_tensor(tmp_path):
+    paths = save_all([torch.tensor([1.0, 2.0]), torch.tensor([3.0, 6.0])], tmp_path, ".pt")
+    assert_same(torch.load(fp.checkpoints.average(paths, tmp_path / "out.pt").path), torch.tensor([2.0, 4.0]))
+
+
+def test_every_set_of_weights_is_combined_and_no_optimizer(tmp_path):
+    def saved(seed):
+        state, (a, b, c) = trained(seed), states(3)
+        averaged = {"model_state_dict": state["model_state_dict"], "log_alpha": torch.nn.Parameter(torch.randn(()))}
+        averaged |= {"ema": {"shadow_params": [a["0.weight"], a["0.bias"]]}, "callbacks": {"EMA": {"weights": b}}}
+        averaged |= {"optimizer_states": [{"ema": (c["0.weight"],)}]}
+        return state | averaged | {"history": {"loss": torch.rand(seed + 2)}}, averaged
+
+    (first, a), (second, b) = saved(1), saved(2)
+    paths = save_all([first, second], tmp_path, ".pt")
+    loaded = torch.load(fp.checkpoints.average(paths, tmp_path / "out.pt").path)
+    expected = tree_map(lambda x, y: mean([{0: x}, {0: y}])[0], a, b)
+    assert_same(tree_leaves({key: loaded[key] for key in a}), tree_leaves(expected))
+    assert repr([loaded["opt"], loaded["history"]]) == repr([first["opt"], first["history"]])
+    assert fp.checkpoints.open(paths[0]).keys() == first["model_state_dict"].keys()
+    summary = fp.checkpoints.average(paths, tmp_path / "out.safetensors")
+    assert_same(load_file(summary.path), expected["model_state_dict"])
+    assert "further sets" in summary.notes[0]
+
+
+def test_keys_choose_among_sets(tmp_path):
+    contents = [dict(zip("abc", states(3))) for _ in range(2)]
+    paths = save_all(contents, tmp_path, ".pt")
+    summary = fp.checkpoints.average(paths, tmp_path / "out.pt", key=["a", "b"])
+    assert_same(torch.load(summary.path), contents[0] | {key: mean([each[key] for each in contents]) for key in "ab"})
+    assert "'c' are copied" in summary.notes[0]
+    refused(paths, tmp_path, "'d'", "'a', 'b', 'c'", key=["a", "d"])
+    with pytest.raises(ValueError, match="'a', 'b', 'c'. Choose with --key"):
+        fp.checkpoints.average(paths, tmp_path / "out.safetensors")
+    with pytest.raises(ValueError, match="several sets"):
+        fp.checkpoints.open(paths[0])
+
+
+def test_each_set_is_merged_against_a_base_that_has_one(tmp_path):
+    base, *tuned = states(5)
+    paths = save_all([base, {"raw": tuned[0], "ema": tuned[1]}, {"raw": tuned[2], "ema": tuned[3]}], tmp_path, ".pt")
+    loaded = torch.load(fp.checkpoints.merge(paths[1:], tmp_path / "out.pt", base=paths[0]).path)
+    assert_same(loaded["raw"], fp.merge(tuned[::2], base=base))
+    assert_same(loaded["ema"], fp.merge(tuned[1::2], base=base))
+
+
+def test_last_takes_all_else_from_the_newest(tmp_path):
+    contents = [trained(seed) for seed in (9, 10, 11)]
+    for each in contents:
+        save(each, tmp_path / f"{each['epoch']}.tar")
+    loaded = torch.load(fp.checkpoints.average(tmp_path, tmp_path / "mean", last=2).path)
+    assert_same(loaded["model_state_dict"], mean([each["model_state_dict"] for each in contents[1:]]))
+    assert loaded["epoch"] == 11 and repr(loaded["opt"]) == repr(contents[2]["opt"])
 
 
 def test_a_key_reaches_any_depth_and_spares_bare_files(tmp_path):
     contents = states()
     nested = save({"nets": [{"G": contents[0], "D": contents[2]}]}, tmp_path / "gan.pt")
     inputs = [nested, save(contents[1], tmp_path / "bare.pt")]
-    refused(inputs, tmp_path, "'nets.0.G', 'nets.0.D'")
+    refused(inputs, tmp_path, "lacks 'nets.0.G.0.weight'")
     fp.checkpoints.average(inputs, tmp_path / "out.pt", key="nets.0.G")
     assert_same(torch.load(tmp_path / "out.pt"), {"nets": [{"G": mean(contents[:2]), "D": contents[2]}]})
 
@@ -194,8 +273,7 @@ def test_files_without_plain_weights_are_refused(tmp_path):
     def check(contents, *words):
         refused([path := save(contents, tmp_path / "in.pt")], tmp_path, path, *words)
 
-    check(convnet(), "Sequential", "state_dict()")
-    check({"model": convnet(), "epoch": 1}, "Sequential", "state_dict()")
+    check(torch.nn.ReLU(), "no dict of named tensors", "state_dict()")
     check([torch.ones(2)], "no dict of named tensors")
     check(trained(0)["opt"], "no dict of named tensors")
     check({"dense": torch.ones(2), "table": torch.eye(2).to_sparse()}, "'table'", "sparse")
@@ -242,10 +320,11 @@ def test_shared_and_circular_containers_take_linear_time(tmp_path):
     assert (tmp_path / "out.pt").stat().st_size < 2000
 
 
-@pytest.mark.parametrize("kind", ["zip", "old", "safetensors"])
+@pytest.mark.parametrize("kind", ["zip", "old", "safetensors", "objects"])
 def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, kind):
     path = tmp_path / ("in.safetensors" if kind == "safetensors" else "in.pt")
-    whole = save(states(1)[0], path, **SAVING.get(kind, {})).read_bytes()
+    contents = {"mode": Mode.MIN, "model": torch.nn.Sequential(Tied())} if kind == "objects" else states(1)[0]
+    whole = save(contents, path, **SAVING.get(kind, {})).read_bytes()
     chance = random.Random(0)
     for length in chance.sample(range(len(whole) - 1), 30):
         path.write_bytes(whole[:length])
@@ -253,9 +332,12 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, kind):
             fp.checkpoints.open(path)
     for _ in range(150):
         changed = bytearray(whole)
-        changed[chance.randrange(1000)] = chance.randrange(256)
+        changed[chance.randrange(2000 if kind == "objects" else 1000)] = chance.randrange(256)
         path.write_bytes(changed)
         try:
-            dict(fp.checkpoints.open(path))
+            opened = dict(fp.checkpoints.open(path))
+            if kind == "objects":
+                out = fp.checkpoints.average([path], tmp_path / "out", force=True).path
+                assert_same(dict(fp.checkpoints.open(out)), opened)
         except ValueError as error:
             assert str(error).startswith(f"{path}: ")
