@@ -88,8 +88,9 @@ def assert_keeps_contract(rule, form, fallback=False, optimizer=False, make=None
     ours, theirs, refused = model_of(form), model_of(form), False
     rule, plain = (make(ours), make(theirs)) if make else (rule, getattr(rule, "__wrapped__", rule))
     rule = rule if isinstance(rule, fp.Rule) else fp.rule(fallback=fallback)(rule)
-    flat, expected = fp.flatten(ours), [torch.zeros_like(p) for p in theirs.parameters()]
-    state = flat.zeros_like()
+    flat = fp.flatten(ours)
+    state = flat.zeros_like(dtype=ours.bias.dtype)
+    expected = [torch.zeros_like(p) for p in theirs.parameters()]
     try:
         if optimizer:
             stepper = fp.optim.RuleOptimizer(ours, rule, **keywords)

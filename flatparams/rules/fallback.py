@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +19,9 @@ from ..memory.layout import Layout
 from ..memory.operand import Borrowed, Operand
 from ..memory.owned import Owned
 from ..vectors import arithmetic
+from .widened import Redirected, has_a_branch_for_16_bits
+
+looping = ContextVar("looping", default=False)
 
 
 @contextlib.contextmanager
@@ -29,22 +35,31 @@ def seeded(seed: int | None, stream: str, device: torch.device) -> Iterator[None
         yield
 
 
-def run_widened(body: Callable[..., Any], name: str, tensors: Sequence[Tensor], rounding: str, clock: Clock) -> Any:
-    """Calls `body` on one parameter's tensors, with float32 copies of the 16-bit ones, and stores what it changed."""
+def run_widened(body: functools.partial[Any], name: str, tensors: Sequence[Tensor], rounding: str, clock: Clock) -> Any:
+    """Calls `body` on one parameter's tensors, computing on float32 copies of 16-bit ones, and stores what changed."""
     # As in a kernel, a sparse gradient reads as its dense form, and a Vector passed twice is one tensor.
     dense = [tensor.detach().to_dense() for tensor in tensors]
     keys = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in dense]
     targets = dict(zip(keys, dense))
-    wide = {key: tensor.float() if tensor.dtype in NARROW else tensor.detach() for key, tensor in targets.items()}
-    with torch.no_grad():
-        returned = body(*(wide[key] for key in keys))
+    narrow = [key for key, tensor in targets.items() if tensor.dtype in NARROW]
+    narrow = [] if narrow and has_a_branch_for_16_bits(cast(FunctionType, body.func)) else narrow
+    wide = {key: tensor.float() if key in narrow else tensor.detach() for key, tensor in targets.items()}
+    copies = {id(tensor): wide[key] for tensor, key in zip(tensors, keys)}
+    token = looping.set(True)
+    try:
+        with torch.no_grad(), Redirected(copies, map(wide.__getitem__, narrow)):
+            returned = body(*tensors)
+    finally:
+        looping.reset(token)
     for target, value in zip(targets.values(), wide.values()):
         # Version counters would miss a write through `.data`, and an assignment to it.
         if value.data_ptr() != target.data_ptr() and not torch.equal(value, target):
             stored = Borrowed({name: target})
             stored.clock = clock
             arithmetic.STORE.run((stored, Borrowed({name: value})), [{"rounding": rounding}])
-    return returned
+    if isinstance(returned, (tuple, list)):
+        return [copies.get(id(item), item) for item in returned]
+    return copies.get(id(returned), returned)
 
 
 def each_parameter(body: Callable[[int, str, Sequence[Tensor]], Any], operands: Sequence[Operand]) -> Any:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
@@ -32,6 +34,19 @@ PerParameter = Annotated[Tensor, "PerParameter"]
 """Annotates an optimizer's state that is one number for each parameter, not one for each element."""
 
 _RESERVED = frozenset({"seed", "rounding"})
+
+
+def _is_per_parameter(annotation: Any, function: FunctionType) -> bool:
+    """With `from __future__ import annotations` it is a string, which may use any name for PerParameter."""
+    function = inspect.unwrap(function)
+    if isinstance(annotation, str) and "PerParameter" not in annotation:
+        try:
+            annotation = eval(annotation.strip("'\""), function.__globals__)
+        except Exception:  # a name that is local, or imported only for type checkers
+            source = "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+            aliases = re.findall(r"\bPerParameter\s+as\s+(\w+)|(\w+)\s*(?::.*)?=\s*[\w.]*\bPerParameter\b", source)
+            return any(name in pair for pair in aliases for name in re.findall(r"\w+", annotation))
+    return "PerParameter" in str(getattr(annotation, "__value__", annotation))
 
 
 def per_parameter(
@@ -77,7 +92,7 @@ class Rule:
         self.keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty}
         self.vectors = sum(p.default is p.empty for p in self.positional)
         self._most = math.inf if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(self.positional)
-        marked = ("PerParameter" in str(parameter.annotation) for parameter in self.positional[2 : self.vectors])
+        marked = (_is_per_parameter(parameter.annotation, function) for parameter in self.positional[2 : self.vectors])
         self.singles = [position for position, single in enumerate(marked, 2) if single]
         self._accepted = _RESERVED.union(self.keywords)
         self._glob_defaults = {name: value for name, value in self.keywords.items() if type(value) is dict}
@@ -128,7 +143,7 @@ class Rule:
         return self._globbed[names], operands, numbers, grouping
 
     def __call__(self, *vectors: Any, **keywords: Any) -> Any:
-        if vectors and type(vectors[0]) is Value:
+        if vectors and (type(vectors[0]) is Value or (fallback.looping.get() and isinstance(vectors[0], Tensor))):
             return self.__wrapped__(*vectors, **keywords)
         routine, operands, numbers, grouping = self._bind(vectors, keywords)
         try:

@@ -20,7 +20,7 @@ class Use(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _instructions(code: CodeType) -> list[tuple[dis.Instruction, int]]:
+def instructions(code: CodeType) -> list[tuple[dis.Instruction, int]]:
     """Each with its line. Python 3.11 makes a call from PRECALL or from CALL, depending on how often it has run."""
     starts, line, found = dict(dis.findlinestarts(code)), code.co_firstlineno, []
     for instruction in dis.get_instructions(code):
@@ -33,15 +33,15 @@ def _instructions(code: CodeType) -> list[tuple[dis.Instruction, int]]:
 @functools.lru_cache(maxsize=1024)
 def uses(code: CodeType, free: frozenset[str]) -> list[Use]:
     """The uses of globals, of the variables in `free`, and of imports, also in nested functions."""
-    found, instructions = [], _instructions(code)
-    for index, (instruction, line) in enumerate(instructions):
+    found, listed = [], instructions(code)
+    for index, (instruction, line) in enumerate(listed):
         operation, name = instruction.opname, instruction.argval
         if operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in free):
             found.append(Use("store", name, (), line))
         elif operation == "IMPORT_NAME":
             found.append(Use("import", name, (), line))
         elif operation == "LOAD_GLOBAL" or (operation == "LOAD_DEREF" and name in free):
-            later = (each for each, _ in instructions[index + 1 :])
+            later = (each for each, _ in listed[index + 1 :])
             loads = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), later)
             kind = "global" if operation == "LOAD_GLOBAL" else "cell"
             found.append(Use(kind, name, tuple(each.argval for each in loads), line))
@@ -53,13 +53,17 @@ def uses(code: CodeType, free: frozenset[str]) -> list[Use]:
 
 @functools.lru_cache(maxsize=4096)
 def _following(code: CodeType, offset: int) -> dis.Instruction | None:
-    offset += 4 * (dis.opname[code.co_code[offset]] == "PRECALL")
-    return next((each for each, _ in _instructions(code) if each.offset > offset), None)
+    return next((each for each, _ in instructions(code) if each.offset > offset), None)
+
+
+def current(frame: FrameType) -> dis.Instruction:
+    return _following(frame.f_code, frame.f_lasti - 2) or instructions(frame.f_code)[-1][0]
 
 
 def following(frame: FrameType) -> dis.Instruction | None:
     """The instruction that receives the result of the call that `frame` is making."""
-    return _following(frame.f_code, frame.f_lasti)
+    calling = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PRECALL"
+    return _following(frame.f_code, frame.f_lasti + 4 * calling)
 
 
 def position(frame: FrameType) -> tuple[int | None, ...]:
@@ -75,7 +79,7 @@ def position(frame: FrameType) -> tuple[int | None, ...]:
 def line_of_assignment(code: CodeType, name: str) -> int:
     """The last line that assigns to a local variable, preferring `=` to an operator such as `-=`."""
     lines = [(False, code.co_firstlineno)]
-    for (before, _), (instruction, line) in itertools.pairwise(_instructions(code)):
+    for (before, _), (instruction, line) in itertools.pairwise(instructions(code)):
         # From Python 3.13 one instruction may store a variable and load the next.
         stored = instruction.argval[0] if instruction.opname == "STORE_FAST_LOAD_FAST" else instruction.argval
         if instruction.opname.startswith("STORE_") and name in (stored if type(stored) is tuple else [stored]):
@@ -94,15 +98,15 @@ def names(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=1024)
 def handled(code: CodeType) -> list[range]:
     """The offsets at which an exception may be caught. `finally` and most `with` blocks let it pass."""
-    instructions = [each for each, _ in _instructions(code)]
-    operations = " ".join(each.opname for each in instructions)
+    listed = [each for each, _ in instructions(code)]
+    operations = " ".join(each.opname for each in listed)
     bare = ("PUSH_EXC_INFO POP_TOP", "POP_TOP POP_TOP POP_TOP POP_EXCEPT")
     catches = "EXC_MATCH" in operations or any(each in operations for each in bare) or "suppress" in code.co_names
     if sys.version_info >= (3, 11):
         entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         return [range(entry.start, entry.end) for entry in entries] if catches else []
     blocks = ("SETUP_FINALLY", "SETUP_WITH") if catches else ("SETUP_FINALLY",)
-    return [range(each.offset, each.argval) for each in instructions if each.opname in blocks]
+    return [range(each.offset, each.argval) for each in listed if each.opname in blocks]
 
 
 def is_handled(frame: FrameType) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import collections
 import contextlib
-import enum
+import functools
+import math
 import operator
 import sys
 import types
@@ -15,22 +15,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import bytecode
-from .errors import FALLBACK, RuleError, Unfusable, is_users, rule_error
-from .functions import total
+from . import bytecode, expressions, kinds, watch
+from .constants import is_constant, same_constant
+from .errors import FALLBACK, RuleError, Unfusable, UntraceableType, is_users, rule_error
+from .functions import FUNCTIONS, total
 from .numbers import Recorder, formula_of, is_number
-from .standins import BUILTINS, ONCE, STAND_INS, Module
+from .standins import BUILTINS, ONCE, STAND_INS, StandIn, class_in_loop, stateful
+from .values import Value
+from .watch import CONTAINERS
 
 _PURE_PACKAGES = ("torch", "math", "operator", "_operator", "functools", "_functools", "builtins", "flatparams")
 _NOT_HELPERS = ("torch.", "numpy.", "flatparams.tracing.", "flatparams.kernels.")
 _IMPURE_BUILTINS = ("globals", "eval", "open", "input", "__import__")
-_CONSTANTS = (int, float, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, torch.finfo)
-_CONTAINERS = (dict, list, set, collections.deque)
+_PURE_IN_TORCH = ("is_tensor", "promote_types")
+_SETTINGS = ("get_", "is_", "are_", "current_", "initial_", "device_count")
 _NESTED = 256  # a container inside another is watched up to this size, since watching it takes a copy at every call
-
-
-def _constant(value: object) -> bool:
-    return all(map(_constant, value)) if isinstance(value, (tuple, frozenset)) else isinstance(value, _CONSTANTS)
 
 
 def _package(value: Any) -> str:
@@ -45,11 +44,12 @@ def _library(value: object) -> bool:
     return isinstance(value, np.ufunc) or (plain and _package(value) in _PURE_PACKAGES)
 
 
-def _stateful(value: Any) -> bool:
-    """Whether each use of it gives another result: an iterator, or a source of random numbers that is not torch's."""
-    owner = getattr(value, "__self__", value) if callable(value) else value
-    random = f"{type(owner).__module__}.".startswith(("random.", "_random.", "numpy.random."))
-    return random or hasattr(type(value), "__next__") or value is torch.manual_seed
+def _reads_settings(value: Any) -> bool:
+    """Whether it is a function of torch's that computes on no tensor, as get_num_threads does."""
+    if not callable(value) or isinstance(value, (type, np.ufunc)) or not _library(value) or _package(value) != "torch":
+        return False
+    name = value.__name__.removeprefix("special_")
+    return not (name in FUNCTIONS or name.rstrip("_") in FUNCTIONS or name in _PURE_IN_TORCH)
 
 
 def _helper(value: Any) -> types.FunctionType | None:
@@ -61,8 +61,12 @@ def _helper(value: Any) -> types.FunctionType | None:
 
 def _container(holder: Any) -> Any:
     """It, or the dict of its attributes, or None. Importing a submodule changes a module, so those are left out."""
-    container = holder if isinstance(holder, _CONTAINERS) else getattr(holder, "__dict__", None)
-    return container if isinstance(container, _CONTAINERS) and not isinstance(holder, types.ModuleType) else None
+    container = holder if isinstance(holder, CONTAINERS) else getattr(holder, "__dict__", None)
+    return container if isinstance(container, CONTAINERS) and not isinstance(holder, types.ModuleType) else None
+
+
+def _holds(now: Mapping[str, Any] | None, before: Mapping[str, Any]) -> bool:
+    return len(now or ()) == len(before) and (not now or all(map(operator.is_, now.values(), before.values())))
 
 
 def _contents(container: Any) -> list[Any]:
@@ -74,7 +78,10 @@ class Captures:
         self.recorder = recorder
         self._copies: dict[types.FunctionType, types.FunctionType] = {}
         self._containers: dict[int, tuple[Any, types.FunctionType, bytecode.Use]] = {}
-        self._totals = False
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._totals = self._watched = False
+        self.mutable: list[Any] = []  # what it reads from outside and no guard covers
+        self.subclasses = False  # whether it names a subclass of Tensor
         self.users = False  # whether a user's function is running, and not one of this library's
         self.names: set[str] = set()  # the globals and attributes in the user's code
         self.steps: list[Any] = []  # the torch functions that it called, each with its numbers
@@ -95,13 +102,13 @@ class Captures:
         copy.__kwdefaults__ = function.__kwdefaults__
         self._copies[function] = copy
         if _package(function) != "flatparams":
-            self.names |= bytecode.names(code)
+            self._guard_function(function)
         for use in bytecode.uses(code, frozenset(cells)):
             name = use.name
             if use.kind == "store":
                 raise _error(function, use, f"assigns to {name!r}, which lives outside it", "Return the value instead.")
             if use.kind == "import":
-                self.recorder.volatile |= name.partition(".")[0] not in _PURE_PACKAGES
+                self.recorder.volatile |= name.partition(".")[0] not in ("math", "flatparams")
             elif use.kind == "cell":
                 self._watch(function, use, cells[name].cell_contents, "{}.cell_contents", cells[name])
                 closure[name].cell_contents = self._stand_in(cells[name].cell_contents)
@@ -110,53 +117,98 @@ class Captures:
                 scope[name] = self._stand_in(function.__globals__[name])
             else:
                 self.recorder.volatile |= not hasattr(builtins, name) or name in _IMPURE_BUILTINS
+                if _package(function) != "flatparams":
+                    self.recorder.guard("{} not in {}", name, function.__globals__)
         return copy
 
+    def _guard_function(self, function: types.FunctionType) -> None:
+        recorder, keywords = self.recorder, function.__kwdefaults__ or {}
+        recorder.guard(
+            "{0}.__code__ is {1} and {0}.__defaults__ is {2}", function, function.__code__, function.__defaults__
+        )
+        recorder.guard("{}({}.__kwdefaults__, {})", _holds, function, dict(keywords))
+        self.names |= bytecode.names(function.__code__)
+        self._watched |= watch.is_needed(function.__code__)
+
     def _stand_in(self, value: Any) -> Any:
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = value, self._make_stand_in(value)
+        return self._stand_ins[id(value)][1]
+
+    def _make_stand_in(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
-            return value if _package(value) == "flatparams" else Module(value, self._stand_in)
+            return value if _package(value) == "flatparams" else StandIn(value, replace=self._stand_in)
         if helper := _helper(value):
             defaults = (*(helper.__defaults__ or ()), *(helper.__kwdefaults__ or {}).values())
-            self.recorder.volatile |= not _constant(defaults)
-            return self.shimmed(helper)
+            if not is_constant(defaults):
+                self._mutable(defaults)
+            return StandIn(value, self.shimmed(helper), self._stand_in)
+        if _reads_settings(value):
+            return StandIn(value, functools.partial(self._setting, value))
         return STAND_INS.get(id(value), value)
+
+    def _setting(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function.__name__.startswith(_SETTINGS) and not kwargs and is_constant(args):
+            found = self.recorder.fixed(function, *args)
+            self.recorder.volatile |= not is_constant(found)
+            return found
+        self.recorder.volatile = True
+        return function(*args, **kwargs)
+
+    def _mutable(self, value: Any) -> None:
+        self.recorder.volatile = True
+        self.mutable.append(value)
 
     def _watch(self, function: types.FunctionType, use: bytecode.Use, root: Any, template: str, *holders: Any) -> None:
         """Guards what `use` reaches from `root`, which `template` finds in the `holders`."""
         path = [root]
         for attribute in use.attributes:
-            if _constant(path[-1]) or isinstance(path[-1], torch.Tensor) or not hasattr(path[-1], attribute):
+            if is_constant(path[-1]) or isinstance(path[-1], torch.Tensor) or not hasattr(path[-1], attribute):
                 break
             path.append(getattr(path[-1], attribute))
         value = path[-1]
-        if _stateful(value):
+        if stateful(value):
             problem = f"uses {'.'.join([use.name, *use.attributes])}, which has a state of its own"
             raise _error(function, use, problem, "Pass a number as a keyword, or use torch.rand_like and seed=.")
         self._totals |= value is total
         if _package(function) == "flatparams" and use.kind == "global":
             return  # nothing rebinds this library's globals
-        if isinstance(root, types.ModuleType) and _library(root):
+        self.subclasses |= isinstance(value, type) and issubclass(value, torch.Tensor) and value is not torch.Tensor
+        fixed = callable(value) or isinstance(value, (torch.dtype, torch.memory_format, torch.layout))
+        if isinstance(root, types.ModuleType) and _library(root) and (fixed or root is math):
+            self._watched |= _reads_settings(value)
             return
         found = self.recorder.let(template, *holders)
         for attribute in use.attributes[: len(path) - 1]:
             found = self.recorder.let("getattr({}, {}, None)", found, attribute)
-        if _constant(value):
-            # In a tuple, NaN equals itself.
-            self.recorder.guard("type({0}) is {2} and ({0},) == ({1},)", found, found.value, type(found.value))
-        elif _helper(value) or _library(value):
+        if is_constant(value):
+            self.recorder.guard("{0} is {1}[0] or {2}({0}, {1}[0])", found, (found.value,), same_constant)
+        elif _helper(value) or (_library(value) and not isinstance(value, types.ModuleType)):
             self.recorder.guard("{} is {}", found, value)
+            # Reached through an object, it runs as it is and not as its stand-in.
+            self._watched |= not all(isinstance(each, types.ModuleType) for each in path[:-1])
+            self.recorder.volatile |= _reads_settings(value) and self._watched
+            if _helper(value) and _package(_helper(value)) != "flatparams":
+                self.recorder.guard("len(vars({})) == {}", found, len(vars(value)))
+                if vars(_helper(value)).keys() - {"__wrapped__"}:
+                    self._mutable(value)
             self._stand_in(value)
         else:
-            self.recorder.volatile = True
+            self._mutable(path)
             # As in stats["norms"].append(x), or a method that appends to self.norms.
             inner = _contents(_container(getattr(value, "__self__", value)) or ())[:_NESTED]
-            path += [item for item in inner if isinstance(item, _CONTAINERS) and len(item) <= _NESTED]
+            path += [item for item in inner if isinstance(item, CONTAINERS) and len(item) <= _NESTED]
         for container in map(_container, path):
             if container is not None:
                 self._containers.setdefault(id(container), (container, function, use))
 
     def note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.steps.append((name, [formula_of(each) for each in (*args, *kwargs.values()) if is_number(each)]))
+
+    def casts_like_widened(self, targets: Sequence[Any]) -> bool:
+        """Whether a cast is `m.to(p.dtype)` or `m.type_as(p)` of a widened p, which does not ask for float32."""
+        likes = [*targets, *expressions.dtype_owners()] if self.users else []
+        return any(type(each) is Value and each.stored != each.dtype for each in likes)
 
     def refuse_handler(self) -> None:
         """For an operation on a value from the kernel that in the plain loop may raise, as 1 / x.item() does."""
@@ -172,10 +224,21 @@ class Captures:
     @contextlib.contextmanager
     def running(self, function: types.FunctionType) -> Iterator[None]:
         self.users = _package(function) != "flatparams"
+        watched = self.recorder.decides = self.users and (self._watched or self.volatile)
+        token = kinds.class_in_loop.set(class_in_loop)
         try:
-            with self._unchanged():
+            with (
+                self._unchanged(),
+                torch.no_grad(),
+                watch.Watch(function, self)() if watched else contextlib.nullcontext(),
+            ):
                 yield
+        except NotImplementedError as error:
+            if not (self.users and str(error).startswith("has dtype")):
+                raise
+            raise UntraceableType(f"A tensor given to rule {function.__name__!r} {error}. {FALLBACK}") from None
         finally:
+            kinds.class_in_loop.reset(token)
             self.users = False
 
     @contextlib.contextmanager

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__))
-_PROXY_NAMES = re.compile(r"\b(Value|Number|Size)\b(?<!torch.Size)")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PROXY_NAMES = re.compile(r"(?<!^)\b(Value|Number|Size|Listed|StandIn)\b(?<!torch.Size)")
 FALLBACK = "Or declare the rule with @fp.rule(fallback=True), which runs it as a plain loop."
 
 
@@ -23,11 +24,24 @@ class RuleError(Exception):
     mistake = False  # if so, running it as a plain loop would be just as wrong
 
 
+class UntraceableType(RuleError, TypeError):
+    """A keyword or a dtype that only the plain loop can take."""
+
+
 class Unfusable(BaseException):
     """Raised under the user's code, and the tracer adds the place. A rule's `except Exception` must not hide it."""
 
     def __init__(self, problem: str, remedy: str, mistake: bool = False) -> None:
         self.problem, self.remedy, self.mistake = problem, remedy, mistake
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def names_a_proxy(error: BaseException) -> bool:
+    kinds = (TypeError, AttributeError, RuntimeError, ValueError)
+    return isinstance(error, kinds) and _PROXY_NAMES.search(str(error)) is not None
 
 
 def is_users(frame: FrameType) -> bool:
@@ -38,8 +52,7 @@ def is_about_proxies(error: BaseException) -> bool:
     """Whether the plain loop might not raise it: it names a proxy, or comes from inside torch or NumPy."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     from_library = bool(files) and files[-1].startswith(_LIBRARIES[1:])
-    named = isinstance(error, (TypeError, AttributeError, RuntimeError, ValueError)) and _PROXY_NAMES.search(str(error))
-    return not isinstance(error, RuleError) and bool(from_library or named)
+    return not isinstance(error, RuleError) and (from_library or names_a_proxy(error))
 
 
 def place_of(error: BaseException, function: FunctionType) -> tuple[str, int]:

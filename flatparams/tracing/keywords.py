@@ -14,6 +14,9 @@ from torch import Tensor
 from ..kernels import ir
 from ..kernels.cuda.engine import current_stream
 from ..kernels.ir import F64, I64, STORAGE
+from . import kinds
+from .constants import is_plain
+from .errors import FALLBACK, UntraceableType
 from .numbers import Number
 from .values import Tracer, Value, typed
 
@@ -46,6 +49,23 @@ class Spread:
             gpu = device.type == "cuda"
             self._copies[key] = self.values.to(device, non_blocking=True) if gpu else self.values.cpu()
         return self._copies[key]
+
+
+class Listed(tuple[Any, ...]):
+    """A keyword that was given as a list: a tuple, which also passes for a list."""
+
+    __class__ = property(kinds.apparent_class)
+    __hash__ = tuple.__hash__
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return Listed(item) if isinstance(index, slice) else item
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def split_seed(seed: Any) -> tuple[int, int]:
@@ -91,10 +111,15 @@ def proxy(trace: Tracer, name: str, found: Number) -> Any:
     recorder.guard("type({}) is {}", found, type(value))
     if value is None or isinstance(value, (bool, str, torch.dtype)):
         recorder.branch("{} == {}", found, value)
+        recorder.volatile |= not is_plain(value)
         return value
     if isinstance(value, (tuple, list)):
         recorder.guard("len({}) == {}", found, len(value))
-        return tuple(proxy(trace, name, recorder.let("{}[{}]", found, index)) for index in range(len(value)))
+        items = [proxy(trace, name, recorder.let("{}[{}]", found, index)) for index in range(len(value))]
+        if hasattr(value, "_fields"):
+            recorder.volatile |= not is_plain(value)
+            return getattr(value, "_make")(items)  # noqa: B009
+        return Listed(items) if isinstance(value, list) else tuple(items)
     if isinstance(value, Spread):
         recorder.guard("{}.members == {}", found, value.members)
         offset = ir.field("segment") * recorder.scalar(recorder.let("{}.stride", found)).to(I64)
@@ -110,8 +135,8 @@ def proxy(trace: Tracer, name: str, found: Number) -> Any:
             peeked = ir.node("peek", STORAGE[value.dtype][0], address, ir.const(0, I64))
             return typed(peeked, value.dtype, False).as_number()
     elif not isinstance(value, np.generic):
-        raise TypeError(
+        raise UntraceableType(
             f"{name}={value!r:.80} is not a number, a 0-d tensor, a boolean, a string, None, a tuple of these or a "
-            "{glob: number} dict. Pass a Vector as a positional argument."
+            f"{{glob: number}} dict. Pass a Vector as a positional argument. {FALLBACK}"
         )
     return proxy(trace, name, recorder.let("{}.item()", found))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from ..kernels.ir import F64, Node, node
+from . import kinds
 from .errors import Unfusable
 
 ARGUMENTS = "given, step, absent, site, context"
@@ -29,6 +31,7 @@ class Recorder:
         self.branched = False
         self.forked = False  # whether it branched on a number that differs between parameters
         self.volatile = False  # whether something that no guard covers could change what the rule does
+        self.decides = False  # whether a comparison is a branch at once, so that `is True` finds a real boolean
         self._known: dict[str, Number] = {}
 
     def source(self, value: Any) -> str:
@@ -55,6 +58,11 @@ class Recorder:
             number.formula = hash((template, *map(formula_of, values)))
             self.lines.append(f"{name} = {expression}")
         return self._known[expression]
+
+    def computed(self, template: str, *values: Any) -> Any:
+        """The result of the rule's own arithmetic."""
+        number = self.let(template, *values)
+        return bool(number) if self.decides and type(number.value) is bool else number
 
     def guard(self, template: str, *values: Any) -> None:
         line = f"if not ({template.format(*map(self.source, values))}): return None"
@@ -102,6 +110,7 @@ class Number:
     varies = False  # whether it may differ between the parameters of one call
     whole = False  # whether it is an int at every call
     formula = 0
+    __class__ = property(kinds.apparent_class)
 
     def __init__(self, recorder: Recorder, name: str, value: Any) -> None:
         self.recorder, self.name, self.value = recorder, name, value
@@ -115,7 +124,7 @@ class Number:
         args = tuple(arg.item() if isinstance(arg, np.ndarray) and not arg.ndim else arg for arg in args)
         if method != "__call__" or kwargs or ufunc.nout != 1 or not all(map(is_number, args)):
             return NotImplemented
-        return self.recorder.let("{}(" + "{}, " * len(args) + ").item()", ufunc, *args)
+        return self.recorder.computed("{}(" + "{}, " * len(args) + ").item()", ufunc, *args)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.concrete(), dtype)
@@ -128,6 +137,14 @@ class Number:
         """The value itself. The rule is then traced again whenever it changes."""
         self.recorder.branch("{} == {}", self, self.value)
         return self.value
+
+    def kind(self) -> type:
+        self.recorder.branch("type({}) is {}", self, type(self.value))
+        return type(self.value)
+
+    def _exact(self) -> Any:
+        """1 and 1.0 are equal, and read differently."""
+        return self.kind()(self.concrete())
 
     def __float__(self) -> float:
         return float(self.concrete())
@@ -142,10 +159,10 @@ class Number:
         return hash(self.concrete())
 
     def __format__(self, spec: str) -> str:
-        return format(self.concrete(), spec)
+        return format(self._exact(), spec)
 
     def __repr__(self) -> str:
-        return repr(self.concrete())
+        return repr(self._exact())
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -169,7 +186,8 @@ class Number:
 
 def _operator(template: str) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
-        return self.recorder.let(template, self, *others) if all(map(is_number, others)) else NotImplemented
+        fits = all(issubclass(type(other), (Number, numbers.Number)) for other in others)
+        return self.recorder.computed(template, self, *others) if fits else NotImplemented
 
     return method
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 import types
@@ -10,14 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from .errors import FALLBACK, Unfusable
+from .expressions import UNKNOWN
 from .functions import FUNCTIONS
+from .functions.shapes import Size
+from .keywords import OPERANDS, Listed
+from .kinds import identity_error
 from .numbers import Number, is_number
 from .values import Value, call, current
 
 ONCE = "but a fused rule runs once, not once per parameter"
+PRINTS = f"prints, {ONCE}", f"Return the value, and print that. {FALLBACK}"
+_NEVER_RAISE = (min, max, float, math.fabs, math.isnan, math.isinf, math.isfinite, math.tanh, math.atan, math.copysign)
 _FACTORIES = ("zeros", "ones", "empty", "full")
 _RANDOM = ("normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential", "dropout")
 
@@ -48,11 +56,13 @@ def _recorded(function: Callable[..., Any], on_tensors: Callable[..., Value] | N
     def shim(*args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Value)]
         if on_tensors and tensors and not kwargs and not any(tensor.elementwise for tensor in tensors):
+            if function not in _NEVER_RAISE:
+                current.trace.captures.refuse_handler()
             return on_tensors(*args).as_number()
         number = next((arg for arg in args if isinstance(arg, Number)), None)
         if number is None or kwargs or not all(map(is_number, args)):
             return function(*args, **kwargs)
-        return number.recorder.let("{}(" + "{}, " * len(args) + ")", function, *args)
+        return number.recorder.computed("{}(" + "{}, " * len(args) + ")", function, *args)
 
     return shim
 
@@ -78,8 +88,17 @@ class _Conversion(type):
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.real, name)
 
+    def __eq__(cls, other: object) -> bool:
+        return cls.real is original(other)
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return _isinstance(instance, cls.real)
+
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, cls.real)
+        return issubclass(original(subclass), cls.real)
 
 
 _CONVERSIONS = {
@@ -92,46 +111,127 @@ _CONVERSIONS = {
 }
 
 
-def _kind(value: Any) -> type:
-    """The type that `value` would have in the plain loop."""
+def _real_classes(operand: Any) -> frozenset[type]:
+    objects = getattr(operand, "objects", ())
+    # A rule sees the local part of a DTensor.
+    samples = dict(zip(map(type, objects), objects)).items()
+    own = (kind for kind, each in samples if issubclass(kind, Parameter) or not isinstance(each, Parameter))
+    marked = (Parameter for kind, each in samples if not issubclass(kind, Parameter) and isinstance(each, Parameter))
+    plain = (kind for kind in own if issubclass(kind, Tensor) and not operand.layout.distributed)
+    return frozenset({*plain, *marked} or {Tensor})
+
+
+def _tells_tensors_apart(kinds: Any) -> bool:
+    if isinstance(kinds, (tuple, types.UnionType)):
+        return any(map(_tells_tensors_apart, kinds if isinstance(kinds, tuple) else kinds.__args__))
+    if kinds is UNKNOWN:
+        return "Parameter" in current.trace.captures.names or current.trace.captures.subclasses
+    return isinstance(kinds, type) and issubclass(kinds, Tensor) and kinds is not Tensor
+
+
+def class_in_loop(value: Any, tested: Any = UNKNOWN) -> type:
+    """The type that `value` would have in the plain loop, as far as a test against `tested` can tell."""
+    trace: Any = current.trace
     if isinstance(value, Number):
-        value.recorder.branch("type({}) is {}", value, type(value.value))
-        return type(value.value)
-    return (float if value.number else Tensor) if isinstance(value, Value) else type(value)
+        return value.kind()
+    if not isinstance(value, Value):
+        return {Size: torch.Size, Listed: tuple if tested is UNKNOWN else list}.get(type(value), type(value))
+    if value.number:
+        return float if value.dtype.is_floating_point else bool if value.dtype == torch.bool else int
+    position = next((at for at, operand in enumerate(trace.operands) if operand is value), None)
+    if position is None or not _tells_tensors_apart(tested):
+        return Tensor
+    found = trace.recorder.let("{}(context[{}][{}])", _real_classes, OPERANDS, position)
+    trace.recorder.guard("{} == {}", found, found.value)
+    if len(found.value) > 1:
+        raise identity_error()
+    return next(iter(found.value))
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    return issubclass(_kind(value), kinds)
+    if isinstance(value, (Value, Number)):
+        return issubclass(class_in_loop(value, kinds), kinds)
+    return issubclass(class_in_loop(value, kinds), kinds) or isinstance(value, kinds)
 
 
 def _type(value: Any, *rest: Any) -> type:
-    return type(value, *rest) if rest else _CONVERSIONS.get(_kind(value)) or _kind(value)
+    return type(value, *rest) if rest else _CONVERSIONS.get(kind := class_in_loop(value), kind)
+
+
+def _id(value: Any) -> int:
+    if isinstance(value, (Value, Number)):
+        raise identity_error()
+    return id(original(value))
+
+
+def _is_number_proxy(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Value) and value.number)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    """A number's proxy also has a tensor's methods."""
+    return hasattr(class_in_loop(value) if _is_number_proxy(value) else value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    lacks = default and _is_number_proxy(value) and not _hasattr(value, name)
+    return default[0] if lacks else getattr(value, name, *default)
 
 
 def _print(*_: Any, **__: Any) -> None:
-    raise Unfusable(f"prints, {ONCE}", f"Return the value, and print that. {FALLBACK}")
+    raise Unfusable(*PRINTS)
 
 
-class Module:
-    """A module whose attributes pass through `replace`."""
+def stateful(value: Any) -> bool:
+    """Whether each use of it gives another result: an iterator, or a source of random numbers that is not torch's."""
+    owner = getattr(value, "__self__", value) if callable(value) else value
+    random = f"{type(owner).__module__}.".startswith(("random.", "_random.", "numpy.random."))
+    return random or hasattr(type(value), "__next__") or value is torch.manual_seed
 
-    def __init__(self, module: types.ModuleType, replace: Callable[[Any], Any]) -> None:
-        vars(self).update(_module=module, _replace=replace)
 
-    def __getattr__(self, name: str) -> Any:
-        return self._replace(getattr(self._module, name))
+class StandIn:
+    """Takes the place of a function or a module. It equals the real one, and has its attributes through `replace`."""
+
+    def __init__(self, real: Any, function: Any = None, replace: Callable[[Any], Any] = lambda value: value) -> None:
+        object.__getattribute__(self, "__dict__").update(_real=real, _function=function, _replace=replace)
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        return own[name] if name in own else own["_replace"](getattr(own["_real"], name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise Unfusable(f"assigns to {name!r}, which lives outside it, {ONCE}", f"Return the value instead. {FALLBACK}")
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
-BUILTINS: dict[str, Any] = {real.__name__: conversion for real, conversion in _CONVERSIONS.items()}
-BUILTINS |= {"min": _recorded(min, _extreme("lt")), "max": _recorded(max, _extreme("gt"))}
-BUILTINS |= {"round": _recorded(round, _torch("round")), "isinstance": _isinstance, "type": _type, "print": _print}
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._real)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(subclass, self._real)
+
+    def __eq__(self, other: object) -> bool:
+        return self._real == original(other)
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+
+def original(value: Any) -> Any:
+    return value._real if type(value) is StandIn else value.real if type(value) is _Conversion else value
+
+
+_FUNCTIONS = {"min": _recorded(min, _extreme("lt")), "max": _recorded(max, _extreme("gt")), "print": _print}
+_FUNCTIONS |= {"round": _recorded(round, _torch("round")), "isinstance": _isinstance, "type": _type, "id": _id}
+_FUNCTIONS |= {"hasattr": _hasattr, "getattr": _getattr}
+BUILTINS: dict[str, Any] = {name: StandIn(vars(builtins)[name], function) for name, function in _FUNCTIONS.items()}
+BUILTINS |= {real.__name__: conversion for real, conversion in _CONVERSIONS.items()}
 # By the identity of the function that each replaces.
-STAND_INS: dict[int, Callable[..., Any]] = {
-    id(function): _recorded(function, _torch("abs" if name == "fabs" else name))
+STAND_INS: dict[int, Any] = {
+    id(function): StandIn(function, _recorded(function, _torch("abs" if name == "fabs" else name)))
     for name, function in vars(math).items()
     if isinstance(function, types.BuiltinFunctionType)
 }
-STAND_INS[id(torch.is_tensor)] = lambda value: _isinstance(value, Tensor)
+STAND_INS |= {id(original(each)): each for each in BUILTINS.values() if type(each) is StandIn}
+STAND_INS[id(torch.is_tensor)] = StandIn(torch.is_tensor, lambda value: _isinstance(value, Tensor))

@@ -12,18 +12,21 @@ from .trace import Trace, Variant
 
 Traced = tuple[Variant, Callable[[int], Numbers], bool]
 # A branch that only converts to float32 and back does what widening does, and widening rounds better.
-_CONVERSIONS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "copy_", "clone", "detach"])
+CONVERSIONS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "copy_", "clone", "detach"])
 
 
 def _asks_for_dtype(trace: Trace) -> bool:
     return "dtype" in trace.captures.names and any(port.dtype in NARROW for port in trace.ports)
 
 
-def _course(trace: Trace) -> Any:
+def _course(trace: Trace) -> list[Any]:
     """What the rule did, apart from conversions. The limits from torch.finfo are those of what it computes in."""
     limits = "finfo" in trace.captures.names
-    steps = [(name, limits or numbers) for name, numbers in trace.captures.steps if name not in _CONVERSIONS]
-    return steps, trace.accesses.written
+    return [(name, limits or numbers) for name, numbers in trace.captures.steps if name not in CONVERSIONS]
+
+
+def _does_more(narrow: Trace, widened: Trace) -> bool:
+    return _course(narrow) != _course(widened) or not narrow.accesses.written <= widened.accesses.written
 
 
 def traced(run: Callable[[bool, list[Trace]], Traced]) -> Traced:
@@ -40,11 +43,15 @@ def traced(run: Callable[[bool, list[Trace]], Traced]) -> Traced:
         return wide
     try:
         narrow = run(False, traces)
-    except (RuleError, ArithmeticError):
+    except RuleError as error:
+        if not error.mistake or _does_more(traces[-1], widened):
+            raise
+        return _guarded(wide, traces[-1])
+    except ArithmeticError:
         raise
     except Exception:  # it insists on float32
         return _guarded(wide, traces[-1])
-    return _guarded(wide, traces[-1]) if _course(widened) == _course(traces[-1]) else _guarded(narrow, widened)
+    return _guarded(narrow, widened) if _does_more(traces[-1], widened) else _guarded(wide, traces[-1])
 
 
 def _guarded(chosen: Traced, other: Trace) -> Traced:

@@ -2,17 +2,22 @@
 
 import collections
 import dataclasses
+import enum
 import functools
+import io
 import itertools
 import math
 import os
 import random
 import sys
 import types
+import typing
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from meaning import assert_means_its_loop, nothing_compiles, traces, vectors
 
 import flatparams as fp
@@ -44,6 +49,27 @@ def holders():
     class Settings:
         rate = 0
 
+    class Tuple(typing.NamedTuple):
+        unused: int
+        rate = property(lambda self: config.rate)
+
+    class Mode(enum.Enum):
+        ONLY = 1
+
+    def with_number(x, rate=0):
+        return x * rate
+
+    def with_keyword(x, *, rate=0):
+        return x * rate
+
+    def with_attribute(x):
+        return x * getattr(with_attribute, "rate", 1)
+
+    def rewritten(x):
+        return x
+
+    named, member = Tuple(0), Mode.ONLY
+
     def with_default(x, rates=items):
         return x * rates[0]
 
@@ -57,6 +83,8 @@ def holders():
         number, helper, pair = value, lambda x: x * value, (0, value)
         this.RATE = config.rate = table["rate"] = items[0] = array[0] = Settings.rate = module.rate = value
         tensor.fill_(value)
+        member.rate = with_attribute.rate = with_keyword.__kwdefaults__["rate"] = value
+        with_number.__defaults__, rewritten.__code__ = (value,), eval(f"lambda x: x * {value}").__code__
         nested.config = Config(value)
         os.environ["RATE_OF_A_RULE"] = str(value)
 
@@ -71,6 +99,17 @@ def holders():
         "tuple": lambda x: x * pair[1],
         "replaced helper": lambda x: helper(x),
         "helper's default": lambda x: with_default(x),
+        "helper's number": lambda x: with_number(x),
+        "helper's keyword": lambda x: with_keyword(x),
+        "helper's attribute": lambda x: x * with_attribute.rate,
+        "helper's own attribute": lambda x: with_attribute(x),
+        "helper's code": lambda x: rewritten(x),
+        "own default": with_keyword,
+        "own code": rewritten,
+        "named tuple's property": lambda x: x * named.rate,
+        "named tuple passed on": lambda x: x * (lambda each: each.rate)(named),
+        "enum's attribute": lambda x: x * member.rate,
+        "enum in a tuple": lambda x: x * [member][0].rate,
         "attribute": lambda x: x * config.rate,
         "getattr": lambda x: x * getattr(config, "rate", 0),
         "property": lambda x: x * config.computed,
@@ -115,6 +154,42 @@ def test_only_mutable_objects_are_traced_at_every_call(kind, retraced, monkeypat
     assert len(seen) == retraced
 
 
+@pytest.mark.parametrize(
+    ("source", "read", "write", "values"),
+    [
+        ("torch.get_num_threads()", torch.get_num_threads, torch.set_num_threads, (1, 2)),
+        ("getattr(torch, 'get_num_threads')()", torch.get_num_threads, torch.set_num_threads, (1, 2)),
+        ("torch.ones(()).dtype.itemsize", torch.get_default_dtype, torch.set_default_dtype, (torch.half, torch.float)),
+        (
+            "torch.backends.cudnn.benchmark",
+            lambda: torch.backends.cudnn.benchmark,
+            functools.partial(setattr, torch.backends.cudnn, "benchmark"),
+            (False, True),
+        ),
+    ],
+)
+def test_a_setting_of_torchs_is_never_stale(source, read, write, values):
+    rule, x, before = fp.rule(eval(f"lambda x: x * {source}")), fp.Vector({"x": torch.ones(1)}), read()
+    try:
+        for value in values * 2:
+            write(value)
+            assert rule(x)["x"].item() == eval(source)
+    finally:
+        write(before)
+
+
+@given(st.lists(st.sampled_from([0.0, -0.0, 1, 1.0, True, math.nan, 2.5]), min_size=2, max_size=4), st.booleans())
+def test_equal_numbers_of_another_type_or_sign_are_told_apart(values, in_a_tuple):
+    def body(x):
+        number = held[0] if in_a_tuple else held
+        return x * math.copysign(len(str(number)), number)
+
+    rule, x = fp.rule(body), fp.Vector({"x": torch.ones(1)})
+    for value in values:
+        held = (value,) if in_a_tuple else value
+        assert rule(x)["x"].item() == body(torch.ones(1)).item()
+
+
 def test_a_helper_in_another_module_sees_the_types_of_the_plain_loop():
     module = types.ModuleType("helpers")
     exec("import torch\ndef twice(x): return 2 * x if isinstance(x, torch.Tensor) else x", vars(module))
@@ -132,7 +207,27 @@ def side_effects():
         def record(self, value):
             self.norms.append(value)
 
+        def count(self):
+            self.deep["inner"].config.rate += 1
+
+        def count_outside(self):
+            nonlocal calls
+            calls += 1
+
+        def log(self):
+            self.file.write("x")
+
     holder = Recorder()
+    holder.deep, holder.file = {"inner": types.SimpleNamespace(config=config)}, io.StringIO()
+
+    def counts_deep_in_a_method(p):
+        holder.count()
+
+    def counts_in_a_methods_closure(p):
+        holder.count_outside()
+
+    def writes_a_file_in_a_method(p):
+        holder.log()
 
     def appends(p):
         norms.append(p.norm())
@@ -163,7 +258,10 @@ def side_effects():
         tally.add_(1)
 
     functions = {name: value for name, value in locals().items() if isinstance(value, types.FunctionType)}
-    return functions, lambda: len(norms) + len(recent) + counts["n"] + config.rate - 1 + calls + tally.item()
+    return (
+        functions,
+        lambda: len(norms) + len(recent) + counts["n"] + config.rate - 1 + calls + tally.item() + holder.file.tell(),
+    )
 
 
 @pytest.mark.parametrize("kind", side_effects()[0])
@@ -186,6 +284,28 @@ def test_other_sources_of_new_values_are_refused():
         lambda p: p * next(counter),
     ]:
         with pytest.raises(fp.RuleError, match="has a state of its own"):
+            fp.rule(function)(*vectors(1))
+
+
+def test_a_method_may_change_what_the_rule_made_but_not_draw_numbers():
+    class Source:
+        def __init__(self):
+            self.generator, self.counter, self.terms = random.Random(0), itertools.count(), []
+
+        def draw(self):
+            return self.generator.random()
+
+        def count(self):
+            return next(self.counter)
+
+        def add(self, x):
+            self.terms.append(x)
+            return sum(self.terms)
+
+    source = Source()
+    assert_means_its_loop(lambda p: Source().add(p))
+    for function in [lambda p: p * source.draw(), lambda p: p * source.count()]:
+        with pytest.raises(fp.RuleError, match="lives outside"):
             fp.rule(function)(*vectors(1))
 
 
