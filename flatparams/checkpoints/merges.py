@@ -9,38 +9,58 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
-from ..merging.merge import Recipe
+from ..merging.measuring import Pieces
+from ..merging.recipe import Recipe
+from ..merging.settings import Model
 from . import streaming
+from .checkpoint import Checkpoint
 from .combining import Globs, Job, Options, Summary
 from .formats import Keys, PathLike
 from .streaming import Piece, Progress, Row
 
 
-class _Merge:
+class Merge:
     hides = True
 
-    def __init__(self, recipe: Recipe, rows: Mapping[str, Row], based: bool) -> None:
-        """A base is first in each row."""
-        self.recipe, self.rows, self.based = recipe, rows, based
+    def __init__(
+        self, recipe: Recipe, rows: Mapping[str, Row], template: Checkpoint, cast: torch.dtype | None = None
+    ) -> None:
+        """A base is first in each row. Inputs that do not fit in the dtype `cast` are rounded to it."""
+        self.recipe, self.rows, self.cast = recipe, rows, cast
+        tensors: dict[Row, list[str]] = {}
+        for name, row in rows.items():
+            tensors.setdefault(row, []).append(name)
+        others = ([name] for name in template if name not in rows)
+        self.model = Model([*tensors.values(), *others], template.statistics)
+        # A missing value is found before the work starts.
+        recipe.method.numbers(recipe.values(self.model, [name for name, row in rows.items() if row[0].form.averaged]))
         self._measured: Any = None
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        fits = self.cast is None or torch.promote_types(values.dtype, self.cast) == self.cast
+        return values if fits else values.to(self.cast)
 
     def _measure(self, first: Piece) -> Any:
         row = self.rows[first.name]
         width = 1 + row[0].form.dtype.is_complex
-        step = first.stop
+
+        def piece(part: slice) -> Piece:
+            return first._replace(start=part.start // width, stop=part.stop // width)
 
         def read(source: int | None, part: slice) -> Tensor:
-            entry = row[0 if source is None else source + self.based]
-            return streaming.as_real(entry.read(part.start // width, part.stop // width))
+            entry = row[0 if source is None else source + self.recipe.method.based]
+            return self._rounded(streaming.read(entry, piece(part)))
 
-        starts = range(0, first.numel, step)
-        return self.recipe.measure(read, [slice(at * width, min(at + step, first.numel) * width) for at in starts])
+        parts = [slice(at * width, min(at + first.stop, first.numel) * width) for at in range(0, first.numel, first.stop)]
+        pieces = Pieces(read, parts, lambda values, part: streaming.operand([piece(part)], [values]))
+        return self.recipe.measure(self.model, first.name, pieces)
 
     def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         if not pieces[0].start:
             self._measured = None if pieces[0].whole else self._measure(pieces[0])
-        target, *sources = (streaming.operand(pieces, tensors) for tensors in (out, *inputs))
-        self.recipe.apply(target, sources.pop(0) if self.based else None, sources, self._measured)
+        sources = [streaming.operand(pieces, list(map(self._rounded, tensors))) for tensors in inputs]
+        base = sources.pop(0) if self.recipe.method.based else None
+        self.recipe.apply(self.model, streaming.operand(pieces, out), base, sources, self._measured)
 
 
 @untraced
@@ -51,8 +71,9 @@ def merge(
     *,
     base: PathLike | None = None,
     weights: Any = None,
-    density: float | None = None,
-    t: float | None = None,
+    density: Any = None,
+    t: Any = None,
+    normalize: bool | None = None,
     seed: int | None = None,
     last: int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -75,7 +96,7 @@ def merge(
     {'weight': tensor([3., 0.])}
     """
     options = Options(last, dtype, key, include, exclude, missing, ignore_config, resumable, force, progress)
-    job, based = Job(paths, out, options, base), base is not None
-    recipe = Recipe.of(method, len(job.sources), based, weights=weights, density=density, t=t, seed=seed)
-    recorded = recipe._asdict() | {"weights": recipe.weights and list(recipe.weights)}
-    return job.combine(lambda rows: _Merge(recipe, rows, based), recorded)
+    job = Job(paths, out, options, base)
+    given = {"weights": weights, "density": density, "t": t, "normalize": normalize, "seed": seed}
+    recipe = Recipe.of(method, len(job.sources), base is not None, **given)
+    return job.combine(lambda rows: Merge(recipe, rows, job.template), recipe.described())

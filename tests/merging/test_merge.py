@@ -11,10 +11,13 @@ import flatparams as fp
 from flatparams.memory.layout import Layout, Shard
 from flatparams.memory.operand import Borrowed
 from flatparams.memory.owned import Owned
-from flatparams.merging.merge import METHODS, Recipe
+from flatparams.merging import methods
+from flatparams.merging.measuring import Pieces
+from flatparams.merging.recipe import Recipe, model_of
 
 SHAPES = [(3, 5), (0,), (), (70,)] if INTERPRETED else [(3, 5), (0,), (), (70,), (129, 33), (40_000,)]
 WEIGHTS = [0.5, 1.25, 0.75]
+METHODS = [name for name in methods.METHODS if name != "dare_linear"]
 
 
 def family(shapes=SHAPES, count=3, dtype=torch.float32, device="cpu"):
@@ -26,6 +29,8 @@ def family(shapes=SHAPES, count=3, dtype=torch.float32, device="cpu"):
 def options(method, base, sources):
     if method == "slerp":
         return {"sources": [base, sources[-1]], "method": method, "t": 0.3}
+    if method == "linear":
+        return {"sources": [base, *sources], "method": method}
     return {"sources": sources, "method": method, "base": base} | ({"seed": 5} if "dare" in method else {})
 
 
@@ -163,12 +168,13 @@ def test_pieces_give_the_result_of_the_whole(method, size):
         (segment,) = Borrowed({"0": tensor}).layout.segments
         return Owned(Layout.of([segment._replace(shard=Shard((size,), piece.start, None, ()))]), [tensor])
 
-    measured = recipe.measure(read, pieces)
+    model = model_of(Borrowed(base).layout)
+    measured = recipe.measure(model, "0", Pieces(read, pieces, operand))
     for piece in pieces:
         out = read(None, piece)
         inputs = [operand(read(source, piece), piece) for source in range(len(sources))]
         recipe.apply(
-            operand(out, piece), operand(read(None, piece), piece) if "base" in chosen else None, inputs, measured
+            model, operand(out, piece), operand(read(None, piece), piece) if "base" in chosen else None, inputs, measured
         )
         assert_same(out, expected[piece])
 
@@ -198,7 +204,7 @@ def test_ties_count_is_exact_in_any_memory_format(on):
     assert out["w"].count_nonzero() == 36 and (out["w"] == 2).sum() == (source["w"] == 2).sum()
 
 
-@pytest.mark.parametrize("method", METHODS[:-1])
+@pytest.mark.parametrize("method", ["task_arithmetic", "ties", "dare", "dare_ties"])
 @pytest.mark.parametrize(("weights", "variance"), [([1, 1], 0.15), ([0.5, 0], 0.55), ([-3, 1], 0.2)])
 def test_running_statistics_stay_within_the_inputs(method, weights, variance):
     base, *sources = (torch.nn.BatchNorm1d(3) for _ in range(3))
@@ -249,7 +255,7 @@ def test_tied_weights_subsets_and_an_iterator_of_one_model():
         ({"weights": [1, math.nan]}, "finite"),
         ({"density": 0}, "outside"),
         ({"density": 20}, "outside"),
-        ({"density": math.nan}, "outside"),
+        ({"density": math.nan}, "finite"),
         ({"t": 0.5}, "has no t"),
         ({"method": "task_arithmetic", "density": 0.5}, "has no density"),
         ({"method": "slerp"}, "no base"),
