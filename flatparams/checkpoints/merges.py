@@ -51,7 +51,9 @@ class Merge:
             entry = row[0 if source is None else source + self.recipe.method.based]
             return self._rounded(streaming.read(entry, piece(part)))
 
-        parts = [slice(at * width, min(at + first.stop, first.numel) * width) for at in range(0, first.numel, first.stop)]
+        parts = [
+            slice(at * width, min(at + first.stop, first.numel) * width) for at in range(0, first.numel, first.stop)
+        ]
         pieces = Pieces(read, parts, lambda values, part: streaming.operand([piece(part)], [values]))
         return self.recipe.measure(self.model, first.name, pieces)
 

@@ -70,7 +70,9 @@ def add_changes(
     out.copy_(base + (change if gain is None else change * gain))
 
 
-def masses(lead: Tensor, base: Tensor, source: Tensor, *, cut: Any = None, seeds: Any = None, density: Any = None) -> Any:
+def masses(
+    lead: Tensor, base: Tensor, source: Tensor, *, cut: Any = None, seeds: Any = None, density: Any = None
+) -> Any:
     """The L1 norms of one source's changes, and of those that are kept. They are walked in the order of `lead`."""
     changes = difference(source, base)
     return changes.abs().double().sum(), _kept(changes, cut, seeds, density).abs().double().sum()
@@ -91,7 +93,9 @@ def change_products(lead: Tensor, base: Tensor, a: Tensor, b: Tensor) -> tuple[T
 
 def linear(out: Tensor, sources: Tensor, *, weights: Tensor, divisor: Any, normalized: bool) -> None:
     """out <- sum(weights * sources) / divisor."""
-    weighted_mean(out, sources, weights=weights, divisor=divisor, power_of_two=False, convex=False, normalized=normalized)
+    weighted_mean(
+        out, sources, weights=weights, divisor=divisor, power_of_two=False, convex=False, normalized=normalized
+    )
 
 
 def _sinc(x: Any) -> Any:

@@ -58,7 +58,9 @@ class Pieces(NamedTuple):
 
     def cut(self, density: Tensor) -> ranks.Cut:
         def of(source: int, share: float) -> ranks.Cut:
-            return ranks.cut_pieces(lambda own, at: self.read(None if own is None else source, at), self.pieces, 1, share)
+            return ranks.cut_pieces(
+                lambda own, at: self.read(None if own is None else source, at), self.pieces, 1, share
+            )
 
         limits, lasts, wide = zip(*map(of, range(density.shape[1]), density[0].tolist()))
         limit, last = (Spread(torch.cat([each.values for each in part], 1), True) for part in (limits, lasts))

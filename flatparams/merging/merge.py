@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..averaging.kinds import settling
-from ..averaging.sources import combining, kept
+from torch import Tensor
+
+from ..averaging import kinds
+from ..averaging.lora import Updates, fit, read_updates, updates_of
+from ..averaging.sources import combining, kept, readable
 from ..compat.dynamo import untraced
+from ..memory.operand import DictOperand, Operand
 from ..vectors import coercion
 from ..vectors.vector import snapshot_of
 from .recipe import Recipe, model_of
+from .settings import Model
+
+METHODS = ("task_arithmetic", "ties", "dare", "dare_ties", "slerp")
+
+
+def _fitted(recipe: Recipe, model: Model, target: Operand, updates: Sequence[Updates]) -> dict[str, Tensor]:
+    """LoRA factors for the merge of these updates, of which a base's are first."""
+    based, factors = recipe.method.based, recipe.method.factors
+
+    def dense(name: str, tensors: Sequence[Tensor]) -> Tensor:
+        result = tensors[0].new_empty(tensors[0].shape)
+        out, *inputs = (DictOperand({name: each}) for each in (result, *tensors))
+        recipe.apply(model, out, inputs[0] if based else None, inputs[based:])
+        return result
+
+    if factors is None:
+        return fit(target, updates, dense=dense, lead=based)
+    return fit(target, updates, lambda name: factors(recipe.values(model, [name]))[0].tolist(), lead=based)
 
 
 @untraced
@@ -24,6 +46,7 @@ def merge(
     t: Any = None,
     normalize: bool | None = None,
     seed: int | None = None,
+    lora: str | None = None,
     out: Any = None,
 ) -> Any:
     """Combines fine-tunes of one model, given as modules, Vectors or state dicts.
@@ -41,6 +64,8 @@ def merge(
     normalize: as in mergekit, whether to divide by the sum of the weights; in TIES, of those whose changes have the
         elected sign. By default only "linear" does, and TIES divides by the number of those changes, as peft does.
     seed: for DARE. Without it, `torch.manual_seed` governs.
+    lora: needed if there are LoRA factors. "updates" gives the best fit, at the same rank, to the merge of the
+        adapters' updates. "factors" merges the factors as any other weight.
     out: a module, Vector or state dict to write to and return; it may be a source or the base. By default, a Snapshot.
 
     >>> base, a, b = ({"w": torch.tensor(w)} for w in ([0.0, 0, 0, 0], [4.0, 3, 1, 0], [2.0, -5, 0, 1]))
@@ -48,12 +73,24 @@ def merge(
     tensor([ 3., -5.,  0.,  0.])
     """
     coercion.require_several(sources, "merge")
-    sources = list(map(kept, sources) if isinstance(sources, Iterator) else sources)
+    yielded: list[Updates] = []
+    if isinstance(sources, Iterator):
+        copies = []
+        for source in sources:
+            copies.append(kept(source))
+            # A copy does not know its adapters' scales.
+            yielded += [updates_of(lora, readable(source))] if lora else []
+        sources = copies
+    sources = list(sources)
     options = {"weights": weights, "density": density, "t": t, "normalize": normalize, "seed": seed}
     recipe = Recipe.of(method, len(sources), base is not None, **options)
     target, operands, exact = combining(sources if base is None else [base, *sources], out)
-    settle, model = settling(target, operands), model_of(operands[0].check())
+    settle, model = kinds.settling(target, operands), model_of(operands[0].check())
+    updates = read_updates(lora, target, operands)
+    fitted = updates and _fitted(recipe, model, target, updates[: len(updates) - len(yielded)] + yielded)
     recipe.apply(model, target, None if base is None else operands[0], operands[-len(sources) :], exact=exact)
     if settle:
         settle()
+    if fitted:
+        kinds.write(target, fitted)
     return snapshot_of(target) if out is None else out  # type: ignore[arg-type]

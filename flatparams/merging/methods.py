@@ -169,7 +169,9 @@ def _divisor(values: Values) -> Tensor:
     if values.normalize is False:
         return torch.ones_like(total)
     if (total.abs() <= 1e-12 * _sum(values.weights.abs())).any():
-        raise ValueError("The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given.")
+        raise ValueError(
+            "The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given."
+        )
     return total
 
 

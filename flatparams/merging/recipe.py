@@ -89,7 +89,9 @@ class Recipe(NamedTuple):
         """With a seed, if the method needs one."""
         if "seed" not in self.method.options:
             return self
-        return self._replace(seed=operator.index(torch.randint((1 << 53) - 1, (), device="cpu") if seed is None else seed))
+        return self._replace(
+            seed=operator.index(torch.randint((1 << 53) - 1, (), device="cpu") if seed is None else seed)
+        )
 
     @property
     def method(self) -> Method:
@@ -165,5 +167,7 @@ def _numbers(recipe: Recipe, model: Model, layout: Layout) -> tuple[Values, Numb
 
 
 def _grouping(layout: Layout, model: Model) -> Grouping:
-    statistic = (each.buffer or each.name.endswith(_STATISTICS) or each.name in model.statistics for each in layout.segments)
+    statistic = (
+        each.buffer or each.name.endswith(_STATISTICS) or each.name in model.statistics for each in layout.segments
+    )
     return Grouping(list(map(int, statistic)))

@@ -47,7 +47,9 @@ def per_source(option: str, value: Any, count: int) -> tuple[Setting, ...]:
     def items(each: Any) -> list[Any]:
         found = list(each) if _is_list(each) else [each] * count
         if len(found) != count:
-            raise ValueError(f"There are {len(found)} {'densities' if option == 'density' else option} for {count} sources.")
+            raise ValueError(
+                f"There are {len(found)} {'densities' if option == 'density' else option} for {count} sources."
+            )
         return found
 
     if isinstance(value, Mapping):

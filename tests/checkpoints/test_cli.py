@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import flatparams as fp
 from bench.files import COMMAND, run
 from flatparams.cli import app
-from flatparams.merging.methods import METHODS
+from flatparams.merging.merge import METHODS
 
 
 def call(*arguments):

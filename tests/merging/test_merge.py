@@ -174,7 +174,11 @@ def test_pieces_give_the_result_of_the_whole(method, size):
         out = read(None, piece)
         inputs = [operand(read(source, piece), piece) for source in range(len(sources))]
         recipe.apply(
-            model, operand(out, piece), operand(read(None, piece), piece) if "base" in chosen else None, inputs, measured
+            model,
+            operand(out, piece),
+            operand(read(None, piece), piece) if "base" in chosen else None,
+            inputs,
+            measured,
         )
         assert_same(out, expected[piece])
 
