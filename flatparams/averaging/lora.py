@@ -223,7 +223,7 @@ def fit(
 
     A target or an input that does not know its scale has that of the first to know, from input `lead` on.
     """
-    layout, values = target.check(), {}
+    layout, values = target.check(), dict[str, Tensor]()
     read = kinds.reader(target)
     for pair in _pairs(layout) if any(inputs) else ():
         if not all(plain_name(pair.down) in each for each in inputs):

@@ -1,4 +1,4 @@
-"""What a merge must know of whole tensors before it writes: of many that are in memory, or of one that comes in pieces."""
+"""What a merge must know of whole tensors before it writes: of many in memory, or of one that comes in pieces."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The merge methods, one record each: what a method takes, which rule it runs, and the numbers that it gives that rule."""
+"""The merge methods, one record each: what a method takes, which rule it runs, and that rule's numbers."""
 
 from __future__ import annotations
 
@@ -197,7 +197,7 @@ def _measure_slerp(values: Values, tensors: Tensors) -> Numbers:
 
 
 def _adding() -> Routine:
-    """One for each method: a routine that has drawn noise walks in another order, and TIES must walk as selection does."""
+    """One for each method: one that has drawn noise walks in another order, and TIES must walk as selection does."""
     return Routine(formulas.add_changes, stack=2, integers_from=2, rounding="nearest")
 
 
