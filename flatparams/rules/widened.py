@@ -18,7 +18,7 @@ from ..tracing.widening import CONVERSIONS
 
 _OF_THE_REAL = ("grad", "grad_fn", "requires_grad", "is_leaf", "data_ptr", "untyped_storage")
 _CASTS = ("float", "to", "type", "type_as", "as_tensor", "asarray")
-_WIDTH = frozenset({"dtype", "element_size", "itemsize"})
+_WIDTH = frozenset({"dtype", "element_size", "itemsize", "bits"})
 
 
 def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
@@ -86,7 +86,8 @@ def _only_converts(code: CodeType, offset: int) -> bool:
         elif each.opname == "LOAD_GLOBAL":
             plain &= each.argval == "torch"
         else:
-            plain &= type(each.argval) is not float and not each.opname.startswith(("BINARY", "INPLACE", "UNARY"))
+            number = each.opname.startswith(("LOAD_CONST", "LOAD_SMALL")) and type(each.argval) in (int, float)
+            plain &= not number and not each.opname.startswith(("BINARY", "INPLACE", "UNARY"))
     return plain
 
 

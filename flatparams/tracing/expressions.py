@@ -18,7 +18,7 @@ _PUSH_NOTHING = ("STORE_", "DELETE_", "POP_", "JUMP", "NOP", "NOT_TAKEN", "KW_NA
 
 
 class Path(NamedTuple):
-    """How a value was reached: a "constant", "local" or "global", or an "attribute", "item" or "call" of `base`."""
+    """How a value was reached: a "constant", "local", "global", "tuple", or an "attribute", "item" or "call" of `base`."""
 
     kind: str
     key: Any = None
@@ -58,6 +58,8 @@ def _event(instruction: dis.Instruction, stack: list[Path]) -> tuple[str, list[P
     if operation in _CALLS:
         end = len(stack) - operation.endswith("_KW")
         return "call", stack[end - instruction.argval - 1 : end]
+    if operation == "MATCH_CLASS":
+        return "call", [Path("constant", isinstance), *stack[-3:-1]]
     if operation in ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR"):
         return "store", [stack[-1 if operation.endswith("ATTR") else -2]]
     if operation in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
@@ -85,6 +87,10 @@ def _after(instruction: dis.Instruction, stack: list[Path], callee: Path | None)
         top = [Path("attribute", count, stack[-1])] * (effect + 1)
     elif operation == "BINARY_SUBSCR" or instruction.argrepr == "[]":
         top = [Path("item", stack[-1], stack[-2])]
+    elif operation == "BUILD_TUPLE":
+        top = [Path("tuple", tuple(stack[len(stack) - count :]))]
+    elif operation == "BINARY_OR" or (operation == "BINARY_OP" and instruction.argrepr == "|"):
+        top = [Path("tuple", tuple(stack[-2:]))]  # as in a union of classes
     elif operation in ("PUSH_NULL", "DUP_TOP", "COPY", "DUP_TOP_TWO"):
         top = stack[-2:] if operation == "DUP_TOP_TWO" else [stack[-(count or 1)]]
     elif operation == "SWAP":
@@ -139,6 +145,8 @@ def value_of(path: Path, frame: FrameType) -> Any:
     try:
         if path.kind == "constant":
             return path.key
+        if path.kind == "tuple":
+            return tuple(value_of(each, frame) for each in path.key)
         if path.kind == "local":
             return frame.f_locals[path.key]
         if path.kind == "global":

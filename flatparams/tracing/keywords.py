@@ -64,6 +64,12 @@ class Listed(tuple[Any, ...]):
     def __eq__(self, other: object) -> bool:
         return super().__eq__(tuple(other) if isinstance(other, list) else other)
 
+    def __add__(self, other: Any) -> Any:
+        return [*self, *other] if isinstance(other, list) else super().__add__(other)
+
+    def __radd__(self, other: Any) -> Any:
+        return type(other)([*other, *self])
+
     def __ne__(self, other: object) -> bool:
         return not self == other
 

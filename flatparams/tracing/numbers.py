@@ -177,7 +177,7 @@ class Number:
         """A 0-d tensor among the keywords arrives as a Number, and still has a tensor's methods."""
         if not name.startswith("_") and hasattr(self.value, name):
             return getattr(self.concrete(), name)
-        if name.startswith("_") or not hasattr(Tensor, name):
+        if name.startswith("_") or not hasattr(Tensor, name) or kinds.is_probed():
             raise AttributeError(f"'Number' object has no attribute {name!r}")
         if name.endswith("_"):
             raise Unfusable(f"changes a keyword in place with {name}", f"Use {name[:-1]}, and keep its result.", True)

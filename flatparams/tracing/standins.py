@@ -19,7 +19,7 @@ from .expressions import UNKNOWN
 from .functions import FUNCTIONS
 from .functions.shapes import Size
 from .keywords import OPERANDS, Listed
-from .kinds import identity_error
+from .kinds import classes_in, identity_error, require_plain_classes
 from .numbers import Number, is_number
 from .values import Value, call, current
 
@@ -122,11 +122,9 @@ def _real_classes(operand: Any) -> frozenset[type]:
 
 
 def _tells_tensors_apart(kinds: Any) -> bool:
-    if isinstance(kinds, (tuple, types.UnionType)):
-        return any(map(_tells_tensors_apart, kinds if isinstance(kinds, tuple) else kinds.__args__))
     if kinds is UNKNOWN:
         return "Parameter" in current.trace.captures.names or current.trace.captures.subclasses
-    return isinstance(kinds, type) and issubclass(kinds, Tensor) and kinds is not Tensor
+    return any(isinstance(each, type) and Tensor in each.__mro__[1:] for each in classes_in(kinds))
 
 
 def class_in_loop(value: Any, tested: Any = UNKNOWN) -> type:
@@ -150,6 +148,7 @@ def class_in_loop(value: Any, tested: Any = UNKNOWN) -> type:
 
 def _isinstance(value: Any, kinds: Any) -> bool:
     if isinstance(value, (Value, Number)):
+        require_plain_classes(value, kinds)
         return issubclass(class_in_loop(value, kinds), kinds)
     return issubclass(class_in_loop(value, kinds), kinds) or isinstance(value, kinds)
 

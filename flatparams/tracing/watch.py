@@ -168,6 +168,8 @@ class Watch:
         paths, callee = event.operands, None
         if event.kind == "call":
             callee, paths = value_of(paths[0], frame), paths[1:]
+        if application and callee is not None and ran and self._passes_on(callee, paths, frame):
+            self._refuse(identity_error(), frame, event.line)
         if callee is id or (callee is type and application):
             value = value_of(paths[0], frame) if len(paths) == 1 else None
             if _is_proxy(value) or (value is UNKNOWN and callee is id and ran and _holds_proxies(frame)):
@@ -180,6 +182,12 @@ class Watch:
             if len(values) == 2 and (self._may_differ(*values) or self._may_differ(*values[::-1])):
                 self._refuse(identity_error(), frame, event.line)
 
+    def _passes_on(self, callee: Any, paths: Sequence[Path], frame: FrameType) -> bool:
+        """As in map(id, tensors), which calls it out of sight."""
+        blind = (id, operator.is_, operator.is_not, *([type] if callee is map else []))
+        given = [value_of(path, frame) for path in paths if path.kind in ("global", "attribute")]
+        return any(each is function for each in given for function in blind) and _holds_proxies(frame)
+
     def _operand(self, path: Path, frame: FrameType) -> Any:
         is_type = path.kind == "call" and path.base is not None and path.base[:2] == ("global", "type")
         return object if is_type or path[:2] == ("attribute", "dtype") else value_of(path, frame)
@@ -188,7 +196,8 @@ class Watch:
         """Whether `a is b` might have another answer in the plain loop."""
         real = issubclass(type(b), Tensor) or (b is UNKNOWN and self.captures.volatile)
         if a is UNKNOWN:
-            return real or (type(b) is bool and any(name in _GIVE_NUMBERS for name, _ in self.captures.steps))
+            computed = type(b) is bool and any(name in _GIVE_NUMBERS for name, _ in self.captures.steps)
+            return real or computed or type(b) in (int, float)
         if a is b:
             return False
         if type(a) is Number or (type(a) is Value and a.number):

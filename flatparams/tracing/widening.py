@@ -21,7 +21,7 @@ def _asks_for_dtype(trace: Trace) -> bool:
 
 def _course(trace: Trace) -> list[Any]:
     """What the rule did, apart from conversions. The limits from torch.finfo are those of what it computes in."""
-    limits = "finfo" in trace.captures.names
+    limits = "finfo" in trace.captures.names and "bits" not in trace.captures.names
     return [(name, limits or numbers) for name, numbers in trace.captures.steps if name not in CONVERSIONS]
 
 
