@@ -150,6 +150,10 @@ def _close(aside: Aside, after: Callable[[], None] | None) -> None:
     while aside in opened:
         try:
             try:
+                # Callbacks end in the order in which they began, and an inner block would put back this one's average.
+                for inner in reversed(opened[opened.index(aside) + 1 :]):
+                    if not inner.parts.positions.keys().isdisjoint(aside.parts.positions):
+                        _close(inner, None)
                 aside.restore()
                 if after:
                     after()

@@ -7,29 +7,51 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..compat.dynamo import untraced
+from ..memory.layout import Layout
 from ..memory.operand import Borrowed
+from ..memory.owned import Owned
 from .lineage import pinned_part
 from .tracked import COPIED, UPDATE, Tracked, grouping_of, new_marker
+
+
+class _Fused(Owned):
+    """It follows a parameter that was resized or cast in place, which only the step's own check finds."""
+
+    split: Callable[[], Any]
+
+    def check(self) -> Layout:
+        split = self.split()
+        if split is not None and split.table is not split.parameters.table:
+            split.divide()
+        return self.layout
 
 
 class Split:
     """An average's tensors: those that an optimizer's kernel updates, under the optimizer's names, and the rest."""
 
     def __init__(self, average: Fusable, parameters: Borrowed) -> None:
-        self.average, self.parameters, self.table = weakref.ref(average), parameters, parameters.table
+        self.average: Callable[[], Any] = weakref.ref(average)
+        self.parameters, self.fused = parameters, object.__new__(_Fused)
+        self.fused.split = weakref.ref(self)
+        if "marker" not in vars(parameters):
+            vars(parameters)["marker"] = new_marker(parameters)
+        self.stepped = vars(parameters)["marker"]
+        self.before_rest: int | None = None  # the version of the average's marker
+        self.divide()
+
+    def divide(self) -> None:
+        average, parameters = self.average(), self.parameters
+        average._refresh(thorough=True)
         memory, model = average._memory, average._current
         names = dict(zip(map(id, parameters.objects), parameters.layout.names))
         fused = {at: names[id(each)] for at, each in enumerate(model.objects) if id(each) in names}
         fused = {at: name for at, name in fused.items() if at not in average._copied}
         rest = tuple(at for at in range(len(model.objects)) if at not in fused)
-        self.fused = memory.subset(tuple(fused), tuple(fused.values()))
+        vars(self.fused).update(vars(memory.subset(tuple(fused), tuple(fused.values()))))
         self.rest = (memory.subset(rest), pinned_part(model, rest)) if rest else None
         copied = {position for position, at in enumerate(rest) if at in average._copied}
         self.grouping = grouping_of(self.rest[0].layout, copied) if self.rest else None
-        if "marker" not in vars(parameters):
-            vars(parameters)["marker"] = new_marker(parameters)
-        self.stepped, self.marker = vars(parameters)["marker"], average._marker
-        self.before_rest: int | None = None  # the version of the average's marker
+        self.table, self.marker = parameters.table, average._marker
 
     def update_rest(self, weight: float | None) -> None:
         if self.rest is None or not weight:
@@ -38,12 +60,11 @@ class Split:
         try:
             UPDATE.run(self.rest, [{"weight": weight}, COPIED], self.grouping)
         except ValueError:
-            average = self.average()
-            if average is None or self.rest[1].table is table:
+            if self.rest[1].table is table:
                 raise
             # A tensor was resized in place.
-            average._refresh(thorough=True)
-            average._split(self.parameters).update_rest(weight)
+            self.divide()
+            self.update_rest(weight)
 
 
 @untraced
@@ -97,7 +118,6 @@ class Fusable(Tracked):
         self._refresh()
         split = self._cached.get("split")
         if split is None or split.table is not parameters.table:
-            self._refresh(thorough=True)
             split = self._cached["split"] = Split(self, parameters)
         split.before_rest = None
         self._began = self.calls, split.stepped, split.stepped._version, split

@@ -88,11 +88,11 @@ class Tracked:
 
     def _attach(self, memory: Owned) -> None:
         source: Any = self._source
-        self._module: Any = source if isinstance(source, nn.Module) else getattr(source._weights, "module", None)
-        self._model: Borrowed = Live(source) if source is self._module else source._whole or source._weights
+        module: Any = source if isinstance(source, nn.Module) else getattr(source._weights, "module", None)
+        self._module = module
+        self._model: Borrowed = Live(source) if isinstance(source, nn.Module) else source._whole or source._weights
         # This also has the weights that a FlatParams leaves out.
-        whole = self._module is None or self._module is source
-        self._whole_model = self._model if whole else Live(self._module, lenient=True)
+        self._whole_model = self._model if module is None or module is source else Live(module, lenient=True)
         self._current = self._model  # the tensors that have an average
         self._memory, self._marker = memory, new_marker(memory)
         self._tables: Any = None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,3 +33,17 @@ def training_run(kind: Any) -> Run:
     if trial is not None:
         raise changed("transformers' Trainer._get_output_dir", "find the checkpoints of a trial")
     return Run(trainer, checkpoint, Path(trainer.args.output_dir))
+
+
+def _announced(notify: Callable[[], None], save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    notify()
+    return save(*args, **kwargs)
+
+
+def before_checkpoints(trainer: Any, notify: Callable[[Any], None]) -> None:
+    """Has `notify(trainer)` called before each checkpoint. A just-in-time checkpoint is told to no callback."""
+    save = getattr(trainer, "_save_checkpoint", None)
+    if save is None and getattr(trainer.args, "enable_jit_checkpoint", False):
+        raise changed("transformers' Trainer._save_checkpoint", "join just-in-time checkpoints")
+    if save is not None and getattr(save, "func", None) is not _announced:
+        trainer._save_checkpoint = functools.partial(_announced, functools.partial(notify, trainer), save)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..averaging.ema import EMA
-from ..memory import modules
+from ..memory.layout import Layout
 from ..memory.shards import is_dtensor
 
 
@@ -43,10 +44,13 @@ class KeepsEMA:
                 f"Training resumes at step {step}, and the checkpoint holds no average named {self.name!r}. "
                 "Pass strict=False to start one here."
             )
+        self._ema = self._made(model, saved)
+
+    def _made(self, model: nn.Module, saved: dict[str, Any] | None) -> EMA:
         ema = EMA(model, **self._options)
         if saved is not None:
-            ema.load_state_dict(_mapped(saved, lambda name, tensor: _sharded_like(model, name, tensor)))
-        self._ema = ema
+            ema.load_state_dict(_mapped(saved, functools.partial(_sharded_like, ema._model.layout)))
+        return ema
 
     def _gathered(self) -> dict[str, Any]:
         """The state with whole tensors. Every rank must call this."""
@@ -58,8 +62,7 @@ def _mapped(state: dict[str, Any], function: Callable[[str, Any], Any]) -> dict[
     return state | {key: {name: function(name, value) for name, value in part.items()} for key, part in parts.items()}
 
 
-def _sharded_like(model: nn.Module, name: str, tensor: Any) -> Any:
-    layout = modules.whole(model).check()
+def _sharded_like(layout: Layout, name: str, tensor: Any) -> Any:
     index = layout.find(name)
     if index is None or (shard := layout.segments[index].shard) is None:
         return tensor

@@ -9,8 +9,14 @@ import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..compat.trainer import training_run
+from ..compat.trainer import before_checkpoints, training_run
 from .callback import KeepsEMA
+
+
+def _save_averages(trainer: Any) -> None:
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, EMACallback) and callback._ema is not None:
+            callback._save(trainer.args, trainer.state.global_step)
 
 
 class EMACallback(KeepsEMA, TrainerCallback):
@@ -28,13 +34,28 @@ class EMACallback(KeepsEMA, TrainerCallback):
         file = Path(checkpoint, f"{self.name}.pt") if checkpoint else None
         saved = torch.load(file, map_location="cpu", weights_only=True) if file and file.exists() else None
         self._start(given["model"], state.global_step, saved)
+        self._step, self._saved = state.global_step, -1
+        before_checkpoints(trainer, _save_averages)
+
+    def _reach(self, step: int) -> None:
+        if step != self._step:
+            self.ema.update()
+            self._step = step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self.ema.update()
+        self._reach(state.global_step)
 
-    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+    def _save(self, args: Any, step: int) -> None:
+        # An earlier callback may make a checkpoint before this one has heard of the step.
+        self._reach(step)
         saved = self._gathered()
         if args.should_save:
-            file = self._folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}" / f"{self.name}.pt"
+            file = self._folder / f"{PREFIX_CHECKPOINT_DIR}-{step}" / f"{self.name}.pt"
+            file.parent.mkdir(parents=True, exist_ok=True)
             torch.save(saved, partial := file.with_suffix(".partial"))
             partial.replace(file)
+        self._saved = step
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._saved != state.global_step:
+            self._save(args, state.global_step)

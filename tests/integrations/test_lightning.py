@@ -89,6 +89,36 @@ def test_an_exception_in_validation_gives_the_model_its_weights_back(tmp_path):
     assert_all_near(model, stock, steps=2)
 
 
+class Scored(Model):
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        self.log("loss", (self.net(batch).sin().mean() - self.current_epoch % 2))
+
+    test_step = predict_step = Model.validation_step
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_the_best_checkpoint_is_scored_as_it_was_chosen(tmp_path, weights_only):
+    best = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss", save_weights_only=weights_only)
+    model, trainer = Scored(fp.optim), trainer_of(tmp_path, 3, EMACallback(0.5), best, num_sanity_val_steps=0)
+    trainer.fit(model, DATA, DATA)
+    chosen = model.validated[len(DATA)]
+    assert trainer.validate(model, DATA, ckpt_path="best", verbose=False)[0]["loss"] == best.best_model_score
+    for run in (trainer.test, trainer_of(tmp_path, 1, EMACallback(0.5)).predict):
+        run(model, DATA, ckpt_path=best.best_model_path)
+        assert_same(model.validated[-1], chosen)
+    assert_same(model, torch.load(best.best_model_path)["state_dict"])
+
+
+def test_two_callbacks_leave_the_trained_weights_and_take_the_options_of_an_ema(tmp_path):
+    model, stock = Model(fp.optim), Model(torch.optim)
+    callbacks = EMACallback(0.5, start=3), EMACallback(sigma_rel=0.1, name="power")
+    trainer_of(tmp_path, 2, *callbacks).fit(model, DATA, DATA)
+    trainer_of(tmp_path, 2).fit(stock, DATA)
+    assert_all_near(model, stock, steps=4)
+    assert [(each.ema.count, each.ema.sigma_rel) for each in callbacks] == [(1, None), (4, 0.1)]
+
+
 def test_resuming_without_an_average_is_refused(tmp_path):
     first = trainer_of(tmp_path, 1)
     first.fit(Model(torch.optim), DATA)

@@ -83,6 +83,42 @@ def test_the_trainer_trains_saves_and_resumes(tmp_path, lora):
     assert sizes[0] and sizes[0] == sizes[1]
 
 
+@pytest.mark.parametrize("added_later", [False, True])
+def test_a_just_in_time_checkpoint_has_the_average(tmp_path, added_later):
+    class Preempted(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **_):
+            for each in trainer.callback_handler.callbacks:
+                if hasattr(each, "jit_manager") and state.global_step == 1:
+                    each.jit_manager.is_checkpoint_requested = True
+
+    unbroken, first, resumed = (EMACallback(0.5, start=1) for _ in range(3))
+    trainer_of(language_model(), tmp_path / "unbroken", fp.optim, [unbroken]).train()
+    callbacks = [Preempted()] if added_later else [Preempted(), first]
+    trainer = trainer_of(language_model(), tmp_path, fp.optim, callbacks, enable_jit_checkpoint=True)
+    if added_later:
+        trainer.add_callback(first)
+    trainer.train()
+    trainer_of(language_model(), tmp_path, fp.optim, [resumed]).train(str(tmp_path / "checkpoint-2"))
+    assert (first.ema.count, resumed.ema.count) == (1, STEPS - 1)
+    assert_same(resumed.ema.weights, unbroken.ema.weights)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_resize_token_embeddings(tied, fused):
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, tie_word_embeddings=tied)
+    model = transformers.GPT2LMHeadModel(config)
+    ema = fp.EMA(model, 0.5)
+    step = fp.optim.SGD(model, lr=0, ema=ema).step if fused else ema.update
+    model.lm_head.weight.data += 1
+    step()
+    model.resize_token_embeddings(24, mean_resizing=False)
+    step = fp.optim.SGD(model, lr=0, ema=ema).step if fused else ema.update
+    step()
+    expected = model.lm_head.weight.detach() - 0.25 * (torch.arange(24) < 20)[:, None]
+    torch.testing.assert_close(ema.weights["lm_head.weight"], expected)
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_the_trainer_on_two_ranks(tmp_path):
