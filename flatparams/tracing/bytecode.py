@@ -9,6 +9,10 @@ import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+# The second and third of each are a class body's.
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+
 
 class Use(NamedTuple):
     """One use of something from outside a function."""
@@ -40,10 +44,10 @@ def uses(code: CodeType, free: frozenset[str]) -> list[Use]:
             found.append(Use("store", name, (), line))
         elif operation == "IMPORT_NAME":
             found.append(Use("import", name, (), line))
-        elif operation == "LOAD_GLOBAL" or (operation == "LOAD_DEREF" and name in free):
+        elif operation in _GLOBAL_LOADS or (operation in _CELL_LOADS and name in free):
             later = (each for each, _ in listed[index + 1 :])
             loads = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), later)
-            kind = "global" if operation == "LOAD_GLOBAL" else "cell"
+            kind = "global" if operation in _GLOBAL_LOADS else "cell"
             found.append(Use(kind, name, tuple(each.argval for each in loads), line))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -99,13 +103,13 @@ def names(code: CodeType) -> frozenset[str]:
 def handled(code: CodeType) -> list[range]:
     """The offsets at which an exception may be caught. `finally` and most `with` blocks let it pass."""
     listed = [each for each, _ in instructions(code)]
-    operations = " ".join(each.opname for each in listed)
-    bare = ("PUSH_EXC_INFO POP_TOP", "POP_TOP POP_TOP POP_TOP POP_EXCEPT")
-    catches = "EXC_MATCH" in operations or any(each in operations for each in bare) or "suppress" in code.co_names
+    suppresses = "suppress" in code.co_names
     if sys.version_info >= (3, 11):
+        operations = " ".join(each.opname for each in listed)
+        catches = suppresses or "EXC_MATCH" in operations or "PUSH_EXC_INFO POP_TOP" in operations
         entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         return [range(entry.start, entry.end) for entry in entries] if catches else []
-    blocks = ("SETUP_FINALLY", "SETUP_WITH") if catches else ("SETUP_FINALLY",)
+    blocks = ("SETUP_FINALLY", "SETUP_WITH") if suppresses else ("SETUP_FINALLY",)
     return [range(each.offset, each.argval) for each in listed if each.opname in blocks]
 
 

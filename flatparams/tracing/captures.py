@@ -65,8 +65,11 @@ def _container(holder: Any) -> Any:
     return container if isinstance(container, CONTAINERS) and not isinstance(holder, types.ModuleType) else None
 
 
-def _holds(now: Mapping[str, Any] | None, before: Mapping[str, Any]) -> bool:
-    return len(now or ()) == len(before) and (not now or all(map(operator.is_, now.values(), before.values())))
+def _is_data(value: Any, depth: int = 2) -> bool:
+    """Whether a rule that uses it runs no code by that."""
+    if type(value) in (dict, list, tuple, set) and depth and len(value) <= _NESTED:
+        return all(_is_data(item, depth - 1) for item in _contents(value))
+    return type(value) in (torch.Tensor, torch.nn.Parameter, np.ndarray) or is_constant(value)
 
 
 def _contents(container: Any) -> list[Any]:
@@ -88,7 +91,7 @@ class Captures:
 
     @property
     def volatile(self) -> bool:
-        return self.recorder.volatile
+        return self.recorder.volatile or bool(self.mutable)
 
     def shimmed(self, function: types.FunctionType) -> types.FunctionType:
         """A copy of `function`, and of the helpers that it calls, that finds stand-ins for builtins and modules."""
@@ -122,11 +125,11 @@ class Captures:
         return copy
 
     def _guard_function(self, function: types.FunctionType) -> None:
-        recorder, keywords = self.recorder, function.__kwdefaults__ or {}
+        recorder, keywords = self.recorder, function.__kwdefaults__
         recorder.guard(
             "{0}.__code__ is {1} and {0}.__defaults__ is {2}", function, function.__code__, function.__defaults__
         )
-        recorder.guard("{}({}.__kwdefaults__, {})", _holds, function, dict(keywords))
+        recorder.guard("{}.__kwdefaults__ == {}", function, keywords and dict(keywords))
         self.names |= bytecode.names(function.__code__)
         self._watched |= watch.is_needed(function.__code__)
 
@@ -156,7 +159,7 @@ class Captures:
         return function(*args, **kwargs)
 
     def _mutable(self, value: Any) -> None:
-        self.recorder.volatile = True
+        self._watched |= not _is_data(value)
         self.mutable.append(value)
 
     def _watch(self, function: types.FunctionType, use: bytecode.Use, root: Any, template: str, *holders: Any) -> None:
@@ -174,9 +177,8 @@ class Captures:
         if _package(function) == "flatparams" and use.kind == "global":
             return  # nothing rebinds this library's globals
         self.subclasses |= isinstance(value, type) and issubclass(value, torch.Tensor) and value is not torch.Tensor
-        fixed = callable(value) or isinstance(value, (torch.dtype, torch.memory_format, torch.layout))
+        fixed = (callable(value) and _library(value)) or isinstance(value, (torch.dtype, torch.memory_format, torch.layout))
         if isinstance(root, types.ModuleType) and _library(root) and (fixed or root is math):
-            self._watched |= _reads_settings(value)
             return
         found = self.recorder.let(template, *holders)
         for attribute in use.attributes[: len(path) - 1]:
@@ -186,15 +188,16 @@ class Captures:
         elif _helper(value) or (_library(value) and not isinstance(value, types.ModuleType)):
             self.recorder.guard("{} is {}", found, value)
             # Reached through an object, it runs as it is and not as its stand-in.
-            self._watched |= not all(isinstance(each, types.ModuleType) for each in path[:-1])
-            self.recorder.volatile |= _reads_settings(value) and self._watched
+            if not all(isinstance(each, types.ModuleType) for each in path[:-1]):
+                self._watched = True
+                self.recorder.volatile |= _reads_settings(value)
             if _helper(value) and _package(_helper(value)) != "flatparams":
                 self.recorder.guard("len(vars({})) == {}", found, len(vars(value)))
                 if vars(_helper(value)).keys() - {"__wrapped__"}:
                     self._mutable(value)
             self._stand_in(value)
         else:
-            self._mutable(path)
+            self._mutable(value)
             # As in stats["norms"].append(x), or a method that appends to self.norms.
             inner = _contents(_container(getattr(value, "__self__", value)) or ())[:_NESTED]
             path += [item for item in inner if isinstance(item, CONTAINERS) and len(item) <= _NESTED]
@@ -224,7 +227,7 @@ class Captures:
     @contextlib.contextmanager
     def running(self, function: types.FunctionType) -> Iterator[None]:
         self.users = _package(function) != "flatparams"
-        watched = self.recorder.decides = self.users and (self._watched or self.volatile)
+        watched = self.recorder.decides = self.users and (self._watched or self.recorder.volatile)
         token = kinds.class_in_loop.set(class_in_loop)
         try:
             with (

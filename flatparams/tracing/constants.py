@@ -41,6 +41,8 @@ def is_plain(value: Any) -> bool:
 
 
 def is_constant(value: Any) -> bool:
+    if type(value) in (int, float, str, bool):
+        return True
     if isinstance(value, (tuple, frozenset)):
         return is_plain(value) and all(map(is_constant, value))
     if isinstance(value, enum.Enum):

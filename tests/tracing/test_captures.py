@@ -68,6 +68,12 @@ def holders():
     def rewritten(x):
         return x
 
+    def with_a_class(x):
+        class Local:
+            rate = RATE
+
+        return x * Local.rate
+
     named, member = Tuple(0), Mode.ONLY
 
     def with_default(x, rates=items):
@@ -104,6 +110,7 @@ def holders():
         "helper's attribute": lambda x: x * with_attribute.rate,
         "helper's own attribute": lambda x: with_attribute(x),
         "helper's code": lambda x: rewritten(x),
+        "class in the rule": with_a_class,
         "own default": with_keyword,
         "own code": rewritten,
         "named tuple's property": lambda x: x * named.rate,
@@ -158,6 +165,7 @@ def test_only_mutable_objects_are_traced_at_every_call(kind, retraced, monkeypat
     ("source", "read", "write", "values"),
     [
         ("torch.get_num_threads()", torch.get_num_threads, torch.set_num_threads, (1, 2)),
+        ("torch.default_generator.initial_seed()", torch.initial_seed, torch.manual_seed, (1, 2)),
         ("getattr(torch, 'get_num_threads')()", torch.get_num_threads, torch.set_num_threads, (1, 2)),
         ("torch.ones(()).dtype.itemsize", torch.get_default_dtype, torch.set_default_dtype, (torch.half, torch.float)),
         (
@@ -188,6 +196,15 @@ def test_equal_numbers_of_another_type_or_sign_are_told_apart(values, in_a_tuple
     for value in values:
         held = (value,) if in_a_tuple else value
         assert rule(x)["x"].item() == body(torch.ones(1)).item()
+
+
+def test_torchs_functions_and_settings_are_not_traced_at_every_call(monkeypatch):
+    rule = fp.rule(lambda x: torch.sqrt(x).to(torch.float64) * torch.nn.functional.relu(x) * torch.get_num_threads())
+    (x,) = vectors(1)
+    rule(x)
+    seen = traces(monkeypatch)
+    rule(x)
+    assert not seen
 
 
 def test_a_helper_in_another_module_sees_the_types_of_the_plain_loop():
