@@ -125,11 +125,11 @@ class Captures:
         return copy
 
     def _guard_function(self, function: types.FunctionType) -> None:
-        recorder, keywords = self.recorder, function.__kwdefaults__
-        recorder.guard(
-            "{0}.__code__ is {1} and {0}.__defaults__ is {2}", function, function.__code__, function.__defaults__
-        )
-        recorder.guard("{}.__kwdefaults__ == {}", function, keywords and dict(keywords))
+        self.recorder.guard("{}.__code__ is {}", function, function.__code__)
+        if function.__defaults__:
+            self.recorder.guard("{}.__defaults__ is {}", function, function.__defaults__)
+        if function.__kwdefaults__:
+            self.recorder.guard("{}.__kwdefaults__ == {}", function, dict(function.__kwdefaults__))
         self.names |= bytecode.names(function.__code__)
         self._watched |= watch.is_needed(function.__code__)
 
@@ -177,7 +177,9 @@ class Captures:
         if _package(function) == "flatparams" and use.kind == "global":
             return  # nothing rebinds this library's globals
         self.subclasses |= isinstance(value, type) and issubclass(value, torch.Tensor) and value is not torch.Tensor
-        fixed = (callable(value) and _library(value)) or isinstance(value, (torch.dtype, torch.memory_format, torch.layout))
+        fixed = (callable(value) and _library(value)) or isinstance(
+            value, (torch.dtype, torch.memory_format, torch.layout)
+        )
         if isinstance(root, types.ModuleType) and _library(root) and (fixed or root is math):
             return
         found = self.recorder.let(template, *holders)

@@ -18,7 +18,7 @@ _PUSH_NOTHING = ("STORE_", "DELETE_", "POP_", "JUMP", "NOP", "NOT_TAKEN", "KW_NA
 
 
 class Path(NamedTuple):
-    """How a value was reached: a "constant", "local", "global", "tuple", or an "attribute", "item" or "call" of `base`."""
+    """A "constant", "local", "global" or "tuple", or an "attribute", "item" or "call" of `base`."""
 
     kind: str
     key: Any = None

@@ -53,6 +53,7 @@ MISTAKEN = {
     "m += g;; p.mul_(k).sub(m)": "drops the result of sub",
     "m += g;; torch.clamp(p, -1, 1)": "drops the result of clamp",
     "m += g;; p - m": "drops the result of sub",
+    "m += g;; p.norm()": "drops the result of norm.*Keep the result\\.$",
     "x = p.clone();; x -= g": "changes nothing",
     "pass": "changes nothing",
     "p -= p.grad": "reads .grad.*flat.grad",
