@@ -11,6 +11,7 @@ from .averaging.ema import EMA
 from .execution.engines import engine
 from .model.params import FlatParams, flatten
 from .rules.rule import PerParameter, Rule, rule
+from .rules.state import shared, state
 from .tracing.errors import RuleError
 from .tracing.functions import total
 from .vectors.indexing import Index
@@ -47,6 +48,8 @@ __all__ = [
     "optim",
     "prune_",
     "rule",
+    "shared",
+    "state",
     "total",
     "update_bn",
 ]

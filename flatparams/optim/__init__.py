@@ -9,6 +9,7 @@ from .muon import Muon
 from .optimizer import RuleOptimizer
 from .sam import SAM
 from .sgd import SGD
+from .sparse_adam import SparseAdam
 
 __all__ = [
     "LAMB",
@@ -26,4 +27,5 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "RuleOptimizer",
+    "SparseAdam",
 ]

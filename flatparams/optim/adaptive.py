@@ -82,6 +82,9 @@ class Adagrad(Builtin):
     def _initial(self, key: str, group: Mapping[str, Any]) -> float:
         return group["initial_accumulator_value"] if key == "sum" else 0.0
 
+    def _by_rows(self, group: Mapping[str, Any]) -> bool:
+        return not group["weight_decay"]
+
     def share_memory(self) -> None:
         """Moves the sums to memory that other processes can share."""
         for state in self.state.values():

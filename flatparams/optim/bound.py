@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from torch import Tensor
 from .. import _runtime
 from ..compat import wrappers
 from ..execution.planning import Grouping
-from ..kernels.ir import NARROW
-from ..memory.layout import DIRECT, OPAQUE, Layout, Segment, describe, is_computed, mark_overlaps
-from ..memory.operand import Borrowed, GradientOperand, Operand, dense, table_of
+from ..memory.layout import Layout, Segment, describe, is_computed, mark_overlaps
+from ..memory.operand import Borrowed, GradientOperand, Operand, table_of
 from ..memory.owned import Owned
 from ..memory.shards import distribute, is_dtensor, local
+from . import sharing
+from .description import single, widened
 
 _CPU = torch.device("cpu")
 _grad = operator.attrgetter("grad")
@@ -43,18 +43,13 @@ def require_real(named: Mapping[str, Tensor]) -> None:
             raise TypeError(f"{name!r} is {parameter.dtype}. Store it as real, with torch.view_as_real.")
 
 
-def state_dtype(parameter_dtype: torch.dtype, group: Mapping[str, Any], single: bool) -> torch.dtype:
-    wide = torch.float32 if parameter_dtype in NARROW else parameter_dtype
-    return wide if single else group.get("state_dtype") or wide
-
-
 def count_dtype(count: Any) -> torch.dtype:
     """Torch's float32, for as long as that can count."""
     return torch.float32 if float(count) < _runtime.MAX_NARROW_COUNT else torch.float64
 
 
 class State(Operand):
-    """One entry of every parameter's state. `blank` describes the tensors of those that have none yet."""
+    """One entry of every parameter's state. `blank` describes it, also where it has not been made yet."""
 
     def __init__(self, key: str, objects: Sequence[Any], blank: Layout, versioned: bool = False) -> None:
         self.key, self.objects, self.blank, self.versioned = key, tuple(objects), blank, versioned
@@ -79,32 +74,76 @@ class State(Operand):
         return list(map(local, self.objects))
 
 
-class _DenseGradientOperand(GradientOperand):
+class FoundSparse(Exception):
+    """A gradient is sparse for the first time, and nothing has been written."""
+
+
+class Gradients(GradientOperand):
+    def __init__(self, source: Borrowed, sparse: set[int] | None, announces: bool = False) -> None:
+        """`sparse` collects the indices of those that have been sparse. If it is None, they are refused."""
+        self.sparse, self.announces = sparse, announces
+        super().__init__(source)
+        self.announces = True
+
     def rebind(self) -> None:
-        for name, parameter in zip(self.source.check().names, self.source.objects):
-            if parameter.grad is not None and parameter.grad.layout is not torch.strided:
-                raise RuntimeError(
-                    f"{name!r} has a sparse gradient, which only SGD and Adagrad take. Nothing was changed."
-                )
+        names, gradients = self.source.check().names, map(_grad, self.source.objects)
+        found = {index for index, each in enumerate(gradients) if each is not None and each.layout is not torch.strided}
+        if found and self.sparse is None:
+            raise RuntimeError(
+                f"{names[min(found)]!r} has a sparse gradient, which SGD, Adagrad and SparseAdam take. "
+                "Nothing was changed."
+            )
+        if self.sparse is not None and not found <= self.sparse:
+            self.sparse |= found
+            if self.announces:
+                raise FoundSparse
         super().rebind()
+
+
+class Report:
+    """A number for each parameter, which the step's kernel writes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.memory = Owned.allocate(layout, zero=True)
+        self._views: dict[int, Tensor] = {}
+
+    def of(self, index: int) -> Tensor:
+        if index not in self._views:
+            buffer, offset = self.memory.placement.spots[index]
+            self._views[index] = self.memory.buffers[buffer][offset]
+        return self._views[index]
 
 
 class Bound:
     _uncounted: State | None
+    rows: Any = None  # the form that the last step on sparse gradients took
+    norms: Any = None  # of the last step, if they were measured before it
+    latest: Any = None  # "step", "rows" or None: how the last step ran
+    cleared = False
 
-    def __init__(self, optimizer: Any, keys: Sequence[str], singles: Iterable[str], sparse: bool) -> None:
-        self.state, self.groups = optimizer.state, optimizer.param_groups
-        self.device_counts = any(group.get("capturable") for group in self.groups)
+    def __init__(self, optimizer: Any) -> None:
+        self.state, self.groups, self.description = optimizer.state, optimizer.param_groups, optimizer._description
+        self.keys, self.shared = tuple(optimizer._keys), optimizer._shared
         group_of = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
         named = {name: p for name, p in zip(optimizer._names_of(group_of), group_of) if is_stepped(p)}
         require_real(named)
         self.left_out = [p for p in group_of if not is_stepped(p)]
         self.parameters = Borrowed(named)
-        self.gradients = (GradientOperand if sparse else _DenseGradientOperand)(self.parameters)
+        self.sparse: set[int] = set()
+        self.gradients = Gradients(self.parameters, self.sparse if optimizer.takes_sparse else None)
+        self.skips = any(group.get("skip_nonfinite") for group in self.groups)
+        self.careful = self.skips or optimizer._measures  # whether the norm is measured before the step
+        self.device_counts = any(group.get("capturable") for group in self.groups)
+        # On a GPU the kernel decides whether to skip, and so it has to count too.
+        self.gated = self.skips and not optimizer._waits and (self.device_counts or all(p.is_cuda for p in group_of))
+        self.device_counts |= self.gated
         indices = tuple(group_of[p] for p in named.values())
         self.grouping = self.parameters.layout.derived(("groups", indices), lambda: Grouping(indices))
-        self.keys, self.singles = tuple(keys), frozenset(singles)
         self.describe_parameters()
+
+    @property
+    def clips(self) -> bool:
+        return any(group.get("max_grad_norm") is not None for group in self.groups)
 
     def wanted_back(self) -> bool:
         return any(map(operator.is_not, map(_grad, self.left_out), itertools.repeat(None)))
@@ -119,9 +158,22 @@ class Bound:
 
     def describe_parameters(self) -> None:
         self.layout = self.parameters.layout
+        segments = self.layout.segments
         self.on_gpu = any(segment.device.type == "cuda" for segment in self.layout.segments)
-        blank = functools.cache(self._blank)
-        self._blanks = {key: blank(key == "step", key in self.singles) for key in (*self.keys, "step")}
+        self.routines: dict[Any, Any] = {}
+        self._blanks = {key: self._blank(key) for key in self.keys}
+        counts = (Segment(s.name, (), (), torch.float32, s.device if self.device_counts else _CPU) for s in segments)
+        self._blanks["step"] = Layout.of(counts)
+        shapes = [segment.whole_shape for segment in segments]
+        declared = [key for key in self.keys if key in self.description.declared]
+        self.free = frozenset(key for key in declared if [s.whole_shape for s in self._blanks[key].segments] != shapes)
+        exact = torch.float32 if any(s.device.type == "mps" for s in segments) else torch.float64
+        reports = [
+            [single(s, widened(s.dtype)) for s in segments],
+            *[[single(s, exact) for s in segments]] * len(self.shared),
+        ]
+        self.reports = [Report(Layout.of(each)) for each in reports]
+        sharing.unify(self.groups, self.shared, segments[0].device if segments else _CPU)
         self.read_state()
 
     def uncounted(self) -> Operand | None:
@@ -130,21 +182,15 @@ class Bound:
             self._uncounted = State("step", self.steps.objects, self.steps.blank)
         return self._uncounted
 
-    def _blank(self, counts: bool, single: bool) -> Layout:
-        blanks = []
-        for segment, index in zip(self.layout.segments, self.grouping.indices):
-            if counts:
-                device = segment.device if self.device_counts else _CPU
-                blanks.append(Segment(segment.name, (), (), torch.float32, device))
-            elif single:
-                access = OPAQUE if segment.access == OPAQUE else DIRECT
-                blanks.append(
-                    Segment(segment.name, (), (), state_dtype(segment.dtype, {}, True), segment.device, access)
-                )
-            else:
-                dtype = state_dtype(segment.dtype, self.groups[index], False)
-                blanks.append(dense(segment, dtype=dtype, aliases=()))
-        return Layout.of(blanks)
+    def _blank(self, key: str) -> Layout:
+        each = zip(self.layout.segments, self.parameters.objects, map(self.groups.__getitem__, self.grouping.indices))
+        return Layout.of(filter(None, (self.description.segment(key, *arguments) for arguments in each)))
+
+    def first_stepped(self, clipping: bool = False) -> int | None:
+        """A parameter that had a gradient at the last step, in a group that clips if that is asked for."""
+        found = itertools.compress(itertools.count(), self.gradients.table.pointers)
+        limits = [group.get("max_grad_norm") for group in self.groups] if clipping else ()
+        return next((index for index in found if not limits or limits[self.grouping.indices[index]] is not None), None)
 
     def _adopt_counts(self, entries: Sequence[dict[str, Any]]) -> None:
         """Makes each count that came from elsewhere a tensor that the runtime can advance."""
@@ -162,8 +208,9 @@ class Bound:
     def read_state(self) -> None:
         entries = [self.state.get(parameter, {}) for parameter in self.parameters.objects]
         self._adopt_counts(entries)
+        by_name = dict(zip(self.layout.names, entries))
         *state, counts = (
-            State(key, [entry.get(key) for entry in entries], blank, key == "step")
+            State(key, [by_name[name].get(key) for name in blank.names], blank, key == "step")
             for key, blank in self._blanks.items()
         )
         self.by_key = {operand.key: operand for operand in (*state, counts)}
@@ -174,30 +221,22 @@ class Bound:
             self.gradients,
             *state,
             *([counts] if self.device_counts else []),
+            *(report.memory for report in self.reports),
         )
         whole = [self.groups, *(group["params"] for group in self.groups), self.state, *self.state.values()]
-        watched = [
-            (group, [key for key in ("params", "capturable", "state_dtype") if key in group]) for group in self.groups
-        ]
+        keys = ("params", "capturable", "skip_nonfinite", *self.description.options, *self.shared)
+        watched = [(group, [key for key in keys if key in group]) for group in self.groups]
         self.guard = _runtime.Guard(whole, watched, None)
 
     def allocate(self, wanted: Mapping[str, Sequence[int]], initial: Any) -> None:
-        """Creates the state `key` of the parameters `wanted[key]`, in one buffer, as `initial(key, group)`."""
+        """Creates the state `key` of the parameters `wanted[key]`, in one buffer.
+
+        It starts as `fp.state` says, or else as `initial(key, group)`.
+        """
         if self.parameters.check() is not self.layout:
             self.describe_parameters()
-        made = []
-        for key, indices in wanted.items():
-            blank, values = self._blanks[key], [initial(key, group) for group in self.groups]
-            indices = [index for index in indices if self.by_key[key].objects[index] is None]
-            if not indices:
-                continue
-            whole = indices == list(range(len(blank.segments)))
-            layout = blank if whole else Layout.of(blank.segments[index] for index in indices)
-            tensors = Owned.allocate(layout, zero=True).carve_segments()
-            for index, tensor in zip(indices, tensors):
-                if value := values[self.grouping.indices[index]]:
-                    tensor.fill_(value)
-            made.append((key, indices, map(distribute, tensors, (segment.shard for segment in layout.segments))))
+        early = {key: [*wanted.get(key, ()), *wanted.get("step", ())] for key in self.description.from_weights}
+        made = [self._make(key, sorted(set(indices)), initial) for key, indices in {**wanted, **early}.items()]
         touched = {index for _, indices, _ in made for index in indices}
         entries = {index: self.state[self.parameters.objects[index]] for index in sorted(touched)}
         for key, indices, placed in made:
@@ -206,3 +245,25 @@ class Bound:
         for entry in entries.values():
             entry.setdefault("step", 0)
         self.read_state()
+
+    def _make(self, key: str, indices: list[int], initial: Any) -> tuple[str, list[int], list[Tensor]]:
+        blank, names, objects = self._blanks[key], self.layout.names, self.by_key[key].objects
+        places = {index: blank.positions[names[index]] for index in indices if names[index] in blank.positions}
+        places = {index: place for index, place in places.items() if objects[place] is None}
+        if not places:
+            return key, [], []
+        layout = blank if len(places) == len(objects) else Layout.of(blank.segments[at] for at in places.values())
+        tensors = Owned.allocate(layout, zero=True).carve_segments()
+        for index, tensor, segment in zip(places, tensors, layout.segments):
+            group = self.groups[self.grouping.indices[index]]
+            if key in self.description.declared:
+                first = self.description.first(key, segment.name, self.parameters.objects[index], group)
+                if first is None or first.shape != segment.whole_shape:
+                    raise ValueError(
+                        f"fp.state gives {key!r} of {segment.name!r} a shape that depends on more than the "
+                        "parameter's shape and the hyperparameters that its function takes. Nothing was changed."
+                    )
+                tensor.copy_(local(first))
+            elif value := initial(key, group):
+                tensor.fill_(value)
+        return key, list(places), list(map(distribute, tensors, (segment.shard for segment in layout.segments)))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..memory.layout import plain_name
-from ..memory.shards import is_dtensor, local
-from .bound import count_dtype, is_ordinary, state_dtype
+from ..memory.layout import Segment, describe, plain_name
+from ..memory.shards import distribute, is_dtensor
+from .bound import count_dtype, is_ordinary, is_stepped
 from .groups import known_names, members, unique_names
 from .options import ACCEPTED, FORMAT
 
@@ -24,6 +24,7 @@ class Loaded(NamedTuple):
     groups: list[dict[str, Any]]
     parameters: list[list[Tensor]]  # of each group
     state: dict[Tensor, dict[str, Any]]
+    skipped: int
 
 
 def about(optimizer: Any) -> dict[str, Any]:
@@ -45,12 +46,12 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
         # timm's LAMB and apex count for a whole group.
         count = {} if "step" in optimizer.defaults else {"step": group.pop("step", None)}
         for number, parameter in zip(group["params"], own):
-            if entry := saved["state"].get(number):
+            if is_stepped(parameter) and (entry := saved["state"].get(number)):
                 entry = {key: value for key, value in (count | entry).items() if value is not None}
                 if not same_rule:
                     _require_same_optimizer(optimizer, entry, shared_state)
                 state[parameter] = _copied(optimizer, entry, parameter, names[parameter], group)
-    return Loaded(groups, parameters, state)
+    return Loaded(groups, parameters, state, max(int(group.pop("skipped", 0)) for group in groups))
 
 
 def _paired(optimizer: Any, saved: Mapping[str, Any]) -> list[list[Tensor]]:
@@ -121,9 +122,8 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
         if key == "step":
             state[key] = torch.tensor(float(value), dtype=count_dtype(value), device="cpu")
         elif key in optimizer._keys:
-            single = key in optimizer._singles
-            like = local(parameter).new_empty(()) if single else parameter
-            state[key] = _copy(f"{key!r} of {name!r}", value, like, state_dtype(parameter.dtype, group, single))
+            blank = optimizer._description.segment(key, describe(name, parameter), parameter, group)
+            state[key] = _copy(f"{key!r} of {name!r}", value, blank)
         elif isinstance(value, Tensor):
             state[key] = value.detach().to(parameter.device, copy=True)
         else:
@@ -131,20 +131,23 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
     return state
 
 
-def _copy(what: str, saved: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
-    value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=dtype)
-    if not is_ordinary(value):
+def _copy(what: str, saved: Any, blank: Segment | None) -> Tensor:
+    if blank is None:
+        raise ValueError(f"The state dict is for another optimizer: it holds {what}, which has no such state here.")
+    value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=blank.dtype)
+    if blank.dtype.is_floating_point and not is_ordinary(value):
         raise ValueError(
             f"The state dict is for another optimizer: {what} is a {type(value).__name__} of {value.dtype}. "
             "Dequantize it first."
         )
-    if value.shape != like.shape:
+    if value.shape != blank.whole_shape:
         raise ValueError(
-            f"The state dict is for another model: {what} has shape {tuple(value.shape)}, not {tuple(like.shape)}."
+            f"The state dict is for another model: {what} has shape {tuple(value.shape)}, not {blank.whole_shape}."
         )
-    if is_dtensor(value) != is_dtensor(like):
+    if is_dtensor(value) != blank.distributed:
         raise ValueError(
             f"{what} is sharded in only one of the state dict and the model. Load it with torch.distributed.checkpoint."
         )
     with torch.inference_mode(False), torch.no_grad():
-        return torch.empty_like(like, dtype=dtype).copy_(value.to_dense() if value.is_sparse else value)
+        made = torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device=blank.device)
+        return distribute(made, blank.shard).copy_(value.to_dense() if value.is_sparse else value)

@@ -2,36 +2,82 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..memory.clock import Clock, spaced
+from ..rules import fallback
 from ..rules.rule import Rule
 from ..tracing.keywords import STREAM
-from ..vectors import arithmetic
+from . import norms, sharing
 from .bound import Bound
+from .step import result_of, tensor_names
 
 
-def step(rule: Rule, bound: Bound, initial: Callable[[str, Mapping[str, Any]], float]) -> None:
-    bound.parameters.check().require_whole("a rule that runs as a plain loop", "Write it so that it fuses.")
-    names = bound.gradients.check().names
-    tensors, gradients = bound.parameters.tensors(), bound.gradients.tensors()
-    active = [index for index, gradient in enumerate(gradients) if gradient is not None]
+def step(rule: Rule, bound: Bound, initial: Callable[[str, Mapping[str, Any]], float]) -> Any:
+    """Returns what a fused step would."""
+    layout = bound.parameters.check()
+    layout.require_whole("a rule that runs as a plain loop", "Write it so that it fuses.")
+    bound.gradients.check()
+    active = [index for index, gradient in enumerate(bound.gradients.tensors()) if gradient is not None]
     bound.allocate(dict.fromkeys((*bound.keys, "step"), active), initial)
-    groups = [bound.groups[number] for number in bound.grouping.indices]
-    clipped = tuple(index for index in active if groups[index].get("max_grad_norm") is not None)
-    if clipped:
-        norm = arithmetic.routine(arithmetic.norm, ("x",)).run((bound.gradients.subset(clipped),), [{"p": 2}])
+    if bound.clips and not bound.careful:
+        bound.norms = norms.measure(bound)
+    shared, returned = _shared_after(rule, bound, active), {}
     try:
         for index in active:
-            group, state, gradient = groups[index], bound.state[bound.parameters.objects[index]], gradients[index]
-            if group.get("max_grad_norm") is not None:
-                gradient = gradient * (group["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
-            count = int(state["step"]) + 1
-            row = [tensors[index], gradient, *(state[key] for key in bound.keys)]
-            rule.run_once(names[index], row, group, Clock(spaced(count << 8, group.get(STREAM))), count)
-            state["step"] += 1
+            returned[index], _ = _once(rule, bound, index, lambda tensor: tensor)
+            bound.state[bound.parameters.objects[index]]["step"] += 1
     finally:
         torch.clear_autocast_cache()
+    for key, value in shared.items():
+        bound.groups[0][key].copy_(value)
+    return _collected(layout, {index: value for index, value in returned.items() if value is not None})
+
+
+def _shared_after(rule: Rule, bound: Bound, active: list[int]) -> dict[str, Tensor]:
+    """A trial on copies, since nothing else can show before a write that all parameters agree."""
+    found: dict[str, Tensor] = {}
+    for index in active if bound.shared else ():
+        device = bound.layout.segments[index].device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            _, shared = _once(rule, bound, index, lambda tensor: tensor.detach().clone())
+        for key, value in shared.items():
+            if not torch.allclose(found.setdefault(key, value), value, rtol=0, atol=0, equal_nan=True):
+                raise sharing.differs(rule.__name__, key, "in a way that differs between parameters")
+    return found
+
+
+def _once(rule: Rule, bound: Bound, index: int, take: Callable[[Tensor], Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    parameter, group = bound.parameters.objects[index], bound.groups[bound.grouping.indices[index]]
+    state, gradient, name = bound.state[parameter], parameter.grad, bound.layout.names[index]
+    if group.get("max_grad_norm") is not None:
+        assert bound.norms is not None
+        gradient = gradient * (group["max_grad_norm"] / (bound.norms.clipped + 1e-6)).clamp(max=1)
+    count, shared = int(state["step"]) + 1, {key: group[key].clone() for key in bound.shared}
+    row = [parameter, gradient, *map(state.get, bound.keys)]
+    tensors = {key: None if each is None else take(each) for key, each in zip(tensor_names(rule), row)} | shared
+    keywords = {key: value for key, value in (group | {"step": count} | tensors).items() if key in rule.keywords}
+    present = {key: each for key, each in tensors.items() if each is not None}
+    body = _ByName(rule.__wrapped__, **{key: value for key, value in keywords.items() if key not in present})
+    body.names, clock = list(present), Clock(spaced(count << 8, group.get(STREAM)))
+    with fallback.seeded(group.get("seed"), f"{count} {name}", parameter.device):
+        return fallback.run_widened(body, name, list(present.values()), group["rounding"], clock), shared
+
+
+class _ByName(functools.partial[Any]):
+    names: list[str]
+
+    def __call__(self, /, *tensors: Any, **_: Any) -> Any:
+        return result_of(super().__call__(*tensors[:2], **dict(zip(self.names[2:], tensors[2:]))), tensors)
+
+
+def _collected(layout: Any, returned: dict[int, Any]) -> Any:
+    sample = next(iter(returned.values()), None)
+    if isinstance(sample, (tuple, list)):
+        return tuple(fallback._collect(layout, dict(zip(returned, column))) for column in zip(*returned.values()))
+    return None if sample is None else fallback._collect(layout, returned)

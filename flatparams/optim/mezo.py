@@ -16,6 +16,7 @@ from ..execution.routine import Routine
 from ..memory.clock import spaced
 from ..memory.layout import Layout
 from ..model.params import FlatParams
+from ..tracing.functions import total
 from ..tracing.keywords import STREAM
 from . import options
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
@@ -52,7 +53,11 @@ def descend(
     p.copy_(kept - lr * penalized(g, kept, weight_decay))
 
 
-_AHEAD, _BEHIND, _DESCEND = map(Routine, (ahead, behind, descend))
+def estimate_norm(p: Tensor, *, eps: float, difference: float) -> Tensor:
+    return total((difference / (2 * eps) * torch.randn_like(p)).square()).sqrt()
+
+
+_AHEAD, _BEHIND, _DESCEND, _NORM = map(Routine, (ahead, behind, descend, estimate_norm))
 
 
 def _replaying(closure: Callable[[], Any], layout: Layout) -> Callable[[], Any]:
@@ -121,6 +126,15 @@ class MeZO(RuleOptimizer):
     def _create_state(self) -> None:
         """Its progress lies in the groups."""
 
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of the last step's estimate of the gradient, before clipping."""
+        moving, first = self._moving, self.param_groups[0]
+        if moving is None or not first["steps"]:
+            return None
+        seed = first["seed"] + (first["steps"] - 1) * _SEED_STRIDE
+        return _NORM.run((moving.parameters,), [group | {"seed": seed} for group in self.param_groups], moving.grouping)
+
     def _step(self, closure: Any = None) -> Any:
         if closure is None and wrappers.called_to_create_state():
             return None
@@ -145,6 +159,10 @@ class MeZO(RuleOptimizer):
             losses.append(loss_value(evaluations.second(replayed)))
             if evaluations.replicas or layout.distributed:
                 losses = _over_ranks(losses, first["seed"], evaluations.replicas)
+            if self.skip_nonfinite and not all(map(math.isfinite, losses)):
+                moving.kept.restore()
+                self._count_skip(torch.tensor(True, device="cpu"))
+                return loss
             for value in losses:
                 require_finite(value)
             for group in numbers:
@@ -155,9 +173,14 @@ class MeZO(RuleOptimizer):
             raise
         for group in self.param_groups:
             group["steps"], group["difference"] = group["steps"] + 1, losses[0] - losses[1]
-        for ema, weight in zip(self._emas, weights):
-            ema._apply(weight)
-            ema._advance()
+        try:
+            for ema, weight in zip(self._emas, weights):
+                ema._apply(weight)
+                ema._advance()
+        except BaseException:
+            for ema in self._emas:
+                ema._interrupted()
+            raise
         mean = losses[0] / 2 + losses[1] / 2
         return torch.full_like(loss, mean) if isinstance(loss, Tensor) and loss.is_floating_point() else mean
 

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .. import _runtime
 from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
-from ..compat.optimizers import Stepper
 from ..kernels.ir import NARROW
-from ..memory.operand import Operand
 from ..model.gradient import assign
 from ..rules.rule import Rule
-from ..tracing.errors import RuleError
-from . import loading, looping, options, streams
+from ..rules.state import Shared, marked
+from . import loading, options, streams
 from .bound import Bound, require_real
+from .description import Description
 from .following import Followed
 from .groups import Globs, known_names, members, unique_names
 from .portable import portable
-from .step import step_routine
+from .stepping import Stepping
 
 _params_of = operator.itemgetter("params")
 
@@ -35,6 +32,11 @@ _params_of = operator.itemgetter("params")
 def _plain(method: Any) -> Any:
     """One of torch's methods without the wrapper that hides it from dynamo, which takes seconds to import."""
     return inspect.unwrap(method)
+
+
+def _number(value: Any, first: float) -> float:
+    """A shared value that began as an integer is saved as one while it is whole."""
+    return int(value) if isinstance(first, int) and float(value).is_integer() else float(value)
 
 
 def _listed(group: Any) -> list[Tensor]:
@@ -47,17 +49,19 @@ def _listed(group: Any) -> list[Tensor]:
 
 
 @untraced
-class RuleOptimizer(Stepper):
+class RuleOptimizer(Stepping):
     """Steps with `rule(parameter, gradient, *state, **hyperparameters)`, as one kernel over all groups.
 
-    Each argument after the first two is state, zero at first and saved under its name. A keyword named `step`
-    receives the parameter's count, from 1. A parameter whose gradient is None is skipped.
+    Each argument after the first two is state, zero at first and saved under its name. A default of `fp.state` or
+    `fp.shared` declares other kinds. A keyword named `step` receives the parameter's count, from 1.
+    A parameter whose gradient is None is skipped.
 
     params: whatever torch.optim takes, a module, or a FlatParams.
     hyperparameters: the rule's keywords. A {glob: value} dict makes a param group for each value.
     rounding: "stochastic" or "nearest", for 16-bit weights and state.
     state_dtype: by default the parameter's, or float32 if that is 16-bit.
     max_grad_norm: clips across all groups that set it as `clip_grad_norm_` does, and leaves `p.grad` alone.
+    skip_nonfinite: a step whose gradient norm is not finite changes nothing, and adds one to `skipped`.
     ema: an EMA or a list of them, updated in the same kernel.
     seed: fixes the noise of a rule that draws some.
 
@@ -73,9 +77,7 @@ class RuleOptimizer(Stepper):
 
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
     _kept_with: ClassVar[Mapping[str, str]] = {}  # state that the rule uses only while this hyperparameter is true
-    _bound: Bound | None = None
     _first_stream = 0
-    _partial = False  # whether it steps one rank's share for a ZeroRedundancyOptimizer
 
     def __init__(
         self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any
@@ -94,9 +96,12 @@ class RuleOptimizer(Stepper):
             raise TypeError(
                 f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords."
             )
-        defaults = options.COMMON | {name: value for name, value in rule.keywords.items() if name != "step"}
+        own = {name: value for name, value in rule.keywords.items() if name not in ("step", *self._keys)}
+        defaults = options.COMMON | own | {name: each.value for name, each in marked(own, Shared).items()}
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
+        for name in set(self._description.options) - defaults.keys() - hyperparameters.keys():
+            raise TypeError(f"A function in fp.state takes {name!r}, which is no keyword of rule {rule.__name__!r}.")
         self._model, params = Followed.of(params)
         self._constructed = False
         super().__init__(params, defaults | hyperparameters)
@@ -110,8 +115,8 @@ class RuleOptimizer(Stepper):
 
     def _prepare(self) -> None:
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
-        self._keys = [parameter.name for parameter in self.rule.positional[2 : self.rule.vectors]]
-        self._singles = [self._keys[position - 2] for position in self.rule.singles]
+        self._description = Description(self.rule)
+        self._keys, self._shared = self._description.keys, tuple(marked(self.rule.keywords, Shared))
         self._bound = None
 
     # What a subclass may override
@@ -122,13 +127,6 @@ class RuleOptimizer(Stepper):
 
     def _check(self, group: Mapping[str, Any]) -> None:
         options.check_common(group)
-
-    def _initial(self, key: str, group: Mapping[str, Any]) -> float:
-        return 0.0
-
-    def _always_kept(self) -> list[str]:
-        """The state that a parameter cannot lack once it has any."""
-        return []
 
     # Groups
 
@@ -172,7 +170,7 @@ class RuleOptimizer(Stepper):
             or not bound.guard.holds()
             or (bound.left_out and bound.wanted_back())
         ):
-            bound = self._bound = Bound(self, self._keys, self._singles, self.takes_sparse)
+            bound = self._bound = Bound(self)
             self._agree_on_noise(bound)
             if bound.layout.narrow:
                 streams.choose(self.param_groups, self._first_stream)
@@ -191,26 +189,12 @@ class RuleOptimizer(Stepper):
         # Between forward and backward FSDP2 keeps gathered copies under the names, and following would discard them.
         if not (self._bound and self._bound.layout.distributed):
             self._model.keep_up(self)
+        if self._bound:
+            self._bound.cleared = True
         if not set_to_none:
             return _plain(torch.optim.Optimizer.zero_grad)(self, False)
         parameters = itertools.chain.from_iterable(map(_params_of, self.param_groups))
         assign(parameters, itertools.repeat(None))
-
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        bound = self._bind()
-        if bound.on_gpu and not bound.device_counts and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("A step in a CUDA graph needs capturable=True, so that its count lies on the GPU.")
-        if not self.state and wrappers.called_to_create_state():
-            return self._create_state()
-        emas = self._emas
-        self._update(bound, [ema._next_weight() for ema in emas])
-        for ema in emas:
-            ema._advance()
-        return loss
 
     def _create_state(self) -> None:
         """Gives a checkpoint's loader something to fill: all that the rule may keep, as it is before the first step."""
@@ -223,52 +207,6 @@ class RuleOptimizer(Stepper):
         }
         bound.allocate(wanted, self._initial)
 
-    def _update(self, bound: Bound, weights: list[Any]) -> None:
-        try:
-            self._run(bound, self.rule, weights)
-        except RuleError as error:
-            if not self.rule.fallback or error.mistake:
-                raise
-            looping.step(self.rule, bound, self._initial)
-            for ema, weight in zip(self._emas, weights):
-                ema._apply(weight)
-
-    def _run(
-        self,
-        bound: Bound,
-        rule: Rule,
-        weights: list[Any],
-        extra: tuple[Operand, ...] = (),
-        clips: bool = True,
-        counts: bool = True,
-    ) -> None:
-        """Runs a rule on the parameters, the gradients, the state and `extra`, with an EMA for each of `weights`.
-
-        A step made of several rules clips in its first and counts in its last.
-        """
-        splits = [ema._split(bound.parameters) for ema in self._emas] if weights else ()
-        routine = step_routine(rule, len(splits), bound.device_counts, clips, counts, self._partial)
-        while True:
-            operands = bound.operands
-            if extra or splits:
-                size = 2 + len(bound.keys)
-                operands = (*operands[:size], *extra, *operands[size:], *[split.fused for split in splits])
-            try:
-                routine.run(
-                    operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), extra=weights
-                )
-                break
-            except _runtime.Missing as missing:
-                wanted = collections.defaultdict(list)
-                for position, segment in missing.args[0]:
-                    wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
-                self._allocate(bound, wanted)
-        for split, weight in zip(splits, weights):
-            split.update_rest(weight)
-
-    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
-        bound.allocate(wanted, self._initial)
-
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
@@ -276,6 +214,11 @@ class RuleOptimizer(Stepper):
         if not self.state and wrappers.stored_keys() is not None:
             self._create_state()
         saved = _plain(torch.optim.Optimizer.state_dict)(self)
+        numbers = {key: _number(self.param_groups[0][key], self.rule.keywords[key].value) for key in self._shared}
+        if self.skip_nonfinite:
+            numbers["skipped"] = int(self.skipped)
+        for group in saved["param_groups"]:
+            group.update(numbers)
         return portable(saved) if wrappers.called_by_checkpoint() else saved | {loading.ABOUT: loading.about(self)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -288,6 +231,8 @@ class RuleOptimizer(Stepper):
         def set_state_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             loaded, known = loading.load(self, saved, extended), known_names(self)
             state.update(loaded.state)
+            self._settle()
+            self._skipped = torch.tensor(loaded.skipped, device="cpu")
             moved = any(set(own["params"]) != set(new) for own, new in zip(self.param_groups, loaded.parameters))
             for own, group, parameters in zip(self.param_groups, loaded.groups, loaded.parameters):
                 own["params"][:] = parameters
@@ -307,6 +252,7 @@ class RuleOptimizer(Stepper):
 
     def __getstate__(self) -> dict[str, Any]:
         own, model = {key: vars(self)[key] for key in ("_given_rule", "_emas", "_constructed")}, self._model
+        own["_skipped"] = self.skipped
         own["_model"] = model.module, model.names, model.layers, model.whole
         return super().__getstate__() | own | {"_globs": (self._globs.values, self._globs.homes)}
 
@@ -320,6 +266,8 @@ class RuleOptimizer(Stepper):
             own["_globs"] = {}, {}
         self._model, self._globs = Followed(*own.pop("_model")), Globs(*own.pop("_globs"))
         self._prepare()
+        for group in (self.defaults, *self.param_groups):
+            group.setdefault("skip_nonfinite", False)
         if any(group.get("state_dtype") is torch.float16 for group in self.param_groups):
             for group in (self.defaults, *self.param_groups):
                 group["state_dtype"] = None
@@ -341,4 +289,4 @@ class Builtin(RuleOptimizer):
         """It draws none."""
 
     def _always_kept(self) -> list[str]:
-        return [key for key in self._keys if key not in self._kept_with]
+        return [key for key in self._keys if key not in self._kept_with and key not in self._description.declared]

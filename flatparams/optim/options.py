@@ -14,7 +14,14 @@ from ..versioning import Format
 
 FORMAT = Format("optimizer state")  # of each param group, with the state of its parameters
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
-COMMON = {"rounding": "stochastic", "state_dtype": None, "max_grad_norm": None, STREAM: None, "format": FORMAT.number}
+COMMON = {
+    "rounding": "stochastic",
+    "state_dtype": None,
+    "max_grad_norm": None,
+    "skip_nonfinite": False,
+    STREAM: None,
+    "format": FORMAT.number,
+}
 ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")
@@ -44,6 +51,8 @@ def check_common(group: Mapping[str, Any]) -> None:
         "bfloat16, float32 or float64. In float16, the squares of ordinary gradients round to zero",
     )
     _require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
+    skips = group.get("skip_nonfinite", False)
+    _require(skips in (True, False), "skip_nonfinite", skips, "True or False")
     _require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")
 
 

@@ -54,7 +54,9 @@ def portable(saved: Mapping[str, Any], **extra: Any) -> dict[str, Any]:
     """`extra` goes into each group, since a checkpoint keeps only the groups and the state."""
     groups, state = [], dict(saved["state"])
     for given in saved["param_groups"]:
-        group = _Yielding(_TORCH_ONLY | given | extra, functools.partial(_spare_options, ACCEPTED.union(extra)))
+        group = _Yielding(
+            _TORCH_ONLY | given | extra, functools.partial(_spare_options, ACCEPTED.union(extra, ["skipped"]))
+        )
         if isinstance(group.get("state_dtype"), torch.dtype):
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
         for position, number in enumerate(group["params"]):

@@ -155,8 +155,9 @@ class SAM(torch.optim.Optimizer):
             finally:
                 moving.kept.restore()
         # Looked at last, so that the host waits for a GPU only once.
-        require_finite(loss_value(loss))
-        require_finite(loss_value(perturbed_loss))
+        for value in (loss_value(loss), loss_value(perturbed_loss)):
+            if not getattr(base, "skip_nonfinite", False):
+                require_finite(value)
         if scaler is None:
             base.step()
         else:

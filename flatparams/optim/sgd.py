@@ -56,6 +56,12 @@ class SGD(Builtin):
         options.update(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, sgd, nesterov=nesterov, maximize=maximize, **options)
 
+    def _by_rows(self, group: Mapping[str, Any]) -> bool:
+        return not (group["momentum"] or group["weight_decay"])
+
+    def _factor(self, group: Mapping[str, Any]) -> float | None:
+        return float(group["lr"]) * (1 if group["maximize"] else -1)
+
     def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
         super()._allocate(bound, wanted)
         # The count tells the rule that a buffer is new, whenever momentum starts.

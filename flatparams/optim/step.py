@@ -2,62 +2,153 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ..averaging.tracked import ema_update
 from ..execution.routine import Routine
 from ..rules.rule import Rule
+from ..rules.state import Shared, State, marked
+from ..tracing.errors import FALLBACK, RuleError
 from ..tracing.functions import total
 from ..tracing.trace import EXTRA, Trace
+from ..tracing.values import as_value
+from . import sharing
+
+PARTIAL = (
+    "Under ZeroRedundancyOptimizer, max_grad_norm, skip_nonfinite, grad_norm and fp.total would cover one rank's "
+    "parameters only. Call torch.nn.utils.clip_grad_norm_ before the step, or shard with fully_shard."
+)
 
 
-def clipped(g: Any, max_norm: Any) -> Any:
+class Returns(BaseException):
+    """The rule returns something, which this form of the step has no place for."""
+
+
+class Form(NamedTuple):
+    """All that a Step depends on, besides its rule."""
+
+    emas: int
+    clips: bool
+    counts: bool
+    measured: bool  # the norm to clip by is given
+    gated: bool  # a norm is given, and the kernel writes back what it read unless that is finite
+    returns: bool
+    device_counts: bool
+    partial: bool  # other ranks step the other parameters, without this optimizer knowing
+    free: frozenset[str]  # the state that does not have the shape of every parameter
+
+
+def clipped(g: Any, max_norm: Any, norm: Any = None) -> Any:
     """What `clip_grad_norm_` would make of one gradient."""
-    return g * torch.clamp(max_norm / (total(g * g).sqrt() + 1e-6), max=1)
+    norm = total(g * g).sqrt() if norm is None else norm
+    return g * torch.clamp(max_norm / (norm + 1e-6), max=1)
+
+
+def tensor_names(rule: Rule) -> list[str]:
+    return [*(parameter.name for parameter in rule.positional[: rule.vectors]), *marked(rule.keywords, State)]
+
+
+def result_of(returned: Any, arguments: Sequence[Any]) -> Any:
+    """`lambda p, g: p.sub_(g)` returns its argument only in passing."""
+    items = returned if isinstance(returned, (tuple, list)) else [returned]
+    return None if all(item is None or any(item is each for each in arguments) for item in items) else returned
 
 
 class Step(Routine):
-    """Its operands are parameters, gradients, the rule's state, the counts if they lie on the device, and EMAs."""
+    """Its operands are the rule's tensors, the counts if they lie on the device, the reports, and the EMAs.
 
-    def __init__(self, rule: Rule, emas: int, device_counts: bool, clips: bool, counts: bool, partial: bool) -> None:
-        """`partial`: other ranks step the other parameters, without this optimizer knowing."""
-        self.rule, self.device_counts, self.clips, self.counts = rule, device_counts, clips, counts
-        self.partial = partial
-        first_ema = rule.vectors + device_counts
-        self.emas = range(first_ema, first_ema + emas)
-        super().__init__(rule.__wrapped__, singles=[*rule.singles, *range(rule.vectors, first_ema)], optional=self.emas)
+    A report has a number for each parameter: the norm that it was clipped by, then each shared value as it left that.
+    The context's extra is the EMAs' weights, followed if need be by the norm to clip by, the norm that must be finite,
+    and a dict for `sharing`.
+    """
+
+    def __init__(self, rule: Rule, form: Form) -> None:
+        self.rule, self.form = rule, form
+        self.tensors, self.shared = tensor_names(rule), list(marked(rule.keywords, Shared))
+        self.reports = len(self.tensors) + form.device_counts
+        first_ema = self.reports + 1 + len(self.shared)
+        self.emas = range(first_ema, first_ema + form.emas)
+        if form.free:
+            raise RuleError(f"rule {rule.__name__!r} has state of another shape. {FALLBACK}")
+        singles = [*rule.singles, *range(len(self.tensors), first_ema)]
+        super().__init__(rule.__wrapped__, singles=singles, optional=self.emas)
 
     def skips(self, trace: Trace) -> bool:
         return trace.absent[1] and all(trace.absent[position] for position in self.emas)
 
-    def body(self, trace: Trace) -> None:
+    def _plan(self, *arguments: Any) -> Any:
+        """Planning makes up its counts, which must not be compared with the real ones."""
+        extra = arguments[-1][EXTRA] if self.shared else [None]
+        extra[-1] = None
+        plan = super()._plan(*arguments)
+        extra[-1] = {}
+        return plan
+
+    def _given(self, trace: Trace, index: int) -> Any:
+        return trace.proxy("ema", trace.recorder.let("context[{}][{}]", EXTRA, index))
+
+    def body(self, trace: Trace) -> Any:
         operands: list[Any] = trace.operands
-        p, g, *state = operands[: self.rule.vectors]
-        if not trace.absent[1]:
-            trace.step = operands[self.rule.vectors] + 1 if self.device_counts else trace.recorder.let("step")
-            if self.device_counts and self.counts:
-                operands[self.rule.vectors].copy_(trace.step)
-            limit = trace.keyword("max_grad_norm", None) if self.clips else None
-            g = g if limit is None else clipped(g, limit)
-            trace.call(self.function, [p, g, *state], kept=[p, *state])
-            if self.partial and trace._totals:
-                raise ValueError(
-                    "Under ZeroRedundancyOptimizer, max_grad_norm and fp.total would cover one rank's parameters only. "
-                    "Call torch.nn.utils.clip_grad_norm_ before the step, or shard with fully_shard."
-                )
+        if self.shared and operands[0].dtype != torch.float64:
+            trace.widest = torch.float32  # the float64 of a report is not the model's
+        finite = as_value(self._given(trace, self.form.emas + 1)).isfinite() if self.form.gated else None
+        returned = None if trace.absent[1] else self._apply(trace, finite)
         for index, position in enumerate(self.emas):
-            weight = trace.proxy("decay", trace.recorder.let("context[{}][{}]", EXTRA, index))
+            weight = self._given(trace, index)
             if weight is not None and not trace.absent[position]:
                 trace.settle(0)
-                ema_update(operands[position], p, weight=weight)
+                gated_update(operands[position], operands[0], weight=weight, finite=finite)
+        return returned
+
+    def _apply(self, trace: Trace, finite: Any) -> Any:
+        form, size = self.form, len(self.tensors)
+        operands: list[Any] = trace.operands
+        p, g, *state = operands[:size]
+        shared = {key: sharing.traced(trace, key) for key in self.shared}
+        starts = {key: value.node for key, value in shared.items()}
+        kept = [each for each in (p, *state, *operands[size : self.reports], *shared.values()) if each is not None]
+        before = [] if finite is None else [each.clone() for each in kept]
+        trace.step = operands[size] + 1 if form.device_counts else trace.recorder.let("step")
+        if form.device_counts and form.counts:
+            operands[size].copy_(trace.step)
+        limit = trace.keyword("max_grad_norm", None) if form.clips else None
+        if limit is not None:
+            norm = as_value(self._given(trace, form.emas)) if form.measured else total(g * g).sqrt()
+            g = clipped(g, limit, norm)
+            if not form.measured:
+                operands[self.reports].copy_(norm)
+        if finite is not None:
+            g = torch.where(finite, g, 0.0)  # a decomposition would raise on NaN
+        values = [p, g, *state, *shared.values()]
+        names = [*self.tensors, *shared] if len(values) > self.rule.vectors else None
+        expected = [each for each in (p, *state, *shared.values()) if each is not None]
+        returned = result_of(trace.call(self.function, values, names, kept=expected), values)
+        if form.partial and trace._totals:
+            raise ValueError(PARTIAL)
+        if returned is not None and not form.returns:
+            raise Returns
+        sharing.refuse_rebound(trace._called[-1], shared, starts)
+        sharing.require_common(trace, self.name, shared, size if form.device_counts else None)
+        for each, old in zip(kept, before):
+            if each.node is not old.node:
+                each.copy_(torch.where(finite, each, old))
+        for report, value in zip(operands[self.reports + 1 :], shared.values()):
+            report.copy_(value)
+        return returned
 
 
-def step_routine(rule: Rule, *key: Any) -> Step:
+def gated_update(average: Any, current: Any, *, weight: Any, finite: Any) -> None:
+    before = None if finite is None else average.clone()
+    ema_update(average, current, weight=weight)
+    if finite is not None:
+        average.copy_(torch.where(finite, average, before))
+
+
+def step_routine(rule: Rule, form: Form) -> Step:
     """Kept on the rule, so that it goes when the rule does, with all that the rule captured."""
-    derived = vars(rule).setdefault("derived", {})
-    found = derived.get(key)
-    if found is None:
-        found = derived[key] = Step(rule, *key)
-    return found
+    if form not in rule.derived:
+        rule.derived[form] = Step(rule, form)
+    return rule.derived[form]

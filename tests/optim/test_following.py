@@ -60,7 +60,7 @@ def mutate(model, kind, i, j, layer, inherit):
 KINDS = ["tie", "untie", "insert", "swap", "delete", "replace", "freeze", "reload", "resume"]
 
 
-@pytest.mark.parametrize("averaged", [False])
+@pytest.mark.parametrize("averaged", [False, True])
 @pytest.mark.parametrize("seed", range(6))
 def test_random_changes_to_the_model_against_plain_torch(seed, averaged):
     choose = random.Random(seed)

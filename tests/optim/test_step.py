@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -27,3 +29,16 @@ def test_the_clipping_norm_covers_the_groups_that_clip(rule, device):
     torch.nn.utils.clip_grad_norm_([stock[0], stock[2]], 0.5)
     torch.optim.SGD(stock.parameters(), lr=1).step()
     assert_all_near(model, stock)
+
+
+def test_a_deleted_rule_frees_what_it_captured():
+    def train():
+        model = bag((3,))
+        model.rate = 0.5
+        give_gradients(model)
+        fp.optim.RuleOptimizer(model, lambda p, g: p.sub_(model.rate * g)).step()
+        return weakref.ref(model)
+
+    alive = train()
+    gc.collect()
+    assert alive() is None

@@ -1,0 +1,145 @@
+"""What state each parameter has: the one description that allocating, stepping and loading go by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..kernels.ir import NARROW
+from ..memory.layout import DIRECT, OPAQUE, Segment, describe
+from ..memory.operand import dense
+from ..memory.shards import is_dtensor, local
+from ..rules.rule import Rule
+from ..rules.state import State, marked
+
+Group = Mapping[str, Any]
+# What a function can do with a tensor and not learn its values.
+_BLIND = frozenset(
+    [
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "empty_like",
+        "rand_like",
+        "randn_like",
+        "size",
+        "dim",
+        "numel",
+        "__len__",
+    ]
+)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in NARROW else dtype
+
+
+class _Reading(TorchFunctionMode):
+    """Notices whether the values of a tensor are used."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor, self.read = tensor, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
+        if name not in _BLIND and (name != "__get__" or isinstance(result, Tensor)):
+            given = [*args, *(kwargs or {}).values()]
+            items = (item for each in given for item in (each if isinstance(each, (list, tuple)) else [each]))
+            self.read |= any(item is self.tensor for item in items)
+        return result
+
+
+def _placed(value: Tensor, parameter: Any) -> Tensor:
+    """On the parameter's device. If that is sharded, so is state with a value for each of its rows."""
+    if not is_dtensor(parameter):
+        return value.to(parameter.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    split = [getattr(placement, "dim", None) for placement in parameter.placements if not placement.is_replicate()]
+    by_rows = value.ndim == parameter.ndim > 0 and value.shape[0] == parameter.shape[0] > 1 and set(split) == {0}
+    follows = by_rows or value.shape == parameter.shape
+    if is_dtensor(value):
+        if follows and value.placements == parameter.placements:  # type: ignore[attr-defined]
+            return value
+        value = value.full_tensor()  # type: ignore[attr-defined]
+    device = local(parameter).device
+    if follows:
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return value.to(device)
+
+
+class Description:
+    def __init__(self, rule: Rule) -> None:
+        self.declared = marked(rule.keywords, State)
+        self.keys = [*(parameter.name for parameter in rule.positional[2 : rule.vectors]), *self.declared]
+        self.singles = frozenset(self.keys[position - 2] for position in rule.singles)
+        self.options = sorted({"state_dtype"}.union(*(each.options for each in self.declared.values())))
+        # State that starts from the weights must be made at a parameter's first step, even if it is used later.
+        self.from_weights: set[str] = set()
+        self._forms: dict[Hashable, Segment | None] = {}
+
+    def is_exact(self, key: str, segment: Segment) -> bool:
+        """Whether `state_dtype` leaves this state alone."""
+        if key in self.declared:
+            return self.declared[key].exact or not segment.whole_shape or not segment.dtype.is_floating_point
+        return key in self.singles
+
+    def segment(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
+        """The state `key` of the parameter that `like` describes, or None if it has none."""
+        found: Segment | None
+        if key in self.declared:
+            form = key, like[1:5], like.shard, repr([group[option] for option in self.declared[key].options])
+            if form not in self._forms:
+                self._forms[form] = self._probe(key, like, parameter, group)
+            found = self._forms[form] and self._forms[form]._replace(name=like.name)  # type: ignore[union-attr]
+        elif key in self.singles:
+            found = single(like, widened(like.dtype))
+        else:
+            found = dense(like, dtype=widened(like.dtype), aliases=())
+        if found is None or self.is_exact(key, found) or not group.get("state_dtype"):
+            return found
+        return found._replace(dtype=group["state_dtype"])
+
+    def _probe(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
+        # This value is thrown away, so it must not use up random numbers.
+        with torch.random.fork_rng([like.device] if like.device.type == "cuda" else []):
+            value = self.first(key, like.name, parameter, group)
+        if value is None:
+            return None
+        if value.shape == like.whole_shape:
+            return dense(like, dtype=value.dtype, aliases=())
+        return dense(describe(like.name, value.contiguous()))
+
+    def first(self, key: str, name: str, parameter: Tensor, group: Group) -> Tensor | None:
+        """The first value of state that `fp.state` declares."""
+        init: Callable[..., Any] = self.declared[key].init
+        dtype = widened(parameter.dtype)
+        with torch.no_grad(), torch.autocast(parameter.device.type, enabled=False):
+            weights = parameter.detach().to(dtype, copy=True)
+            with _Reading(weights) as reading:
+                value = init(weights, **{option: group[option] for option in self.declared[key].options})
+            if reading.read or value is weights:
+                self.from_weights.add(key)
+            if isinstance(value, (int, float)):
+                value = torch.tensor(value, dtype=dtype)
+            if value is not None and not (isinstance(value, Tensor) and value.layout is torch.strided):
+                raise TypeError(
+                    f"The first value of {key!r} for {name!r} is a {type(value).__name__}. "
+                    "fp.state's function returns one dense tensor, or None."
+                )
+            return None if value is None else _placed(value, parameter)
+
+
+def single(like: Segment, dtype: torch.dtype) -> Segment:
+    """One number beside a parameter."""
+    return Segment(like.name, (), (), dtype, like.device, OPAQUE if like.access == OPAQUE else DIRECT)
