@@ -96,26 +96,33 @@ class Computation:
             data += piece
         return torch.frombuffer(data, dtype=self.forms[name].dtype).view(self.forms[name].shape)
 
-    def _outputs(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def _slots(self, wanted: Sequence[tuple[Piece, torch.dtype]]) -> Iterator[Tensor]:
         """Slices of one buffer that every batch reuses, since fresh memory costs a page fault for every 4 kB."""
-        dtypes = [self.forms[piece.name].dtype for piece in pieces]
-        sizes = [(piece.stop - piece.start) * dtype.itemsize for piece, dtype in zip(pieces, dtypes)]
+        sizes = [(piece.stop - piece.start) * dtype.itemsize for piece, dtype in wanted]
         padded = [size + -size % _ALIGNMENT for size in sizes]
         if len(self._buffer) < sum(padded):
             self._buffer = self._buffer.new_empty(max(sum(padded), streaming.BATCH_BYTES))
         slots = self._buffer[: sum(padded)].split(padded)
-        return [streaming.as_real(slot[:size].view(dtype)) for slot, size, dtype in zip(slots, sizes, dtypes)]
+        return (slot[:size].view(dtype) for slot, size, (_, dtype) in zip(slots, sizes, wanted))
 
     def _compute(self, pieces: Sequence[Piece]) -> dict[str, Tensor]:
         if not pieces:
             return {}
-        out = dict(zip((piece.name for piece in pieces), self._outputs(pieces)))
+        reads = [(piece, entry) for piece in pieces for entry in self.rows[piece.name]]
+        wanted = [(piece, self.forms[piece.name].dtype) for piece in pieces]
+        slots = self._slots(wanted + [(piece, entry.form.dtype) for piece, entry in reads])
+        out = {piece.name: streaming.as_real(next(slots)) for piece in pieces}
+        with streaming.lent([(entry, piece.start, slot) for (piece, entry), slot in zip(reads, slots)]) as lent:
+            values = iter(lent)
+            self._run(pieces, out, {p.name: list(itertools.islice(values, len(self.rows[p.name]))) for p in pieces})
+        return out
+
+    def _run(self, pieces: Sequence[Piece], out: Mapping[str, Tensor], read: Mapping[str, list[Tensor]]) -> None:
         for method in dict.fromkeys(self.methods[piece.name] for piece in pieces):
             own = [piece for piece in pieces if self.methods[piece.name] is method]
             results = [out[piece.name] for piece in own]
-            inputs = [list(map(streaming.read, entries, own)) for entries in zip(*(self.rows[p.name] for p in own))]
+            inputs = list(zip(*(read[piece.name] for piece in own)))
             method.compute(own, results, inputs)
             if not _finite(results) or (method.hides and not all(map(_finite, inputs))):
-                for piece, result, *values in zip(own, results, *inputs):
-                    _refuse_bad_values(piece.name, result, values, self.rows[piece.name])
-        return out
+                for piece, result in zip(own, results):
+                    _refuse_bad_values(piece.name, result, read[piece.name], self.rows[piece.name])

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +20,14 @@ from torch import Tensor
 from ..memory.layout import MAX_NUMEL, contiguous_strides
 from .parsing import MAX_DEPTH
 
-# Less than this is read and not mapped: a mapping holds a file descriptor, and costs more than a short copy.
+# Less than this is copied even so, which costs less than a mapping.
 _MAPPED_BYTES = 1 << 20
 _COPIED_ELEMENTS = 1 << 22
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 _PRIVATE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
 if sys.platform == "linux":
+    import fcntl
+
     # Otherwise Linux refuses a private mapping that is larger than its memory. Python names the flag from 3.13.
     _PRIVATE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
 
@@ -43,19 +48,53 @@ class File:
     def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
         return status.st_size, status.st_ino, status.st_mtime_ns
 
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self._location.open("rb") as stream:
+                yield stream
+                if self._stamp_of(os.fstat(stream.fileno())) == self._stamp:
+                    return
+        except FileNotFoundError:
+            pass
+        raise ValueError(f"{self.path}: it changed after it was opened. Is a run still writing it?")
+
+    def fill(self, offset: int, out: Tensor) -> None:
+        """Copies bytes into a contiguous tensor. A mapping would end the process if a run saved over the file."""
+        with self._opened() as stream:
+            stream.seek(offset)
+            stream.readinto(out.view(torch.uint8).numpy().data if len(out) else bytearray())  # type: ignore[attr-defined]
+
     def read(self, offset: int, size: int) -> Tensor:
-        """Some of the bytes. They count as resident until the tensor is dropped; writes do not reach the file."""
-        with self._location.open("rb", buffering=0) as stream:
-            if self._stamp_of(os.fstat(stream.fileno())) != self._stamp:
-                raise ValueError(f"{self.path}: it changed while it was being read. Is a run still writing it?")
-            if size < _MAPPED_BYTES:
-                data = torch.empty(size, dtype=torch.uint8, device="cpu")
-                stream.seek(offset)
-                stream.readinto(data.numpy().data)
-                return data
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, **_PRIVATE)
-            return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
+        self.fill(offset, data := torch.empty(size, dtype=torch.uint8, device="cpu"))
+        return data
+
+    def map(self, offset: int, size: int) -> Tensor:
+        """For a range that is too large to copy, or while the file is `held`. Writes do not reach the file."""
+        if size < _MAPPED_BYTES:
+            return self.read(offset, size)
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        with self._opened() as stream:
+            if os.fstat(stream.fileno()).st_size == self.size:
+                window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, **_PRIVATE)
+        return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
+
+    @contextmanager
+    def held(self) -> Iterator[bool]:
+        """Makes any process that opens the file to write wait for the block's end, and says whether it could.
+
+        Linux grants such a lease to a file's owner. Mapping is then safe, and halves the time of an average.
+        """
+        with ExitStack() as stack:
+            leased = False
+            if sys.platform == "linux" and type(self) is File:
+                with suppress(OSError):
+                    stream = stack.enter_context(self._location.open("rb", buffering=0))
+                    # The holder is told of a writer by a signal. The default one would end this process.
+                    fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
+                    fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                    leased = True
+            yield leased
 
 
 class Form(NamedTuple):
@@ -90,12 +129,16 @@ class Entry(ABC):
     def read(self, start: int, stop: int) -> Tensor:
         """A range of its elements in logical order, as a contiguous 1-D tensor."""
 
+    def fill(self, start: int, out: Tensor) -> Tensor:
+        """The same for as many elements as `out` has. It may use `out`, whose memory is warm, for the result."""
+        return self.read(start, start + len(out))
+
     def tensor(self) -> Tensor:
         """All of it, in memory of its own."""
         values = torch.empty(self.form.numel, dtype=self.form.dtype, device="cpu")
         for start in range(0, len(values), _COPIED_ELEMENTS):
-            stop = min(start + _COPIED_ELEMENTS, len(values))
-            values[start:stop] = self.read(start, stop)
+            part = values[start : start + _COPIED_ELEMENTS]
+            part.copy_(self.fill(start, part))
         return values.view(self.form.shape)
 
 
@@ -155,6 +198,25 @@ class Stored(Entry):
             return data.new_empty(0, dtype=self.form.dtype)
         return (data.clone() if data.data_ptr() % size else data).view(self.form.dtype)
 
+    def fill(self, start: int, out: Tensor) -> Tensor:
+        if self.strides != contiguous_strides(self.form.shape):
+            return super().fill(start, out)
+        self.file.fill(self.offset + start * self.form.dtype.itemsize, out)
+        return out
+
+    def mapped(self, start: int, stop: int) -> Tensor | None:
+        """What `read` gives, without a copy, if the range lies in order."""
+        size = self.form.dtype.itemsize
+        if self.strides != contiguous_strides(self.form.shape):
+            return None
+        return self._typed(self.file.map(self.offset + start * size, (stop - start) * size))
+
+    def tensor(self) -> Tensor:
+        """One that memory could not hold is mapped."""
+        if 2 * self.form.nbytes < _MEMORY:
+            return super().tensor()
+        return self._typed(self.file.map(self.offset, self.end - self.offset)).as_strided(self.form.shape, self.strides)
+
     def read(self, start: int, stop: int) -> Tensor:
         shape, size = self.form.shape, self.form.dtype.itemsize
         if start == stop or self.strides == contiguous_strides(shape):
@@ -169,5 +231,5 @@ class Stored(Entry):
             tail = replace(inner, offset=offset + step).read(0, max(0, stop - row))
             return torch.cat([inner.read(start, min(stop, row)), tail])
         rows = Stored(Form(self.form.dtype, (last - first, *shape[1:])), self.strides, self.file, offset)
-        values = self._typed(self.file.read(offset, rows.end - offset)).as_strided(rows.form.shape, self.strides)
+        values = self._typed(self.file.map(offset, rows.end - offset)).as_strided(rows.form.shape, self.strides)
         return values.reshape(-1)[start:stop].contiguous()

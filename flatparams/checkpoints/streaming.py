@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from ..memory.layout import Layout, Shard, describe
 from ..memory.operand import DictOperand, Operand
 from ..memory.owned import Owned
-from .entries import Entry
+from .entries import Entry, Stored
 
 BATCH_BYTES = 48 << 20  # of all the inputs and the output together
 _BATCH_TENSORS = 2048  # likewise; each costs a few kilobytes of Python objects, and plans keep them
+_HELD_FILES = 64  # each takes a file descriptor
 _GRAIN = 1024  # pieces start at a multiple of this many elements
 
 Row = tuple[Entry, ...]  # one tensor in each input
@@ -74,6 +76,20 @@ def as_real(values: Tensor) -> Tensor:
 
 def read(entry: Entry, piece: Piece) -> Tensor:
     return as_real(entry.read(piece.start, piece.stop))
+
+
+@contextmanager
+def lent(reads: Sequence[tuple[Entry, int, Tensor]]) -> Iterator[list[Tensor]]:
+    """What `Entry.fill` gives for each entry, start and buffer, for the length of the block."""
+    with ExitStack() as stack:
+        files = list(dict.fromkeys(entry.file for entry, *_ in reads if isinstance(entry, Stored)))
+        held = {file for file in files[:_HELD_FILES] if stack.enter_context(file.held())}
+
+        def values(entry: Entry, start: int, out: Tensor) -> Tensor:
+            found = entry.mapped(start, start + len(out)) if isinstance(entry, Stored) and entry.file in held else None
+            return as_real(entry.fill(start, out) if found is None else found)
+
+        yield [values(*each) for each in reads]
 
 
 def operand(pieces: Sequence[Piece], values: Sequence[Tensor]) -> Operand:
