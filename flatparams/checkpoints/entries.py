@@ -48,6 +48,11 @@ class File:
     def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
         return status.st_size, status.st_ino, status.st_mtime_ns
 
+    @property
+    def on_disk(self) -> bool:
+        """A subclass makes its bytes in `read`, as by unpacking them."""
+        return type(self) is File
+
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         try:
@@ -71,7 +76,7 @@ class File:
 
     def map(self, offset: int, size: int) -> Tensor:
         """For a range that is too large to copy, or while the file is `held`. Writes do not reach the file."""
-        if size < _MAPPED_BYTES:
+        if size < _MAPPED_BYTES or not self.on_disk:
             return self.read(offset, size)
         lead = offset % mmap.ALLOCATIONGRANULARITY
         with self._opened() as stream:
@@ -87,7 +92,7 @@ class File:
         """
         with ExitStack() as stack:
             leased = False
-            if sys.platform == "linux" and type(self) is File:
+            if sys.platform == "linux" and self.on_disk:
                 with suppress(OSError):
                     stream = stack.enter_context(self._location.open("rb", buffering=0))
                     # The holder is told of a writer by a signal. The default one would end this process.
@@ -199,7 +204,7 @@ class Stored(Entry):
         return (data.clone() if data.data_ptr() % size else data).view(self.form.dtype)
 
     def fill(self, start: int, out: Tensor) -> Tensor:
-        if self.strides != contiguous_strides(self.form.shape):
+        if self.strides != contiguous_strides(self.form.shape) or not self.file.on_disk:
             return super().fill(start, out)
         self.file.fill(self.offset + start * self.form.dtype.itemsize, out)
         return out
