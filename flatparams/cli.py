@@ -1,7 +1,8 @@
-"""The `flatparams` command. It imports the formats only when there is work, and rich only to draw on a terminal."""
+"""The `flatparams` command. It imports the library only when there is work, and rich only to draw on a terminal."""
 
 import atexit
 import gc
+import importlib
 import json
 import os
 import re
@@ -14,8 +15,6 @@ from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
-
-import flatparams as fp
 
 app = typer.Typer(
     name="flatparams",
@@ -62,6 +61,10 @@ Resumable = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def _library() -> Any:
+    return importlib.import_module("flatparams")
 
 
 def _plain(text: object) -> str:
@@ -167,7 +170,7 @@ class _Combining(TyperCommand):
 
 def _version(asked: bool) -> None:
     if asked:
-        _say(f"flatparams {fp.__version__}")
+        _say(f"flatparams {_library().__version__}")
         raise typer.Exit
 
 
@@ -213,7 +216,7 @@ def average(
       flatparams average runs/bert --last 5 -o bert-mean --dtype bfloat16
       flatparams average epoch-*.ckpt --key state_dict_ema -o mean.safetensors
     """
-    _write(fp.checkpoints.average, "Averaged", **locals())
+    _write(_library().checkpoints.average, "Averaged", **locals())
 
 
 @app.command(cls=_Combining)
@@ -245,7 +248,7 @@ def merge(
       flatparams merge a.safetensors b.safetensors --method slerp -t 0.3 -o merged.safetensors
     """
     method = method.lower().replace("-", "_")
-    _write(fp.checkpoints.merge, "Merged", **locals())
+    _write(_library().checkpoints.merge, "Merged", **locals())
 
 
 def _figure(value: float | None, spec: str = ".4g") -> str:
@@ -266,7 +269,7 @@ def diff(a: Input, b: Input, key: Key = None, as_json: Json = False) -> None:
       flatparams diff a.pt b.safetensors --json
     """
     with _one_line_errors(), _progress_bar("diff") as progress:
-        report = fp.checkpoints.diff(a, b, key=key, progress=progress)
+        report = _library().checkpoints.diff(a, b, key=key, progress=progress)
     if as_json:
         return print(json.dumps(report, indent=2))
     changed = [each for each in report["tensors"] if each["distance"] != 0]
@@ -296,7 +299,7 @@ def inspect(path: Input, key: Key = None, as_json: Json = False) -> None:
       flatparams inspect last.ckpt --key state_dict --json
     """
     with _one_line_errors():
-        report = fp.checkpoints.inspect(path, key=key)
+        report = _library().checkpoints.inspect(path, key=key)
     if as_json:
         return print(json.dumps(report, indent=2))
     where = f", weights under {report['key']!r}" if report["key"] else ""

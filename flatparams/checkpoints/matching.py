@@ -194,7 +194,8 @@ def match(
     for name, entries in (cells | combined).items():
         own, form = cells[name][lead], forms[name]
         constant = not form.averaged or (template.config is not None and pairing.CONSTANT.search(name))
-        if name in passed or (constant and not all(entries[:count])):
+        missing = template.optional.get(name, "error") if choice.missing == "error" else choice.missing
+        if name in passed or (constant and not all(entries[:count]) and missing != "drop"):
             tensors |= {name: Match(form, (own,), (lead,))} if own else {}
             continue
         if based := base is not None and name not in heads and entries[-1]:
@@ -205,7 +206,6 @@ def match(
         row: Row = tuple(filter(None, entries[:count]))
         # A base has no part in a further set that it does not have, as it has none in a new head.
         complete = len(row) == count and (base is None or based or constant or name in heads or name in template.beside)
-        missing = template.optional.get(name, "error") if choice.missing == "error" else choice.missing
         if not complete and missing != "keep":
             (lacking if missing == "error" else dropped).append(name)
         elif not form.averaged:

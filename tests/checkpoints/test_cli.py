@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ import flatparams as fp
 from bench.files import COMMAND, run
 from flatparams.cli import app
 from flatparams.merging.merge import METHODS
+
+
+ROOT = Path(__file__).parents[2]
 
 
 def call(*arguments):
@@ -83,6 +87,8 @@ DAMAGED = {
     "limit is 100000000": (1 << 40).to_bytes(8, "little") + b"{}",
     "nested more than 64": raw(b'{"w":' + b"[" * 70 + b"]" * 70 + b"}"),
     "no tensors": raw({}),
+    "GGUF file": b"GGUF\x03" + bytes(60),
+    "ONNX graph": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0",
     "<!DOCTYPE": b"<!DOCTYPE html><title>Sign in</title>",
 }
 
@@ -149,7 +155,7 @@ def test_peak_memory_does_not_grow_with_the_inputs(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_partial_output(tmp_path, number):
     path = save({"w": torch.ones(1 << 25)}, tmp_path / "in.safetensors")
     command = [*COMMAND, "average", *[path] * 100, "-o", tmp_path / "out"]
@@ -161,3 +167,42 @@ def test_a_signal_leaves_no_partial_output(tmp_path, number):
         process.send_signal(number)
         assert b"Traceback" not in process.stderr.read()
     assert process.returncode == 128 + number and list(tmp_path.iterdir()) == [path]
+
+
+def test_help_does_not_import_torch():
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import flatparams_command as c; c.main()"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True, cwd=ROOT)
+    assert "Examples:" in done.stdout and "torch" not in done.stdout.splitlines()[-1].split()
+
+
+@pytest.mark.parametrize("typed", [["--weights", "1", "2", "7"], ["--weights=1", "2", "7"], ["--weights", "1,", "2,", "7"]])
+def test_a_quoted_pattern_and_weights_with_spaces(tmp_path, typed):
+    contents = states()
+    paths = [save(state, tmp_path / f"step-{step}.pt") for step, state in enumerate(contents, 9)]
+    done = call("average", *typed, tmp_path / "step-*.pt", "-o", tmp_path / "out")
+    assert_same(torch.load(tmp_path / "out"), mean(contents, [1, 2, 7]))
+    assert [line.split() for line in done.stdout.splitlines()[2:]] == [[w, str(p)] for w, p in zip("127", paths)]
+    assert "none matches" in call("average", tmp_path / "epoch-*.pt", "-o", tmp_path / "none").stderr
+
+
+def test_options_that_repeat(tmp_path):
+    contents = [dict(zip("abc", states(3))) for _ in range(2)]
+    options = ["--key", "a", "--key", "b", "--exclude", "0.*", "--exclude", "b.1.bias"]
+    assert call("average", *save_all(contents, tmp_path, ".pt"), "-o", tmp_path / "out", *options).exit_code == 0
+    expected = contents[0] | {key: mean([each[key] for each in contents]) for key in "ab"}
+    for key, name in (("a", "0.weight"), ("a", "0.bias"), ("b", "0.weight"), ("b", "0.bias"), ("b", "1.bias")):
+        expected[key][name] = contents[0][key][name]
+    assert_same(torch.load(tmp_path / "out"), expected)
+
+
+def test_a_name_that_is_no_file_may_be_a_model_on_the_hub(tmp_path, monkeypatch):
+    hub, state, asked = pytest.importorskip("huggingface_hub"), states(1)[0], []
+    snapshot = save(state, tmp_path / "models--owner--name/snapshots" / ("0" * 40) / "model.safetensors").parent
+    monkeypatch.setattr(hub, "snapshot_download", lambda *args, revision, **_: asked.append((*args, revision)) or snapshot)
+    monkeypatch.chdir(tmp_path)
+    summary = fp.checkpoints.average(["owner/name", "hf://name@v1"], "out")
+    assert_same(load_file("out/model.safetensors"), state)
+    assert summary.recipe["inputs"] == ["name", "name"]
+    assert "type hf://gpt2" in call("inspect", "gpt2").stderr
+    assert all("no such file" in call("inspect", name).stderr for name in ("out/absent", "run/best.pt", "./a/b"))
+    assert asked == [("owner/name", None), ("name", "v1")]

@@ -1,4 +1,7 @@
 import json
+import random
+import re
+import shutil
 
 import pytest
 import torch
@@ -171,3 +174,59 @@ def test_replacing_a_folder_removes_its_old_weights_and_nothing_else(tmp_path):
     assert {path.name for path in before.keys() - after.keys()} == {INDEX, "model-00001-of-00001.safetensors"}
     assert [path.name for path in after if after[path] != before.get(path)] == ["model.safetensors"]
     assert_same(dict(fp.checkpoints.open(run)), mean(contents[:2]))
+
+
+def test_all_that_a_loader_needs_comes_along(tmp_path):
+    contents, paths = states(4), [tmp_path / "a", tmp_path / "b"]
+    for path, weights, head in zip(paths, contents, contents[2:]):
+        save(weights, path / "own.safetensors")
+        save(head, path / "value_head.pt")
+        save({"Ethan": {"voice": torch.randn(1, 5)}}, path / "spk_dict.pt")
+        (path / "config.json").write_text('{"transformers_weights": "own.safetensors"}')
+        (path / "qformer_tokenizer").mkdir()
+        for name in ("qformer_tokenizer/vocab.txt", "mel_filters.npy", "flax_model.msgpack", ".env"):
+            (path / name).write_text(name)
+    save(contents[0], paths[0] / "consolidated.safetensors")
+    summary = fp.checkpoints.average(paths, tmp_path / "out")
+    out, copied = summary.path, {"spk_dict.pt", "qformer_tokenizer/vocab.txt", "mel_filters.npy"}
+    found = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    assert found == copied | {"config.json", "own.safetensors", "value_head.pt"}
+    assert all((out / name).read_bytes() == (paths[0] / name).read_bytes() for name in copied)
+    assert_same(load_file(out / "own.safetensors"), mean(contents[:2]))
+    assert_same(torch.load(out / "value_head.pt"), mean(contents[2:]))
+    assert "flax_model.msgpack, consolidated.safetensors" in summary.notes[-1]
+
+
+def test_a_variant_loads_with_the_same_call(tmp_path, transformers, monkeypatch):
+    models, paths = [gpt2(transformers).half() for _ in range(3)], [tmp_path / name for name in "abc"]
+    models[0].save_pretrained(paths[0], variant="fp16", max_shard_size=1000)
+    models[1].save_pretrained(paths[1])
+    models[2].save_pretrained(paths[2])
+    models[2].save_pretrained(paths[2], variant="fp16")
+    monkeypatch.setattr(folder, "MAX_SHARD", 1000)
+    expected = mean([model.state_dict() for model in models])
+    for number, (inputs, variants) in enumerate([(paths, ["fp16"]), (paths[::-1], ["fp16", None])]):
+        out = fp.checkpoints.average(inputs, tmp_path / str(number)).path
+        assert (out / "model.safetensors.index.fp16.json").exists()
+        for variant in variants:
+            assert_same(type(models[0]).from_pretrained(out, variant=variant), expected)
+
+
+def test_a_damaged_folder_is_combined_or_refused_in_one_line(tmp_path):
+    path, chance = sharded({"embed_tokens.weight": torch.ones(2, 2), "w": torch.ones(1)}, tmp_path / "a"), random.Random(0)
+    texts = {"config.json": {"vocab_size": 2, "text_config": {"rope_scaling": {"type": "x"}}, "id2label": {"0": "a"}}}
+    texts |= {"tokenizer.json": {"model": {"vocab": {"a": 0}}, "added_tokens": [{"id": 1, "content": "b"}]}}
+    texts |= {"modules.json": [{"path": ""}], "model_index.json": {"unet": ["diffusers", "UNet"]}}
+    for name, value in texts.items():
+        (path / name).write_text(json.dumps(value))
+    other = shutil.copytree(path, tmp_path / "b")
+    for _ in range(120):
+        file = chance.choice((path, other)) / chance.choice([*texts, INDEX])
+        whole = file.read_text()
+        start, stop = chance.choice(list(re.finditer(r'"[^"]*"|\d+|\{[^{}]*\}|\[[^][]*\]', whole))).span()
+        file.write_text(whole[:start] + chance.choice(["null", "-1", "[]", "{}", '"z"', "[[1]]", "1e99", ""]) + whole[stop:])
+        try:
+            fp.checkpoints.average([path, other], tmp_path / "out", force=True)
+        except (ValueError, OSError) as error:
+            assert str(tmp_path) in str(error) and "\n" not in str(error)
+        file.write_text(whole)

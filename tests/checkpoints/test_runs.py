@@ -5,7 +5,7 @@ from flatparams.checkpoints.runs import newest
 
 def picked(folder, names, count=2):
     for name in names.split():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     return " ".join(path.name for path in newest([folder], count, folder / "mean-2.pt"))
 
@@ -38,8 +38,12 @@ def picked(folder, names, count=2):
             "m.ckpt-9.index m.ckpt-9.meta m.ckpt-10.index m.ckpt-10.data-00000-of-00001 m.ckpt-8.index checkpoint",
             "m.ckpt-9 m.ckpt-10",
         ),
+        ("epoch1_iter900.pt epoch2_iter100.pt epoch1_iter100.pt", "epoch1_iter900.pt epoch2_iter100.pt"),
+        ("ckpt_acc91_ep3.pt ckpt_acc90_ep5.pt ckpt_acc95_ep1.pt", "ckpt_acc91_ep3.pt ckpt_acc90_ep5.pt"),
+        ("m_acc91_3.pt m_acc90_5.pt m_acc95_1.pt", "m_acc91_3.pt m_acc90_5.pt"),
+        ("s9/unet/diffusion_pytorch_model.bin s10/model.safetensors s11/notes.txt", "s9 s10"),
     ],
-    ids=["Trainer", "Lightning", "metrics", "fairseq", "loop", "TensorFlow"],
+    ids=["Trainer", "Lightning", "metrics", "fairseq", "loop", "TensorFlow", "in epochs", "ep", "acc", "diffusers"],
 )
 def test_the_newest_by_step(tmp_path, names, expected):
     assert picked(tmp_path, names) == expected
@@ -52,6 +56,9 @@ def test_the_newest_by_step(tmp_path, names, expected):
         ("a1.pt a2.pt", 0, "at least 1"),
         ("model_1.pt model_2.pt ema_1.pt ema_2.pt", 2, r"several series of checkpoints: ema_\*.pt, model_\*.pt"),
         ("a1.pt a01.pt a2.pt", 2, "same step"),
+        ("m_91_3.pt m_90_5.pt m_95_1.pt", 2, "do not say which is the newest"),
+        ("1_iter900.pt 2_iter100.pt", 1, "do not say which is the newest"),
+        ("m_acc91.pt m_acc90.pt", 1, "do not say which is the newest"),
     ],
 )
 def test_an_unclear_run_is_refused(tmp_path, names, count, cause):
