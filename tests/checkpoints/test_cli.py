@@ -18,7 +18,6 @@ from bench.files import COMMAND, run
 from flatparams.cli import app
 from flatparams.merging.merge import METHODS
 
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -170,12 +169,18 @@ def test_a_signal_leaves_no_partial_output(tmp_path, number):
 
 
 def test_help_does_not_import_torch():
-    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import flatparams_command as c; c.main()"
-    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True, cwd=ROOT)
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import flatparams_command as c; c.main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True, cwd=ROOT
+    )
     assert "Examples:" in done.stdout and "torch" not in done.stdout.splitlines()[-1].split()
 
 
-@pytest.mark.parametrize("typed", [["--weights", "1", "2", "7"], ["--weights=1", "2", "7"], ["--weights", "1,", "2,", "7"]])
+@pytest.mark.parametrize(
+    "typed", [["--weights", "1", "2", "7"], ["--weights=1", "2", "7"], ["--weights", "1,", "2,", "7"]]
+)
 def test_a_quoted_pattern_and_weights_with_spaces(tmp_path, typed):
     contents = states()
     paths = [save(state, tmp_path / f"step-{step}.pt") for step, state in enumerate(contents, 9)]
@@ -198,7 +203,9 @@ def test_options_that_repeat(tmp_path):
 def test_a_name_that_is_no_file_may_be_a_model_on_the_hub(tmp_path, monkeypatch):
     hub, state, asked = pytest.importorskip("huggingface_hub"), states(1)[0], []
     snapshot = save(state, tmp_path / "models--owner--name/snapshots" / ("0" * 40) / "model.safetensors").parent
-    monkeypatch.setattr(hub, "snapshot_download", lambda *args, revision, **_: asked.append((*args, revision)) or snapshot)
+    monkeypatch.setattr(
+        hub, "snapshot_download", lambda *args, revision, **_: asked.append((*args, revision)) or snapshot
+    )
     monkeypatch.chdir(tmp_path)
     summary = fp.checkpoints.average(["owner/name", "hf://name@v1"], "out")
     assert_same(load_file("out/model.safetensors"), state)

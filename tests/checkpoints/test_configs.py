@@ -37,13 +37,21 @@ def test_configs_that_differ_are_refused_unless_told(tmp_path, key, a, b):
 
 def test_a_key_that_one_config_lacks_has_its_default(tmp_path):
     pytest.importorskip("transformers")
-    paths, _ = folders(tmp_path, *({"model_type": "llama"} | each for each in ({}, {"rope_theta": 1e4}, {"rope_theta": 5})))
+    paths, _ = folders(
+        tmp_path, *({"model_type": "llama"} | each for each in ({}, {"rope_theta": 1e4}, {"rope_theta": 5}))
+    )
     refused(paths, tmp_path, "rope_theta", paths[2])
     fp.checkpoints.average(paths[:2], tmp_path / "out")
 
 
 def test_what_does_not_bear_on_the_weights_may_differ(tmp_path):
-    old = {"rope_theta": 1e4, "rope_scaling": None, "transformers_version": "4.40", "use_cache": True, "eos_token_id": 1}
+    old = {
+        "rope_theta": 1e4,
+        "rope_scaling": None,
+        "transformers_version": "4.40",
+        "use_cache": True,
+        "eos_token_id": 1,
+    }
     new = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000}, "transformers_version": "5.0"}
     paths, contents = folders(tmp_path, old | {"attn_pdrop": 0.1}, new | {"use_cache": False, "attn_pdrop": 0})
     assert_same(dict(fp.checkpoints.open(fp.checkpoints.average(paths, tmp_path / "out").path)), mean(contents))

@@ -213,7 +213,10 @@ def test_a_variant_loads_with_the_same_call(tmp_path, transformers, monkeypatch)
 
 
 def test_a_damaged_folder_is_combined_or_refused_in_one_line(tmp_path):
-    path, chance = sharded({"embed_tokens.weight": torch.ones(2, 2), "w": torch.ones(1)}, tmp_path / "a"), random.Random(0)
+    path, chance = (
+        sharded({"embed_tokens.weight": torch.ones(2, 2), "w": torch.ones(1)}, tmp_path / "a"),
+        random.Random(0),
+    )
     texts = {"config.json": {"vocab_size": 2, "text_config": {"rope_scaling": {"type": "x"}}, "id2label": {"0": "a"}}}
     texts |= {"tokenizer.json": {"model": {"vocab": {"a": 0}}, "added_tokens": [{"id": 1, "content": "b"}]}}
     texts |= {"modules.json": [{"path": ""}], "model_index.json": {"unet": ["diffusers", "UNet"]}}
@@ -224,7 +227,9 @@ def test_a_damaged_folder_is_combined_or_refused_in_one_line(tmp_path):
         file = chance.choice((path, other)) / chance.choice([*texts, INDEX])
         whole = file.read_text()
         start, stop = chance.choice(list(re.finditer(r'"[^"]*"|\d+|\{[^{}]*\}|\[[^][]*\]', whole))).span()
-        file.write_text(whole[:start] + chance.choice(["null", "-1", "[]", "{}", '"z"', "[[1]]", "1e99", ""]) + whole[stop:])
+        file.write_text(
+            whole[:start] + chance.choice(["null", "-1", "[]", "{}", '"z"', "[[1]]", "1e99", ""]) + whole[stop:]
+        )
         try:
             fp.checkpoints.average([path, other], tmp_path / "out", force=True)
         except (ValueError, OSError) as error:

@@ -50,7 +50,9 @@ def test_include_and_exclude(tmp_path):
     assert_same(averaged(contents, tmp_path, exclude="conv_in.*"), inpainting | both)
     found = averaged(contents, tmp_path, include=["0.*", "1.running_mean"], exclude="*.bias", dtype="float64")
     expected = mean([inpainting], dtype=torch.float64)
-    assert_same(found, expected | {name: mean([a, b], dtype=torch.float64)[name] for name in ("0.weight", "1.running_mean")})
+    assert_same(
+        found, expected | {name: mean([a, b], dtype=torch.float64)[name] for name in ("0.weight", "1.running_mean")}
+    )
     (tmp_path / "out").unlink()
     paths = save_all([a, b], tmp_path)
     refused(paths, tmp_path, "--include 'head.*' matches no tensor", include="head.*")

@@ -38,7 +38,10 @@ def test_a_base_with_old_names_and_other_heads(tmp_path, kind):
     model = transformers.BertForPreTraining(transformers.BertConfig(vocab_size=11, **SIZES))
     model.config.save_pretrained(tmp_path / "base")
     state = model.state_dict() | {"bert.embeddings.position_ids": torch.arange(512)[None]}
-    old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): each for name, each in state.items()}
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): each
+        for name, each in state.items()
+    }
     save(old, tmp_path / "base/pytorch_model.bin")
     check_merge(getattr(transformers, kind), tmp_path / "base", tmp_path)
 

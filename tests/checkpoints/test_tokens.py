@@ -73,7 +73,9 @@ def test_other_sizes_without_a_tokenizer_are_refused(tmp_path):
     refused([tmp_path / "a", tmp_path / "b"], tmp_path, "has shape (3", "--exclude")
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"model": 3}', '{"model": {"vocab": {"a": -1}}}', '{"model": {"vocab": [1]}}'])
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"model": 3}', '{"model": {"vocab": {"a": -1}}}', '{"model": {"vocab": [1]}}']
+)
 def test_a_malformed_tokenizer_is_named(tmp_path, text):
     model(tmp_path / "a", "abc")
     model(tmp_path / "b", "cba")

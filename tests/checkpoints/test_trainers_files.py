@@ -151,7 +151,9 @@ def test_the_checkpoints_of_diffusers_training_scripts(tmp_path):
         model.save_pretrained(tmp_path / f"checkpoint-{step}/unet")
         torch.save(ema.state_dict(), tmp_path / f"checkpoint-{step}/custom_checkpoint_0.pkl")
     average(tmp_path, "--last", 2, "-o", out := tmp_path / "out")
-    assert_same(load_file(out / "unet/diffusion_pytorch_model.safetensors"), mean([each.state_dict() for each in models]))
+    assert_same(
+        load_file(out / "unet/diffusion_pytorch_model.safetensors"), mean([each.state_dict() for each in models])
+    )
     expected = list(mean([dict(each.named_parameters()) for each in averages]).values())
     loaded = EMAModel.from_pretrained(out / "unet_ema", type(model))
     ema.load_state_dict(torch.load(out / "custom_checkpoint_0.pkl"))
