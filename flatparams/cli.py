@@ -133,6 +133,13 @@ def _one_line_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _report(summary: Any, done: str, start: float) -> None:
+    for note in summary.notes:
+        _say(f"flatparams: note: {note}", err=True)
+    contents = f"{_count(summary.tensors, 'tensor')}, {_size(summary.nbytes)}"
+    _say(f"{done} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
+
+
 def _write(combine: Callable[..., Any], done: str, /, inputs: list[str], weights: str | None, **options: Any) -> None:
     """A command's options are the function's keywords."""
     start = time.perf_counter()
@@ -140,13 +147,10 @@ def _write(combine: Callable[..., Any], done: str, /, inputs: list[str], weights
         (options["key"],) = options["key"]
     with _one_line_errors(), _progress_bar(combine.__name__) as progress:
         summary = combine(inputs, weights=_weights(weights), progress=progress, **options)
-    for note in summary.notes:
-        _say(f"flatparams: note: {note}", err=True)
     count = _count(len(summary.inputs), "checkpoint")
     if options.get("last"):
         count += f" ({summary.inputs[0].name} to {summary.inputs[-1].name})"
-    contents = f"{_count(summary.tensors, 'tensor')}, {_size(summary.nbytes)}"
-    _say(f"{done} {count} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
+    _report(summary, f"{done} {count}", start)
     # A shell puts checkpoint-10 before checkpoint-9, which shows only here.
     given = summary.recipe.get("weights")
     given = given if isinstance(given, list) and len(given) == len(summary.inputs) else ["-"] * len(summary.inputs)
@@ -249,6 +253,31 @@ def merge(
     """
     method = method.lower().replace("-", "_")
     _write(_library().checkpoints.merge, "Merged", **locals())
+
+
+@app.command()
+def posthoc(
+    states: Annotated[
+        list[str], typer.Argument(help="Files that hold the state dicts of such averages, from one run.")
+    ],
+    out: Annotated[str, typer.Option("--out", "--output", "-o", metavar="PATH", help="A safetensors or torch file.")],
+    sigma_rel: Annotated[float, typer.Option(metavar="X", help="The width of the average, as a share of the run.")],
+    count: Annotated[
+        int | None, typer.Option(metavar="N", help="The number of updates at which it is wanted. By default, the last.")
+    ] = None,
+    dtype: Dtype = None,
+    force: Force = False,
+) -> None:
+    """Write an EMA of a width that was never kept, from saved states of fp.EMA(sigma_rel=...).
+
+    \b
+    Examples:
+      flatparams posthoc run/checkpoint-*/ema*.pt --sigma-rel 0.07 -o ema.safetensors
+    """
+    start = time.perf_counter()
+    with _one_line_errors():
+        summary = _library().checkpoints.posthoc(states, out, sigma_rel, count=count, dtype=dtype, force=force)
+    _report(summary, f"Fitted {_count(len(summary.inputs), 'file')}", start)
 
 
 def _figure(value: float | None, spec: str = ".4g") -> str:

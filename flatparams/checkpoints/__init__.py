@@ -5,6 +5,7 @@ from .combining import Summary
 from .means import average
 from .merges import merge
 from .opening import open
+from .posthoc import posthoc
 from .reports import diff, inspect
 
-__all__ = ["Checkpoint", "Summary", "average", "diff", "inspect", "merge", "open"]
+__all__ = ["Checkpoint", "Summary", "average", "diff", "inspect", "merge", "open", "posthoc"]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from ..averaging.lora import is_factor
 from ..memory.layout import plain_name
 from . import configs, pairing, tokens
 from .checkpoint import Checkpoint
@@ -18,7 +19,6 @@ from .streaming import Row
 MISSING = ("error", "keep", "drop")
 _PACKED_INTEGERS = re.compile(r"(^|\.)(weight|qweight|qzeros|weight_packed|W_q)$|_blocks$")
 _QUANTIZER_STATE = re.compile(r"\.(quant_state\.|(nested_)?absmax$|SCB$)")
-_FACTOR = re.compile(r"(^|[._])(lora[._](embedding_)?(A|B|a|b|down|up)|hada_w[12]_[ab]|lokr_w[12](_[ab])?)(\.|$)")
 _CLASSIFIER = re.compile(r"(\w*classifier|score|head|fc|qa_outputs)\.")
 
 
@@ -57,10 +57,11 @@ def _refuse_packed(checkpoint: Checkpoint) -> None:
 
 
 def _refuse_factors(checkpoint: Checkpoint) -> None:
-    if name := next(filter(_FACTOR.search, checkpoint), None):
+    if name := next(filter(is_factor, checkpoint), None):
         raise ValueError(
             f"{checkpoint.path}: {name!r} is a factor of a LoRA adapter, and the mean of factors is not the mean of "
-            "updates. Fold each adapter into its base first (peft's merge_and_unload), or use add_weighted_adapter."
+            "updates. Average adapters only with other adapters, or fold one into its base first: "
+            "flatparams merge LORA --base BASE."
         )
 
 

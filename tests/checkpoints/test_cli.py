@@ -32,7 +32,7 @@ def raw(header, data=b""):
 
 def test_help_and_version():
     assert call("--version").stdout == f"flatparams {fp.__version__}\n"
-    for command in ("average", "merge", "diff", "inspect"):
+    for command in ("average", "merge", "posthoc", "diff", "inspect"):
         assert f"flatparams {command} " in call(command, "--help").stdout.partition("Examples:")[2]
     assert all(method in call("merge", "-h").stdout for method in METHODS)
 
@@ -66,6 +66,18 @@ def test_merge_and_last(tmp_path):
     assert "(step1000.safetensors to step3000.safetensors)" in done.stdout
     assert_same(load_file(tmp_path / "out"), fp.merge(contents[1:], method="ties", base=contents[0], density=0.5))
     assert "base" in call("merge", *paths, "--method", "ties", "-o", tmp_path / "none").stderr
+
+
+def test_posthoc(tmp_path):
+    model, paths = torch.nn.Linear(2, 2), []
+    ema = fp.EMA(model, sigma_rel=0.1)
+    for step in range(1, 9):
+        fp.flatten(model).fill_(step)
+        ema.update()
+        paths.append(save(ema.state_dict(), tmp_path / f"ema{step}.pt"))
+    expected = torch.load(paths[5])["weights"]
+    assert call("posthoc", *paths, "--sigma-rel", 0.1, "--count", 6, "-o", tmp_path / "out.safetensors").exit_code == 0
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), dict(expected))
 
 
 def entry(dtype="F32", shape=(2,), offsets=(0, 8)):

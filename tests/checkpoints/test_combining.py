@@ -12,7 +12,7 @@ from support import FLOATS, Tied, assert_near, assert_same, convnet
 
 import flatparams as fp
 from flatparams.checkpoints import entries, streaming
-from flatparams.merging.merge import METHODS
+from flatparams.merging.methods import METHODS
 
 
 @pytest.fixture
@@ -86,10 +86,8 @@ def test_merges_in_pieces_equal_merges_in_memory(tmp_path, small_batches, method
         for state in states(3, torch.bfloat16)
     )
     base_path, *paths = save_all([base, *tunes], tmp_path)
-    options = {"t": 0.3} if method == "slerp" else {"weights": [0.7, 0.4]}
-    options |= {"density": 0.3} if method in ("ties", "dare", "dare_ties") else {}
-    options |= {"seed": 5} if "dare" in method else {}
-    based = method != "slerp"
+    options = {"t": 0.3, "weights": [0.7, 0.4], "density": [0.3, 0.5], "seed": 5}
+    options, based = {key: options[key] for key in METHODS[method].options if key in options}, METHODS[method].based
     fp.checkpoints.merge(paths, tmp_path / "out", method=method, base=base_path if based else None, **options)
     assert_same(load_file(tmp_path / "out"), fp.merge(tunes, method=method, base=base if based else None, **options))
 

@@ -89,14 +89,6 @@ def test_a_missing_output_layer_is_not_guessed(tmp_path):
     refused(paths, tmp_path, "quantized")
 
 
-def test_lora_adapters_are_refused(tmp_path, transformers):
-    peft = pytest.importorskip("peft")
-    for name in "ab":
-        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
-        peft.get_peft_model(gpt2(transformers), config).save_pretrained(tmp_path / name)
-    refused([tmp_path / "a", tmp_path / "b"], tmp_path, "lora_A", "mean of factors", "merge_and_unload")
-
-
 def test_a_snapshot_in_the_hubs_cache_is_all_links(tmp_path):
     state = states(1)[0]
     blobs, snapshot = sharded(state, tmp_path / "blobs"), tmp_path / "snapshots" / "0a1b"
