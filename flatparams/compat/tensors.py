@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,6 +32,8 @@ def _zero_each(tensors: Iterable[Tensor]) -> None:
         tensor.zero_()
 
 
+FOREACH = "_foreach_"  # how the names of the functions on lists of tensors start
+base_of = operator.attrgetter("_base")
 as_plain_tensors = required("torch._C:DisableTorchFunctionSubclass", "hand out views of a model's memory")
 storage_at = required("torch._C:_construct_storage_from_data_pointer", "index several tensors at once")
 below_autograd = private("torch._C:_AutoDispatchBelowAutograd", torch.no_grad)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ..compat.dynamo import untraced
 from ..compat.tensors import as_plain_tensors, below_autograd, is_alias_of
+from .order import Ordered, in_one_order
 
 # These read no values, so they work on an alias that has gone stale.
 _METADATA = frozenset(
@@ -36,9 +36,13 @@ class Link:
     """What an Alias, and every view of it, stands for."""
 
     buffers: Sequence[Tensor] = ()  # the allocations that its memory is a slice of
+    rounder: Any = None  # for 16-bit tensors; see vectors/rounding.py
 
     def verify(self) -> None:
         """Raises if the memory is no longer the model's."""
+
+    def followed(self) -> None:
+        """Its tensors have moved along with the parameter that they are views of."""
 
     def watchers(self) -> list[Tensor]:
         """The tensors over the same memory that have other version counters."""
@@ -51,6 +55,7 @@ class Link:
 class _Kind(NamedTuple):
     """How a torch function treats its tensors."""
 
+    name: str
     function: Callable[..., Any]
     reads: bool
     in_place: bool
@@ -62,12 +67,12 @@ class _Kind(NamedTuple):
 def _kind(function: Any) -> _Kind:
     name = getattr(function, "__name__", "")
     if name == "__set__" and function.__self__.__name__ == "data":
-        return _Kind(lambda target, source: target.detach().copy_(source), True, True, False, False)
+        return _Kind("copy_", lambda target, source: target.detach().copy_(source), True, True, False, False)
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "grad_", "detach_")))
     collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
     # A linked `_base` would have a `_base` in turn, without end.
     linked = function not in torch.overrides.get_default_nowrap_functions()
-    return _Kind(function, name not in _METADATA, in_place, collective, linked)
+    return _Kind(name, function, name not in _METADATA, in_place, collective, linked)
 
 
 def _find_aliases(items: Iterable[Any], found: list[Alias]) -> list[Alias]:
@@ -80,7 +85,7 @@ def _find_aliases(items: Iterable[Any], found: list[Alias]) -> list[Alias]:
 
 
 @untraced
-class Alias(Tensor):
+class Alias(Ordered):
     """Computes, prints, saves and copies as a plain tensor. Only views of it are Aliases too."""
 
     link = Link()
@@ -94,14 +99,7 @@ class Alias(Tensor):
 
     def plain(self) -> Tensor:
         self.link.verify()
-        with as_plain_tensors():
-            return self.as_subclass(Tensor)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.plain())
-
-    def __format__(self, spec: str) -> Any:
-        return format(self.plain(), spec)
+        return super().plain()
 
     def record_stream(self, stream: Any) -> None:
         """Torch passes over a slice of an allocation, so the allocation itself is recorded too."""
@@ -114,35 +112,39 @@ class Alias(Tensor):
 
     set_ = resize_ = resize_as_ = share_memory_ = _refuse
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self.plain().detach().requires_grad_(self.requires_grad), memo)
-
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, reads, in_place, collective, linked = _kind(function)
+        kind, ordered = _kind(function), Ordered in types
         aliases = _find_aliases((*args, *kwargs.values()) if kwargs else args, [])
-        for alias in aliases if reads else ():
+        for alias in aliases if kind.reads else ():
             alias.link.verify()
+            ordered = ordered or alias.tag is not None
         with as_plain_tensors():
-            if in_place and args and type(args[0]) is Alias and not args[0].requires_grad:
-                # `flat.tensor -= x` must not hang the graph of every x on the one tensor that is kept.
-                with below_autograd():
-                    result = function(*args, **kwargs or {})
-                args[0].link.written()
-                return result
-            versions = [None if alias.is_inference() else alias._version for alias in aliases]
-            result = function(*args, **kwargs or {})
-            for alias, version in zip(aliases, versions):
-                if collective or (in_place if version is None else alias._version != version):
-                    alias.link.written()
-            if not linked:
-                return result
-            if type(result) in (tuple, list):
-                return type(result)(_linked(item, aliases) for item in result)
-            return _linked(result, aliases)
+            if ordered or (kind.name == "__get__" and kind.linked and aliases[0].tag is not None):
+                return in_one_order(kind.name, functools.partial(_run, kind, aliases), args, kwargs or {})
+            return _run(kind, aliases, args, kwargs or {})
+
+
+def _run(kind: _Kind, aliases: list[Alias], args: Any, kwargs: dict[str, Any]) -> Any:
+    name, function, _, in_place, collective, linked = kind
+    if aliases and (rounder := aliases[-1 if "out" in kwargs else 0].link.rounder) is not None:
+        function = rounder.replacing(name, function, args, kwargs)
+    if in_place and args and type(args[0]) is Alias and not args[0].requires_grad:
+        # `flat.tensor -= x` must not hang the graph of every x on the one tensor that is kept.
+        with below_autograd():
+            result = function(*args, **kwargs)
+        args[0].link.written()
+        return result
+    versions = [None if alias.is_inference() else alias._version for alias in aliases]
+    result = function(*args, **kwargs)
+    for alias, version in zip(aliases, versions):
+        if collective or (in_place if version is None else alias._version != version):
+            alias.link.written()
+    if not linked:
+        return result
+    if type(result) in (tuple, list):
+        return type(result)(_linked(item, aliases) for item in result)
+    return _linked(result, aliases)
 
 
 def _linked(result: Any, aliases: list[Alias]) -> Any:

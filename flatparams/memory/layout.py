@@ -308,6 +308,12 @@ class Layout:
         return any(segment.dtype in NARROW for segment in self.segments)
 
     @cached_property
+    def scrambled(self) -> bool:
+        """Whether memory order differs from `to_vector` order by more than gaps between the tensors."""
+        segments = (self.parameters or self).segments
+        return any(s.shares or not s.walks(contiguous_strides(s.shape)) for s in segments)
+
+    @cached_property
     def sharers(self) -> list[tuple[int, int, int]]:
         """For each segment that overlaps others: its index, the first one's, and the bytes from that one to it."""
         offsets = {i: s.shares[1] * s.dtype.itemsize for i, s in enumerate(self.segments) if s.shares}

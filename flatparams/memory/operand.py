@@ -8,6 +8,7 @@ import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from ..recent import Recent
 from .alias import normal_mode
 from .clock import Clock
 from .layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
+from .order import Trail
 from .pool import Lender
 from .shards import local
 
@@ -31,6 +33,10 @@ class Operand(Lender):
     @functools.cached_property
     def clock(self) -> Clock:
         return Clock()
+
+    @functools.cached_property
+    def trail(self) -> Trail:
+        return Trail()
 
     def tensors(self) -> Sequence[Any]:
         """Each segment's memory, or None. For use inside the library: writes to them notify nobody."""
@@ -47,6 +53,18 @@ class Operand(Lender):
         if not self.table.refresh():
             self.rebind()
         return self.layout
+
+
+def from_array(value: Any) -> Any:
+    """A NumPy array of real numbers as a tensor, over the same memory if torch can. Anything else is returned."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+        return value
+    if (
+        not (value.flags.writeable and value.flags.aligned and value.dtype.isnative)
+        or min(value.strides, default=0) < 0
+    ):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(value)
 
 
 def _matches(segments: tuple[Segment, ...], index: int, tensor: Tensor) -> bool:
@@ -133,7 +151,8 @@ class DictOperand(Borrowed):
 
     def rebind(self) -> None:
         # A module's extra state can be any object. Integers in a state dict are counters and indices, not weights.
-        self.named = {name: value for name, value in self.named.items() if isinstance(value, Tensor)}
+        values = zip(self.named, map(from_array, self.named.values()))
+        self.named = {name: value for name, value in values if isinstance(value, Tensor)}
         self.buffer_names = frozenset(
             name for name, value in self.named.items() if not (value.is_floating_point() or value.is_complex())
         )
@@ -187,6 +206,10 @@ class GradientOperand(Operand):
     @functools.cached_property
     def clock(self) -> Clock:
         return self.source.clock.fork()
+
+    @functools.cached_property
+    def trail(self) -> Trail:
+        return self.source.trail
 
     def rebind(self) -> None:
         parameters = self.source.check()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,15 +9,23 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..compat.sharing import refuse_cuda_sharing
 from ..compat.tensors import slice_storage
 from .alias import normal_mode
-from .layout import Layout, Placement, Segment, contiguous_strides, describe
+from .layout import Layout, Placement, Segment, describe
 from .operand import Operand, table_of
+from .order import Order, logical_order
 from .pool import LARGE, Lender, new_buffer
 from .shards import distribute
 
 # Part of a buffer: which buffer, and the offset, span, shape and strides in elements.
 Piece = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
+# What a storage object that is a slice of a buffer notes about itself.
+_USE, CARVED, HANDED_OUT = "flatparams_use", "carved", "handed out"
+
+
+def use_of(tensor: Tensor) -> str | None:
+    return vars(tensor.untyped_storage()).get(_USE)
 
 
 class Owned(Operand):
@@ -65,16 +72,18 @@ class Owned(Operand):
             memory.pool = pool
         if layout.narrow and isinstance(lender, Operand):
             memory.clock = lender.clock.fork()
+        if layout.scrambled and isinstance(lender, Operand):
+            memory.trail = lender.trail
         return memory
 
     @classmethod
-    def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor]) -> Owned:
-        """A contiguous 1-D tensor, read as the tensors of `like` one after another in logical order."""
+    def over(cls, vector: Tensor, like: Layout, watchers: list[Tensor], order: Order | None = None) -> Owned:
+        """A contiguous 1-D tensor, read as the tensors of `like` in `order`, by default that of `to_vector`."""
         # The runtime checks that the tensor is like the last one sooner than `describe` can look at it.
-        last: list[tuple[Layout, Layout, Placement]] = like.derived("last 1-D tensor", list)
+        last: list[tuple[Layout, Layout, Placement]] = like.derived(order or "last 1-D tensor", list)
         known = last[0] if last and not (vector.is_neg() or vector.is_conj()) else None
         if known is None or not table_of(known[0], (vector,)).refresh():
-            known = _laid_over(describe("the 1-D tensor", vector), like)
+            known = _laid_over(describe("the 1-D tensor", vector), like, order or logical_order(like))
             last[:] = [known]
         return cls(known[1], [vector.detach() if vector.requires_grad else vector], known[2], watchers)
 
@@ -95,7 +104,7 @@ class Owned(Operand):
         key = ("subset", self.placement, names, None if indices is self.layout.weights else indices)
         layout, placement = self.layout.derived(key, chosen)
         part = Owned(layout, self.buffers, placement, self.watchers)
-        part.clock, part._handed_out = self.clock, self._handed_out
+        part.clock, part.trail, part._handed_out = self.clock, self.trail, self._handed_out
         return part
 
     def carve(self, pieces: Iterable[Piece]) -> list[Tensor]:
@@ -112,6 +121,9 @@ class Owned(Operand):
                 else:
                     start, size = owner.storage_offset() + offset, owner.element_size()
                     part = slice_storage(storage, slice(start * size, (start + span) * size))
+                    vars(part)[_USE] = CARVED
+                    if owner.is_cuda:
+                        refuse_cuda_sharing(part)
                     carved.append(owner.new_empty(0).set_(part, 0, shape, strides))
         return carved
 
@@ -136,6 +148,7 @@ class Owned(Operand):
                 self.watchers[:] = [watcher for watcher in self.watchers if watcher is not view]
             (view,) = self.carve([(buffer, offset, span, shape, strides)])
             self._handed_out[key] = view, view.data_ptr()
+            vars(view.untyped_storage())[_USE] = HANDED_OUT
             self.watchers.append(view)
             if self.layout.narrow:
                 self.clock.attach(view)
@@ -170,20 +183,21 @@ class Owned(Operand):
         return tuple(self._hand_out(buffer, start, size, (size,), (1,)) for buffer, start, size in self.stretches())
 
 
-def _laid_over(whole: Segment, like: Layout) -> tuple[Layout, Layout, Placement]:
+def _laid_over(whole: Segment, like: Layout, order: Order) -> tuple[Layout, Layout, Placement]:
     """The layout of a 1-D tensor, and the layout and placement of its parts."""
     like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
-    if whole.shape != (like.numel,) or whole.shard:
+    if whole.shape != (order.length,) or whole.shard:
         found = "a DTensor" if whole.shard else f"shape {whole.shape}"
         raise ValueError(f"Expected a 1-D tensor of {like.numel} elements, one for each weight; got {found}.")
 
     def lay_out() -> tuple[Layout, Layout, Placement]:
         segments = [
-            Segment(s.name, s.shape, contiguous_strides(s.shape), whole.dtype, whole.device, whole.access)
-            for s in like.segments
+            Segment(s.name, s.shape, strides, whole.dtype, whole.device, whole.access)
+            for s, (_, strides, _) in zip(like.segments, order.parts)
         ]
-        offsets = itertools.accumulate((segment.count for segment in segments[:-1]), initial=0)
-        placement = Placement([(whole.device, whole.dtype, False)], [like.numel], [(0, offset) for offset in offsets])
+        placement = Placement(
+            [(whole.device, whole.dtype, False)], [order.length], [(0, part[2]) for part in order.parts]
+        )
         return Layout.of([whole]), Layout.of(segments), placement
 
-    return like.derived(("over", whole), lay_out)
+    return like.derived(("over", whole, order), lay_out)

@@ -14,14 +14,17 @@ from torch import Tensor
 
 from ..compat.dynamo import untraced
 from ..compat.tensors import zero_each
+from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link, normal_mode
 from ..memory.layout import Layout, describe
 from ..memory.modules import look_up
 from ..memory.operand import GradientOperand
+from ..memory.order import memory_orders, over_memory
 from ..memory.owned import Owned
 from ..vectors import arithmetic
 from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.indexing import refuse_shard
+from ..vectors.rounding import rounding
 from ..vectors.vector import Vector
 
 
@@ -41,6 +44,14 @@ class _Pending(Link):
         for parameter, zeros in pairs:
             if parameter.grad is None:
                 parameter.grad = zeros
+
+
+class _Summed(Link):
+    def written(self) -> None:
+        raise RuntimeError(
+            "Some parameters overlap in memory, so flat.grad.tensor is a copy that sums their gradients, and a write "
+            "to it reaches no p.grad. Use the methods of flat.grad, or a rule."
+        )
 
 
 def _packed_form(layout: Layout) -> tuple[Layout, tuple[tuple[Any, ...], ...]]:
@@ -75,6 +86,8 @@ class GradientVector(Vector):
         """Packs the gradients, and makes each existing `p.grad` a view of the result."""
         gradients = self._weights
         layout, parameters, present = gradients.check(), gradients.source.objects, gradients.table.pointers
+        if gradients.source.layout.sharers:
+            return self._summed()
         packed, forms = layout.derived("packed", lambda: _packed_form(layout))
         known, references, pointers = self._packed
         buffers: list[Any] = [reference() for reference in references]
@@ -90,16 +103,30 @@ class GradientVector(Vector):
         if zeros := _views(buffers, forms, missing) if any(missing) else []:
             zero_each(zeros)
         link = _Pending(itertools.compress(parameters, missing), zeros)
-        return tuple(Alias.of(buffer, link) for buffer in buffers)
+        return self._handed_out(buffers, packed, rounding(link, gradients.clock) if packed.narrow else link)
+
+    def _handed_out(self, buffers: list[Tensor], layout: Layout, link: Link) -> tuple[Tensor, ...]:
+        pairs, trails = zip(buffers, memory_orders(layout)), [self._weights.trail]
+        return tuple(over_memory(Alias.of(buffer, link), order, trails) for buffer, order in pairs)
+
+    def _summed(self) -> tuple[Tensor, ...]:
+        """The gradient of memory that parameters share is a sum, of which no `p.grad` can be a view."""
+        layout = self._weights.source.layout
+        layout.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
+        memory = Owned.allocate(layout, zero=True)
+        arithmetic.STORE.run((memory, self._weights), [{"rounding": "nearest"}])
+        return self._handed_out(memory.buffers, layout, _Summed())
 
     def _named(self, name: str) -> Tensor:
         _, parameter = look_up(self._weights.source, name) or self._unknown(name)
         refuse_shard(describe(name, parameter))
         if parameter.grad is not None:
-            return parameter.grad.detach()
+            view = parameter.grad.detach()
+            narrow = view.dtype in NARROW and view.layout is torch.strided
+            return Alias.of(view, rounding(Link(), self._weights.clock)) if narrow else view
         with normal_mode():
             zeros = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)
-        return Alias.of(zeros, _Pending([parameter], [zeros]))
+        return Alias.of(zeros, rounding(_Pending([parameter], [zeros]), self._weights.clock))
 
     def _view(self, operand: Any, index: int) -> Tensor:
         parameter = operand.source.objects[index]
@@ -107,7 +134,7 @@ class GradientVector(Vector):
 
     def _subset(self, indices: tuple[int, ...]) -> GradientVector:
         part = self._weights.subset(indices)
-        part.clock = self._weights.clock
+        part.clock, part.trail = self._weights.clock, self._weights.trail
         return GradientVector(part)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

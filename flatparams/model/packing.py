@@ -19,7 +19,10 @@ from ..memory.alias import Alias, Link, normal_mode
 from ..memory.layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from ..memory.modules import Contents, ParametersOperand
 from ..memory.operand import Borrowed
+from ..memory.order import Trail, memory_orders, over_memory
 from ..memory.owned import Owned
+from ..vectors.rounding import rounding
+from .sharers import Sharers
 
 # By id of the parameter. An id may have been reused, so `holds` has the last word.
 _owners: weakref.WeakValueDictionary[int, Packing] = weakref.WeakValueDictionary()
@@ -59,7 +62,9 @@ def _to_the_end(action: Callable[[], Any]) -> None:
         raise
 
 
-def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+def _move(
+    segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Sequence[Tensor], sharers: Sharers
+) -> None:
     """One at a time, so that memory peaks at one tensor. Those that share memory are swapped together."""
     clusters: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for segment, pair in zip(segments, zip(parameters, targets)):
@@ -72,6 +77,7 @@ def _move(segments: Sequence[Segment], parameters: Sequence[Tensor], targets: Se
                     copy_into(target, parameter.detach())
             for parameter, target in cluster:
                 parameter.data = target
+                sharers.follow(parameter)
                 freed += target.nbytes if target.is_cpu else 0
             if freed >= batch:
                 _trim_heap(0)
@@ -113,9 +119,12 @@ class Packing:
         for vector in list(self.vectors.values()):
             vector._aliases = None, ()
 
-    def _obstacles(self) -> dict[str, str]:
+    def _sharers(self) -> Sharers:
+        return Sharers(self.operand.layout.segments, self.operand.objects)
+
+    def _obstacles(self, sharers: Sharers | None = None) -> dict[str, str]:
         """Why some parameters must stay where they are."""
-        operand = self.operand
+        operand, sharers = self.operand, sharers or self._sharers()
         segments, found = operand.layout.segments, {}
         recurrent: set[int] = set()
         bucketed = wrappers.zero_bucketed()
@@ -150,6 +159,8 @@ class Packing:
                 reason = "was created in inference mode"
             elif cluster and (cluster in anchored or kinds[cluster] > 1):
                 reason = "shares memory with a tensor that is not flattened with it"
+            elif id(parameter) in sharers.anchors:
+                reason = f"shares memory with {sharers.anchors[id(parameter)]} that is not flattened with it"
             else:
                 continue
             found[segment.name] = reason
@@ -187,7 +198,8 @@ class Packing:
         with moving:
             if self.is_whole() and into is None:
                 return {}
-            operand, obstacles = self.operand, self._obstacles()
+            operand, sharers = self.operand, self._sharers()
+            obstacles = self._obstacles(sharers)
             if into is not None and obstacles:
                 raise ValueError("{!r} {}, so it cannot move.".format(*next(iter(obstacles.items()))))
             indices = [index for index, name in enumerate(operand.layout.names) if name not in obstacles]
@@ -200,10 +212,10 @@ class Packing:
             for segment, target in zip(layout.segments, targets):
                 if segment.strides != segment.dense_strides:
                     target.as_strided((segment.span,), (1,)).zero_()
-            _to_the_end(lambda: self._settle(home, parameters, targets))
+            _to_the_end(lambda: self._settle(home, parameters, targets, sharers))
             return obstacles
 
-    def _settle(self, home: Owned, parameters: list[Tensor], targets: list[Tensor]) -> None:
+    def _settle(self, home: Owned, parameters: list[Tensor], targets: list[Tensor], sharers: Sharers) -> None:
         itself = weakref.ref(self)
 
         def left(_: object) -> None:
@@ -213,7 +225,7 @@ class Packing:
 
         self._slices = {}
         self.forget()
-        _move(home.layout.segments, parameters, targets)
+        _move(home.layout.segments, parameters, targets, sharers)
         # Only now, since touching a gap commits the whole page around it.
         for gap in _gaps(home):
             gap.zero_()
@@ -239,16 +251,18 @@ class Packing:
                         blocks[first] = torch.zeros(extents[first], dtype=segment.dtype, device=segment.device)
                     targets.append(blocks[first].as_strided(segment.shape, segment.strides, offset).detach())
 
+            sharers = Sharers(segments, parameters, leaving=True)
+
             def leave() -> None:
                 self._slices, self.released = {}, True
                 self.forget()
-                _move(segments, parameters, targets)
+                _move(segments, parameters, targets, sharers)
 
             _to_the_end(leave)
 
     def aliases(self, views: Sequence[Tensor], link: Link, packings: Sequence[Packing]) -> tuple[Tensor, ...]:
         """What users get for tensors whose rows are the buffers of `packings`, which are laid out like this one."""
-        return tuple(Alias.of(view, link) for view in views)
+        return _aliases(views, link, self.operand, [packing.operand.trail for packing in packings])
 
     def memory(self) -> Owned:
         """The buffers, with every parameter in them. Raises, naming one, if that cannot be."""
@@ -288,4 +302,10 @@ class Window(Link):
     def aliases(self, memory: Owned) -> tuple[Tensor, ...]:
         views = memory.flat_views()
         self.operand.watchers[:] = self.views
-        return tuple(Alias.of(view, self) for view in views)
+        return _aliases(views, self, self.operand, [self.operand.trail])
+
+
+def _aliases(views: Sequence[Tensor], link: Link, operand: Borrowed, trails: list[Trail]) -> tuple[Tensor, ...]:
+    layout = operand.check()
+    link = rounding(link, operand.clock) if layout.narrow else link
+    return tuple(over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout)))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dynamo import untraced
+from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.layout import describe
 from ..memory.modules import Contents, ParametersOperand, Skeleton, bones_of, look_up
@@ -21,6 +22,7 @@ from ..memory.owned import Owned
 from ..vectors import arithmetic, coercion
 from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.indexing import refuse_shard
+from ..vectors.rounding import rounding
 from ..vectors.vector import Snapshot, Vector, like, snapshot_of, with_buffers
 from ..versioning import Format
 from . import substitution
@@ -44,6 +46,9 @@ class _OneParameter(Link):
             raise RuntimeError(
                 f"{self.name!r} has moved since this view of it was taken. Take flat[{self.name!r}] again."
             )
+
+    def followed(self) -> None:
+        self.address = self.tensor.data_ptr()
 
     def watchers(self) -> list[Tensor]:
         # Parameters that overlap may have version counters of their own.
@@ -81,7 +86,7 @@ class FlatParams(Vector):
             self._whole = part or self._preserved
         root = self._packing.operand
         for operand in filter(None, (weights, self._whole, self._preserved)):
-            operand.clock, operand.watchers = root.clock, root.watchers
+            operand.clock, operand.trail, operand.watchers = root.clock, root.trail, root.watchers
         self._grad: GradientVector | None = None
         self._aliases: tuple[Any, tuple[Tensor, ...]] = None, ()
         self._spare: list[Snapshot] = []
@@ -100,7 +105,8 @@ class FlatParams(Vector):
         name, tensor = found or self._unknown(name)
         if type(tensor) is not nn.Parameter or not tensor.data_ptr():
             refuse_shard(describe(name, tensor))
-        return Alias.of(tensor.detach(), _OneParameter(operand, name, tensor))
+        link = _OneParameter(operand, name, tensor)
+        return Alias.of(tensor.detach(), rounding(link, operand.clock) if tensor.dtype in NARROW else link)
 
     def _memory(self) -> Owned | None:
         packing = self._packing

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from ..compat.layers import weight_caches
 from ..compat.recomputation import reentrant_checkpoints
-from ..compat.transforms import saved_tensors_hooks
-from ..memory.alias import Alias
+from ..compat.transforms import saved_tensors_hooks, transforms_active
 from ..memory.modules import ParametersOperand
 from ..memory.operand import Borrowed
+from ..memory.order import Ordered, Tag, logical_order, tag_of
+from ..vectors.coercion import order_of
 
 _CHECKPOINTED = (
     "The model uses activation checkpointing or other saved-tensor hooks. Backward would recompute it with its own "
@@ -106,6 +107,17 @@ class _Unflattener:
 _unflatteners: weakref.WeakKeyDictionary[Borrowed, _Unflattener] = weakref.WeakKeyDictionary()
 
 
+def _in_logical_order(tensor: Tensor, tag: Tag | None, weights: Borrowed) -> Tensor:
+    logical = logical_order(weights.layout)
+    if tag is None or tag.order.shapes != logical.shapes or tensor.shape != (tag.order.length,):
+        tag = Tag(order_of(tensor, weights, declared=True), [weights.trail])
+    elif transforms_active():
+        tag.note(exported=True)
+    if tag.order is logical:
+        return tensor
+    return tag.converted(tensor.plain() if isinstance(tensor, Ordered) else tensor, tag.order, logical)
+
+
 def call(weights: Borrowed, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs the module that `weights` belong to with the values in `tensor`, which is in `to_vector` order."""
     if not isinstance(weights, ParametersOperand):
@@ -116,10 +128,14 @@ def call(weights: Borrowed, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -
         unflattener = _unflatteners[weights] = _Unflattener(weights)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"call takes a 1-D tensor, such as to_vector() gives; got {type(tensor).__name__}.")
+    # Under torch.func, the tensor that has the tag lies inside a wrapper.
+    inner = torch.func.debug_unwrap(tensor) if transforms_active() else tensor
+    if tensor.ndim == 1 and (tag_of(inner) or tensor.shape != unflattener.shape):
+        tensor = _in_logical_order(tensor, tag_of(inner), weights)
     if tensor.shape != unflattener.shape:
         raise ValueError(
             f"call takes a 1-D tensor of {unflattener.shape[0]} elements in to_vector() order; "
             f"got shape {tuple(tensor.shape)}."
         )
-    pieces = unflattener.cut(tensor.plain() if isinstance(tensor, Alias) else tensor)
+    pieces = unflattener.cut(tensor.plain() if isinstance(tensor, Ordered) else tensor)
     return unflattener.substitution.call(pieces, weights.module, args, kwargs)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
 from ..execution import ranks
 from ..memory.layout import Layout
+from ..memory.operand import from_array
 from ..tracing.trace import Spread, split_seed
 from . import arithmetic, coercion
 from .arithmetic import NO_NUMBERS, Operation
@@ -23,6 +25,7 @@ _FILL, _ADD, _MUL = Operation(arithmetic.copy), Operation(arithmetic.add), Opera
 _DIV, _POWER = Operation(arithmetic.div), Operation(arithmetic.power)
 _LERP, _DOT = Operation(arithmetic.lerp), Operation(arithmetic.dot)
 _SUM, _NORM, _NORMS = map(arithmetic.routine, (arithmetic.total_sum, arithmetic.norm, arithmetic.norms))
+_EXTREMES = arithmetic.routine(arithmetic.extremes)
 _PERTURB, _PERTURB_MANY = map(arithmetic.routine, (arithmetic.perturb, arithmetic.perturb_many))
 
 
@@ -60,7 +63,7 @@ class Algebra(coercion.Addressed, Generic[Result]):
             if not (covers and self._covers):
                 return operation.on_operand.run((self._weights, other._weights), [numbers])
         elif coercion.is_scalar(other):
-            numbers["other"] = other
+            numbers["other"] = other if type(other) is float else from_array(other)
             return operation.on_number.run((self._covered if covers else self._weights,), [numbers])
         if covers:
             return operation.on_operand.run(coercion.gather(self, (other,)), [numbers])
@@ -76,7 +79,7 @@ class Algebra(coercion.Addressed, Generic[Result]):
                 names.append(name)
                 others.append(value)
             else:
-                numbers[name] = value
+                numbers[name] = from_array(value)
         if covers:
             operands = coercion.gather(self, others)
         else:
@@ -92,6 +95,8 @@ class Algebra(coercion.Addressed, Generic[Result]):
 
     def swap_(self: Self, other: Any) -> Self:
         """Exchanges values with `other`, and buffers too if either is a Snapshot. The dtypes must agree."""
+        if isinstance(other, np.ndarray) and not np.shares_memory(other, from_array(other).numpy()):
+            raise ValueError("The array is read-only or reversed, so it cannot take the weights. Pass its copy().")
         operands = coercion.gather(self, (other,), covers=getattr(other, "_covers", False))
         own, theirs = operands[0].check(), operands[1].check()
         if own is not theirs:
@@ -188,6 +193,7 @@ class Algebra(coercion.Addressed, Generic[Result]):
     __or__ = __ror__ = _binary("bitwise_or", covers=False)
     __xor__ = __rxor__ = _binary("bitwise_xor", covers=False)
     __invert__ = _unary("bitwise_not", covers=False)
+    isfinite, isnan, isinf = (_unary(name, covers=False) for name in ("isfinite", "isnan", "isinf"))
     __hash__ = object.__hash__
     __array_ufunc__ = None
 
@@ -199,6 +205,31 @@ class Algebra(coercion.Addressed, Generic[Result]):
 
     def sum(self) -> Tensor:
         return _SUM.run((self._weights,), NO_NUMBERS)
+
+    def mean(self) -> Tensor:
+        """Of a mask, the share that is true."""
+        return self.sum() / self._weights.layout.whole_numel
+
+    def max(self) -> Tensor:
+        """The largest value, or NaN if there is one."""
+        return self._extremes(largest=True).max()
+
+    def min(self) -> Tensor:
+        """The smallest value, or NaN if there is one."""
+        return self._extremes(largest=False).min()
+
+    def _extremes(self, largest: bool) -> Tensor:
+        if not self._weights.check().whole_numel:
+            raise ValueError("The Vector has no elements, so none is the largest or the smallest.")
+        return _EXTREMES.run((self._weights,), [{"largest": largest}])
+
+    def any(self) -> Tensor:
+        """Whether some value is true, or not zero."""
+        return self.norm(0) > 0
+
+    def all(self) -> Tensor:
+        """Whether every value is true, or not zero."""
+        return self.norm(0) == self._weights.layout.whole_numel
 
     def dot(self, other: Any) -> Tensor:
         return self._apply(_DOT, other, {}, covers=False)

@@ -32,6 +32,18 @@ def add(x: Tensor, other: Tensor, *, alpha: float) -> None:
     x.add_(other, alpha=alpha)
 
 
+def sub(x: Tensor, other: Tensor, *, alpha: float) -> None:
+    x.sub_(other, alpha=alpha)
+
+
+def addcmul(x: Tensor, first: Tensor, second: Tensor, *, value: float) -> None:
+    x += value * first * second
+
+
+def addcdiv(x: Tensor, first: Tensor, second: Tensor, *, value: float) -> None:
+    x += value * first / second
+
+
 def mul(x: Tensor, other: Tensor) -> None:
     x.mul_(other)
 
@@ -48,10 +60,18 @@ def clamp(x: Tensor, min: Tensor | None, max: Tensor | None) -> None:
     x.clamp_(min, max)
 
 
-def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> None:
+def _boolean(mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         raise TypeError(f"The mask holds {mask.dtype}, not booleans. Compare it first, as in mask != 0.")
-    x.copy_(torch.where(mask, value, x))
+    return mask
+
+
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> None:
+    x.copy_(torch.where(_boolean(mask), value, x))
+
+
+def mark(x: Tensor, mask: Tensor) -> None:
+    x.copy_(_boolean(mask))
 
 
 def perturb(x: Tensor, *, sigma: float) -> None:
@@ -82,7 +102,7 @@ def _operator(name: str, function: Callable[..., Any], reflected: bool = False) 
     return chosen
 
 
-_UNARY = ("neg", "abs", "sqrt", "square", "sign", "bitwise_not")
+_UNARY = ("neg", "abs", "sqrt", "square", "sign", "bitwise_not", "isfinite", "isnan", "isinf")
 _BINARY = "add sub mul div pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor"
 OPERATORS = {name: _operator(name, getattr(torch, name)) for name in (*_UNARY, *_BINARY.split())}
 OPERATORS |= {f"r{name}": _operator(name, getattr(torch, name), reflected=True) for name in ("sub", "div", "pow")}
@@ -94,6 +114,11 @@ def power(x: Tensor, other: Tensor) -> None:
 
 def total_sum(x: Tensor) -> Tensor:
     return total(x)
+
+
+def extremes(x: Tensor, *, largest: bool) -> Tensor:
+    x = x if x.is_floating_point() else x.double()
+    return x.max() if largest else x.min()
 
 
 def dot(x: Tensor, other: Tensor) -> Tensor:
@@ -131,4 +156,4 @@ class Operation:
 
 NO_NUMBERS: list[Any] = [{}]
 COPY, SWAP = (routine(function, ("x", "other")) for function in (copy, swap))
-STORE = Routine(store)
+STORE, MARK = Routine(store), Routine(mark)

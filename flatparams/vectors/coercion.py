@@ -6,12 +6,13 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..memory import modules
 from ..memory.alias import Alias
-from ..memory.layout import Layout
-from ..memory.operand import DictOperand, Operand
+from ..memory.operand import DictOperand, Operand, from_array
+from ..memory.order import Order, Ordered, logical_order, memory_orders, tag_of
 from ..memory.owned import Owned
 
 
@@ -32,7 +33,9 @@ class Addressed:
 
 
 def is_scalar(value: object) -> bool:
-    return type(value) is float or (value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, numbers.Real))
+    if type(value) is float:
+        return True
+    return value.ndim == 0 if isinstance(value, (Tensor, np.ndarray)) else isinstance(value, numbers.Real)
 
 
 def require_several(sources: Any, who: str) -> None:
@@ -57,13 +60,13 @@ def operand(value: Any, like: Operand) -> Operand:
     """`value` as an operand that pairs with the weights `like`."""
     if isinstance(value, Addressed):
         return value._weights
-    if isinstance(value, Tensor):
-        return _flat(value, like.check())
+    if isinstance(value := from_array(value), Tensor):
+        return flat(value, like)
     if isinstance(value, (nn.Module, Mapping)):
         return source(value)
     if not isinstance(value, Iterable) or isinstance(value, (str, bytes)):
         raise TypeError(
-            "An operand is a Vector, a module, a state dict, a sequence of tensors or a 1-D tensor; "
+            "An operand is a Vector, a module, a state dict, a sequence of tensors or a 1-D tensor or array; "
             f"got {type(value).__name__}. A rule takes numbers by keyword."
         )
     tensors, names = tuple(value), like.check().names
@@ -76,17 +79,50 @@ def operand(value: Any, like: Operand) -> Operand:
     return listed
 
 
-def _flat(vector: Tensor, like: Layout) -> Operand:
-    like.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
-    if isinstance(vector, Alias):
-        watchers = vector.link.watchers()
-        vector = vector.plain()
-    else:
-        watchers = []
-    if vector.ndim != 1 or vector.is_contiguous() or len(vector) != like.numel:
-        return Owned.over(vector, like, [vector, *watchers])
-    pieces = vector.detach().split([segment.count for segment in like.segments])
-    return DictOperand({segment.name: piece.view(segment.shape) for segment, piece in zip(like.segments, pieces)})
+def order_of(vector: Tensor, like: Operand, memory_order: bool | None = None, declared: bool = False) -> Order:
+    """The order of a 1-D tensor that meets `like`. `declared` is for a call that is known to take `to_vector` order."""
+    layout = like.check()
+    logical, own = logical_order(layout), memory_orders(layout.parameters or layout)
+    if memory_order is not None:
+        if memory_order and len(own) != 1:
+            raise ValueError("The weights have several dtypes or devices, so no one tensor is in their memory order.")
+        return own[0] if memory_order else logical
+    if (tag := tag_of(vector)) is not None and vector.shape == (tag.order.length,):
+        if tag.order.shapes == logical.shapes:
+            return tag.order
+        if tag.order.scrambled:
+            raise ValueError("The 1-D tensor is in the memory order of weights with other shapes. Use to_vector().")
+    if len(own) == 1 and own[0].length != logical.length:
+        return own[0] if vector.shape == (own[0].length,) else logical
+    if layout.scrambled and (like.trail.exported if declared else like.trail.taken) and vector.ndim == 1:
+        raise ValueError(
+            "This 1-D tensor may be in to_vector() order or in memory order. They differ, since some weights are "
+            "channels_last, transposed or overlapping, and this program uses `.tensor`, which is in memory order. "
+            "Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
+        )
+    return logical
+
+
+def flat(vector: Tensor, like: Operand, memory_order: bool | None = None, declared: bool = False) -> Operand:
+    """A 1-D tensor as an operand that pairs with `like`."""
+    layout = like.check()
+    layout.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
+    usual = type(vector) is Tensor and not vars(vector) and not layout.scrambled and memory_order is None
+    order = None if usual and vector.numel() == layout.numel else order_of(vector, like, memory_order, declared)
+    watchers = vector.link.watchers() if isinstance(vector, Alias) else []
+    vector = vector.plain() if isinstance(vector, Ordered) else vector
+    if not (vector.is_contiguous() and not (order and order.overlaps)):
+        order = order or logical_order(layout)
+        if vector.shape == (order.length,):
+            step, start, vector = vector.stride(0), vector.storage_offset(), vector.detach()
+            views = (
+                vector.as_strided(shape, [step * stride for stride in strides], start + step * offset)
+                for shape, strides, offset in order.parts
+            )
+            pieces = DictOperand(dict(zip(layout.names, views)))
+            pieces.watchers += watchers
+            return pieces
+    return Owned.over(vector, layout, [vector, *watchers], order)
 
 
 def gather(lead: Addressed, others: Sequence[Any], covers: bool = False) -> tuple[Operand, ...]:

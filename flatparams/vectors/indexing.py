@@ -6,25 +6,22 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..compat.dynamo import untraced
-from ..compat.tensors import make_subclass, storage_at
+from ..compat.tensors import storage_at
 from ..kernels.ir import NARROW
 from ..memory.alias import announce, normal_mode
-from ..memory.clock import Clock
-from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
-from ..memory.operand import Borrowed, GradientOperand, Operand
-from ..memory.owned import Owned
+from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
+from ..memory.operand import Borrowed, GradientOperand, Operand, from_array
 from ..recent import Recent
 from ..versioning import Format
-from . import arithmetic
 from .coercion import is_scalar
+from .rounding import Gathered, gathered, store
 
 # An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
 _REMEMBERED = 4
@@ -97,6 +94,10 @@ class _Group(NamedTuple):
     offsets: np.ndarray  # in bytes, within the entry's tensor
     order: np.ndarray  # which of the index's positions it is
 
+    def reordered(self, places: np.ndarray) -> _Group:
+        moved = np.argsort(order := places[self.order])
+        return _Group(self.like, self.entries[moved], self.offsets[moved], order[moved])
+
 
 class _Reach(NamedTuple):
     """What an Index touches in any operand of one layout."""
@@ -136,53 +137,24 @@ def _spanning(like: Segment, first: int, last: int) -> Tensor:
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
 
 
-@functools.lru_cache(maxsize=64)
-def _list_of(count: int, dtype: torch.dtype, device: torch.device) -> Layout:
-    return Layout.of([describe("values", torch.empty(1, dtype=dtype, device=device))._replace(shape=(count,))])
-
-
-def _store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
-    """Rounds one contiguous tensor into another."""
-    target, source = (Owned(_list_of(each.numel(), each.dtype, each.device), [each]) for each in (narrow, wide))
-    target.clock = clock
-    arithmetic.STORE.run((target, source), [{"rounding": rounding}])
-    return narrow
-
-
-def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
-    @untraced
-    def method(self: Gathered, other: Any) -> Tensor:
-        if self.requires_grad or not self.is_contiguous():
-            return function(self, other)
-        with torch.no_grad():
-            if self.dtype in NARROW:
-                _store(self, function(self.float(), other), self.clock)
-                torch.autograd.graph.increment_version(self)
-            else:
-                function(self, other)
-                self.unrounded = True
-        return self
-
-    return method
-
-
-class Gathered(Tensor):
-    """Values from 16-bit weights. Its `+= -= *= /=` round as the Vector's would, and it is otherwise plain."""
-
-    __torch_function__: Any = torch.nn.Parameter.__torch_function__  # results are plain tensors
-    clock: Clock
-    unrounded = False  # if it is wider than some of the weights, and storing it must do the rounding
-    __iadd__, __isub__ = _rounded(Tensor.add_), _rounded(Tensor.sub_)
-    __imul__, __itruediv__ = _rounded(Tensor.mul_), _rounded(Tensor.div_)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
-        return repr(self.detach())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
+def _located(layout: Layout, positions: Any) -> tuple[list[tuple[Segment, np.ndarray]], np.ndarray]:
+    """Positions in `to_vector` order by weight, and where in the list each of those stood."""
+    layout.require_whole("an Index", "Use a mask, with masked_fill_.")
+    if isinstance(positions, slice):
+        positions = np.arange(*positions.indices(layout.numel))
+    given = positions.cpu().numpy() if isinstance(positions, Tensor) else np.asarray(positions)
+    if given.ndim > 1 or (given.dtype.kind not in "iu" and given.size):
+        raise TypeError(
+            "index takes a dict from names to indices, a mask, or a list of integer positions; "
+            f"got {type(positions).__name__} of {given.dtype} with shape {given.shape}."
+        )
+    if (outside := (given >= layout.numel) | (given.astype(np.int64) < -layout.numel)).any():
+        raise IndexError(f"Position {given[outside].flat[0]} is out of range: there are {layout.numel} elements.")
+    given = given.astype(np.int64).reshape(-1) % max(layout.numel, 1)
+    order = np.argsort(given, kind="stable")
+    starts = np.cumsum([0, *(segment.count for segment in layout.segments)])
+    pieces = np.split(given[order], np.searchsorted(given[order], starts[1:-1]))
+    return [(s, piece - start) for s, piece, start in zip(layout.segments, pieces, starts) if len(piece)], order
 
 
 class Index:
@@ -195,10 +167,11 @@ class Index:
 
     __module__ = "flatparams"
 
-    def __init__(self, layout: Layout, indices: Mapping[str, Any]) -> None:
-        if not isinstance(indices, Mapping):
-            raise TypeError(f"index takes a dict from names to indices; got {type(indices).__name__}.")
+    def __init__(self, layout: Layout, indices: Any) -> None:
         self._parts: list[tuple[Segment, np.ndarray]] = []
+        self._order: np.ndarray | None = None  # where each of the parts' positions stands among the values
+        if not isinstance(indices, Mapping):
+            (self._parts, self._order), indices = _located(layout, indices), {}
         for name, index in indices.items():
             entry = layout.find(name)
             if entry is None:
@@ -220,13 +193,15 @@ class Index:
 
     def __getstate__(self) -> dict[str, Any]:
         parts = [([s.name, *s.aliases], list(s.shape), torch.from_numpy(positions)) for s, positions in self._parts]
-        return {"format": FORMAT.number, "parts": parts}
+        order = {} if self._order is None else {"order": torch.from_numpy(self._order)}
+        return {"format": FORMAT.number, "parts": parts, **order}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._parts = [
             (Segment(name, tuple(shape), (), torch.float32, _CPU, aliases=tuple(aliases)), positions.cpu().numpy())
             for (name, *aliases), shape, positions in FORMAT.opened(state)["parts"]
         ]
+        self._order = state["order"].cpu().numpy() if "order" in state else None
         self._start()
 
     def _reach(self, layout: Layout) -> _Reach:
@@ -250,6 +225,8 @@ class Index:
             rows.setdefault(key, []).append((np.full(count, entry), offsets, order))
             first += count
         groups = [_Group(layout.segments[row[0][0][0]], *map(np.concatenate, zip(*row))) for row in rows.values()]
+        if self._order is not None:
+            groups = [group.reordered(self._order) for group in groups]
         kinds = [group.like for group in groups] or layout.segments[:1]
         dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
         reach = _Reach(groups, entries, dtype, kinds[0].device, any(s.dtype in NARROW for s in kinds))
@@ -290,10 +267,7 @@ class Index:
             for block in blocks:
                 part = block.memory.index_select(0, block.offsets)
                 values[block.order.to(reach.device)] = part.to(values)  # type: ignore[union-attr]
-        if reach.narrow:
-            values = make_subclass(Gathered, values)
-            values.clock = operand.clock
-        return values
+        return gathered(values, operand.clock) if reach.narrow else values
 
     def scatter(self, operand: Operand, values: Any, alpha: Any = None, rounding: str = "nearest") -> None:
         """Stores `values`, or with `alpha` adds that multiple of them."""
@@ -315,7 +289,7 @@ class Index:
             memory = block.memory
             if alpha is None:
                 if unrounded and memory.dtype in NARROW:
-                    part = _store(memory.new_empty(len(part)), part.to(memory.device), operand.clock)
+                    part = store(memory.new_empty(len(part)), part.to(memory.device), operand.clock)
                 memory.index_copy_(0, block.offsets, part.to(memory))
                 continue
             part = part.to(memory.device, torch.float32 if memory.dtype in NARROW else memory.dtype)
@@ -325,12 +299,12 @@ class Index:
                 offsets, inverse = block.distinct
                 narrow = memory.index_select(0, offsets)
                 wide = narrow.float().index_add_(0, inverse, part)
-                memory.index_copy_(0, offsets, _store(narrow, wide, operand.clock, rounding))
+                memory.index_copy_(0, offsets, store(narrow, wide, operand.clock, rounding))
             else:
                 memory.index_add_(0, block.offsets, part)
 
     def _checked(self, values: Any) -> Tensor:
-        if not isinstance(values, Tensor):
+        if not isinstance(values := from_array(values), Tensor):
             values = torch.tensor(values, dtype=torch.float64, device="cpu")
         if values.shape not in ((self._size,), (), (1,)) or values.is_complex():
             raise ValueError(

@@ -7,14 +7,17 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
 from ..compat.tensors import as_plain_tensors
 from ..kernels.ir import NARROW
+from ..memory.alias import Alias, Link
 from ..memory.layout import Layout, Segment, contiguous_strides
-from ..memory.operand import Operand
+from ..memory.operand import Operand, from_array
+from ..memory.order import Tag, logical_order, memory_orders, over_memory, tag_of, tagged
 from ..memory.owned import Owned
 from ..memory.pool import LARGE
 from ..recent import Recent
@@ -23,6 +26,7 @@ from . import arithmetic, coercion, stored
 from .algebra import Algebra
 from .arithmetic import NO_NUMBERS
 from .indexing import Index, refuse_shard
+from .rounding import rounding
 
 Self = TypeVar("Self", bound="Vector")
 _MAX_SELECTIONS = 32
@@ -92,7 +96,23 @@ class Vector(Algebra["Vector"]):
     def tensors(self) -> tuple[Tensor, ...]:
         """A 1-D tensor over the weights for each device and dtype, in order of first appearance."""
         assert isinstance(self._weights, Owned)
-        return self._weights.flat_views()
+        memory = self._weights
+        pairs = zip(memory.flat_views(), memory_orders(memory.layout))
+        return tuple(over_memory(self._rounding(view), order, [memory.trail]) for view, order in pairs)
+
+    @functools.cached_property
+    def _narrow_views(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Users get the same object each time, since they hang a gradient on it for a torch optimizer."""
+        return {}
+
+    def _rounding(self, view: Tensor) -> Tensor:
+        """A view of its memory on which in-place arithmetic rounds as the Vector's does."""
+        if view.dtype not in NARROW:
+            return view
+        kept = self._narrow_views
+        if id(view) not in kept:
+            kept[id(view)] = view, Alias.of(view, rounding(Link(), self._weights.clock))
+        return kept[id(view)][1]
 
     @property
     def tensor(self) -> Tensor:
@@ -101,6 +121,8 @@ class Vector(Algebra["Vector"]):
         if len(tensors) != 1:
             kinds = " and ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
             raise RuntimeError(f"The weights are {kinds}, so no one tensor holds them. Use .tensors, or to_vector().")
+        if (tag := getattr(tensors[0], "tag", None)) is not None:
+            tag.note()
         return tensors[0]
 
     @tensor.setter
@@ -118,32 +140,51 @@ class Vector(Algebra["Vector"]):
         if index is None:
             self._unknown(name)
         refuse_shard(self._covered.layout.segments[index])
-        return self._view(self._covered, index)
+        return self._rounding(self._view(self._covered, index))
 
-    def __getitem__(self, key: str | Index) -> Tensor:
-        """A view of one parameter by name, or a copy of the values at the positions of an Index."""
-        if isinstance(key, Index):
-            return key.gather(self._covered)
-        if not isinstance(key, str):
-            raise TypeError(f"A Vector is indexed by a name or by what index() returns, not by {type(key).__name__}.")
-        return self._named(key)
+    def __getitem__(self, key: Any) -> Tensor:
+        """A view of one parameter by name, or a 1-D copy of the values at an Index, a mask or a tensor of positions."""
+        return self._named(key) if isinstance(key, str) else self._as_index(key).gather(self._covered)
 
-    def __setitem__(self, key: str | Index, value: Any) -> None:
-        if isinstance(key, Index):
-            key.scatter(self._covered, value)
-        else:
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, str):
             _assign(self[key], value, repr(key))
+        elif _is_mask(key) and (coercion.is_scalar(value) or isinstance(value, (Vector, Mapping, torch.nn.Module))):
+            self.masked_fill_(key, value)
+        else:
+            self._as_index(key).scatter(self._covered, value)
 
-    def index(self, indices: Mapping[str, Any]) -> Index:
-        """Positions across parameters, from any torch index for each name: in dict order, then row-major.
+    def _as_index(self, key: Any) -> Index:
+        if isinstance(key, Index):
+            return key
+        if not isinstance(key, (Vector, Tensor, np.ndarray)):
+            raise TypeError(
+                "A Vector is indexed by a name, a mask, a tensor of positions or what index() returns, "
+                f"not by {type(key).__name__}."
+            )
+        return self.index(key)
+
+    def index(self, indices: Any) -> Index:
+        """Positions across parameters: from a mask, from positions in `to_vector` order, or from a dict by name.
+
+        The dict holds any torch index for each name. Its values go in dict order, then row-major.
 
         >>> flat = fp.flatten(torch.nn.Linear(2, 2)).zero_()
         >>> where = flat.index({"bias": [1], "weight": (0, slice(None))})
         >>> flat[where] += torch.tensor([1.0, 2.0, 3.0])
-        >>> flat.to_vector()
-        tensor([2., 3., 0., 0., 0., 1.])
+        >>> flat.to_vector(), flat[flat.index([5, 0])]
+        (tensor([2., 3., 0., 0., 0., 1.]), tensor([1., 2.]))
         """
-        return Index(self._covered.check(), indices)
+        if isinstance(indices, Mapping):
+            return Index(self._covered.check(), indices)
+        layout = self._weights.check()
+        if _is_mask(indices):
+            layout.require_whole("listing the values under a mask", "Use masked_fill_, or multiply by the mask.")
+            chosen = torch.zeros(layout.numel, dtype=torch.bool, device=layout.segments[0].device)
+            operands = Owned.over(chosen, layout, []), coercion.operand(indices, self._weights)
+            arithmetic.MARK.run(operands, NO_NUMBERS)
+            indices = chosen.nonzero()[:, 0]
+        return Index(layout, indices)
 
     def index_add_(self: Self, index: Index, values: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:
         """Adds `alpha * values` at the positions of `index`. Repeated positions accumulate."""
@@ -219,17 +260,34 @@ class Vector(Algebra["Vector"]):
         layout = self._weights.check()
         (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
-        return vector
+        return tagged(vector, Tag(logical_order(layout), [self._weights.trail])) if layout.scrambled else vector
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """`to_vector()` for NumPy, which has no bfloat16."""
+        if copy is False:
+            raise ValueError("A Vector becomes an array only by a copy.")
+        vector = self.to_vector().cpu()
+        return np.asarray((vector.float() if vector.dtype == torch.bfloat16 else vector).numpy(), dtype)
 
     def _memory(self) -> Owned | None:
         """The buffers, if all the weights lie in some."""
         return self._weights if isinstance(self._weights, Owned) else None
 
-    def load_vector(self: Self, vector: Tensor) -> Self:
-        """Copies the weights from a 1-D tensor in `to_vector` order."""
-        if not isinstance(vector, Tensor) or vector.ndim != 1:
-            raise ValueError(f"load_vector takes a 1-D tensor of {self.numel()} elements.")
-        return self.copy_(vector)
+    def load_vector(self: Self, vector: Tensor | np.ndarray, *, memory_order: bool | None = None) -> Self:
+        """Copies the weights from a 1-D tensor or array in `to_vector` order, or from one that came from `tensor`.
+
+        memory_order: whether it is laid out as `tensor` is, for the rare one that cannot tell.
+        """
+        given = vector if isinstance(vector, Tensor) else from_array(vector)
+        if not isinstance(given, Tensor) or given.ndim != 1:
+            found = f" of {vector.dtype} with shape {tuple(vector.shape)}" if hasattr(vector, "shape") else ""
+            raise ValueError(
+                f"load_vector takes a 1-D tensor or NumPy array of {self.numel()} elements; "
+                f"got {type(vector).__name__}{found}."
+            )
+        source = coercion.flat(given, self._weights, memory_order, declared=True)
+        arithmetic.COPY.run((self._weights, source), NO_NUMBERS)
+        return self
 
     def clone(self) -> Vector:
         return self._like(copied(self._covered))
@@ -345,14 +403,20 @@ def _enclosing(name: str) -> Iterator[str]:
         yield name
 
 
+def _is_mask(key: Any) -> bool:
+    return isinstance(key, Vector) or getattr(from_array(key), "dtype", None) is torch.bool
+
+
 def _assign(target: Tensor, value: Any, what: str) -> None:
+    value = from_array(value)
     source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
     with as_plain_tensors():
         # After `vector[name] += x`, Python assigns the view to itself.
         if source.device == target.device and source.dtype == target.dtype and source.is_set_to(target):
             return
     sizes = zip(reversed(source.shape), reversed(target.shape))
-    if source.ndim > target.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+    converted = tag_of(source) and tag_of(target) and source.shape[:-1] == target.shape[:-1]
+    if not converted and (source.ndim > target.ndim or any(size not in (1, wanted) for size, wanted in sizes)):
         raise ValueError(f"{what} has shape {tuple(target.shape)}; got {tuple(source.shape)}.")
     target.copy_(source.detach().clone())
 

@@ -134,12 +134,12 @@ def test_ctrl_c_at_any_line_moves_every_parameter_or_none(action):
         flat = None if action == "flatten" else fp.flatten(model)
         if action == "repack":
             model.apart.data = model.apart.data.clone()
-        before, kept = state_of(model), [parameter.data for parameter in model.parameters()]
+        before, kept = state_of(model), [parameter.untyped_storage() for parameter in model.parameters()]
         calls = {"flatten": lambda: fp.flatten(model), "repack": lambda: flat.tensor, "release": lambda: flat.release()}  # noqa: B023
         if not interrupted(calls[action], at, ("packing.py",)):
             break
         assert_same(model, before)
-        assert len({old.data_ptr() == new.data_ptr() for old, new in zip(kept, model.parameters())}) == 1
+        assert len({old is new.untyped_storage() for old, new in zip(kept, model.parameters())}) == 1
         assert model.high.data_ptr() == model.low[1, 1].data_ptr() == model.turned[1, 1].data_ptr()
         assert fp.flatten(model).tensor.fill_(1).sum() == 13 and model.turned.eq(1).all() and model.apart.eq(1).all()
     assert at > 50

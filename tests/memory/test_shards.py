@@ -146,6 +146,12 @@ def test_vector_reductions_cover_the_whole_model():
     assert_near(flat.sum(), vector.sum(), scale=10)
     assert_near(flat.dot(flat.clone()), vector @ vector)
     assert_near(flat.norms(), torch.stack([p.norm() for p in plain]))
+    for name in ("mean", "max", "min"):
+        assert_near(getattr(flat, name)(), getattr(vector, name)())
+    assert flat.isfinite().all() and (flat - 9).max() < 0 < (flat + 9).min()
+    clipped = flat.clone()
+    clipped[clipped > 0] = 0
+    assert_near(clipped.sum(), vector.clamp(max=0).sum())
     assert (flat > 0).sum() == (vector > 0).sum()
     for p in (0, 1, 2, 3, math.inf):
         assert_near(flat.norm(p), vector.norm(p))
@@ -156,6 +162,7 @@ def test_a_nan_on_one_rank_reaches_every_rank():
     flat = fp.flatten(ours := pair()[0])
     if dist.get_rank() == 1:
         ours[0].detach().to_local()[0, 0] = math.nan
+    assert flat.max().isnan() and flat.min().isnan() and flat.mean().isnan() and not flat.isfinite().all()
     assert flat.norm().isnan() and flat.norms(math.inf).isnan().tolist() == [True] + [False] * 5
 
 

@@ -182,7 +182,7 @@ def test_an_empty_index():
         (lambda flat, _: flat.index({"2.bias": torch.ones(1)}), IndexError, "'2.bias'"),
         (lambda flat, _: flat.index({"2.bias": torch.ones(2, dtype=torch.bool)}), IndexError, "'2.bias'.*mask"),
         (lambda flat, _: flat.index({"bias": 0}), KeyError, "'bias'"),
-        (lambda flat, _: flat.index([0, 1]), TypeError, "dict"),
+        (lambda flat, _: flat.index("0.bias"), TypeError, "dict"),
         (lambda flat, where: flat.index_add_(where, torch.ones(3)), ValueError, "one real value or 2"),
         (lambda flat, where: flat.index_add_(where, torch.ones(2, dtype=torch.complex64)), ValueError, "real"),
         (lambda flat, where: flat.index_add_(where, 1, alpha="2"), TypeError, "alpha"),

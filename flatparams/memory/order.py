@@ -1,0 +1,228 @@
+"""A 1-D tensor of weights is in memory order or in `to_vector` order. Where those differ, it remembers which."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..compat.dynamo import untraced
+from ..compat.tensors import FOREACH, as_plain_tensors, base_of
+from .layout import Layout, Segment, contiguous_strides
+
+# One weight's shape, strides and offset.
+Part = tuple[tuple[int, ...], tuple[int, ...], int]
+# The attribute under which a saved tensor keeps its order, as plain data that loads without this library.
+_SAVED = "flatparams_order"
+_EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})
+_PICKS = frozenset({"__getitem__", "index_select", "gather", "take", "masked_select"})
+_LITERAL = frozenset({"equal", "allclose", "isclose", "is_set_to", "grad", "backward"})
+# Tensors over memory that is in `to_vector` order. What is computed from them is plain.
+_unscrambled: Any = WeakIdKeyDictionary()
+
+
+class Order:
+    """Where each weight lies in a 1-D tensor. Equal orders are one object."""
+
+    _interned: weakref.WeakValueDictionary[Any, Order] = weakref.WeakValueDictionary()
+
+    def __init__(self, length: int, parts: tuple[Part, ...]) -> None:
+        self.length, self.parts = length, parts
+        self.shapes = tuple(shape for shape, _, _ in parts)
+        spans = sorted(
+            (offset, offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
+            for shape, strides, offset in parts
+            if all(shape)
+        )
+        self.overlaps = any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
+        # Gaps alone show in a tensor's length. This does not.
+        self.scrambled = self.overlaps or any(strides != contiguous_strides(shape) for shape, strides, _ in parts)
+
+    @classmethod
+    def of(cls, length: int, parts: Iterable[Part]) -> Order:
+        key = length, tuple(parts)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+
+    @classmethod
+    def logical(cls, shapes: Sequence[tuple[int, ...]]) -> Order:
+        """That of `to_vector`."""
+        *offsets, length = itertools.accumulate(map(math.prod, shapes), initial=0)
+        return cls.of(length, zip(shapes, map(contiguous_strides, shapes), offsets))
+
+    def sources(self, source: Order, device: torch.device) -> Tensor:
+        """For each of its positions, that of the same element in `source`, or -1 in a gap. The first name wins."""
+        theirs = torch.arange(source.length, device=device)
+        found = torch.full((self.length,), -1, device=device)
+        for (shape, strides, offset), part in zip(reversed(self.parts), reversed(source.parts)):
+            once = tuple(size if stride else min(size, 1) for size, stride in zip(shape, strides))
+            found.as_strided(once, strides, offset).copy_(theirs.as_strided(once, *part[1:]))
+        return found
+
+
+def memory_orders(layout: Layout) -> list[Order]:
+    """The order of each tensor in `tensors`."""
+
+    def part(segment: Segment, offset: int) -> Part:
+        plain = contiguous_strides(segment.shape)
+        strides = (own if size > 1 else usual for size, own, usual in zip(segment.shape, segment.strides, plain))
+        return segment.shape, tuple(strides) if segment.count else plain, offset
+
+    def orders() -> list[Order]:
+        spots = list(zip(layout.segments, layout.placement.spots))
+        return [
+            Order.of(size, (part(segment, offset) for segment, (buffer, offset) in spots if buffer == index))
+            for index, size in enumerate(layout.placement.sizes)
+        ]
+
+    return layout.derived("memory orders", orders)
+
+
+def logical_order(layout: Layout) -> Order:
+    return layout.derived("logical order", lambda: Order.logical([segment.shape for segment in layout.segments]))
+
+
+class Trail:
+    """What has become of the values in memory order. A model and its copies share one."""
+
+    taken = False  # `torch.tensor(x)` and `y.data = x` drop a tag unseen, so from then on any tensor may hold them
+    exported = False  # all of them were seen to go where no tag can follow
+    last: tuple[Any, ...] = (None,)  # the latest conversion, with its index and its gaps
+
+
+class Tag(NamedTuple):
+    order: Order
+    trails: Sequence[Trail]
+
+    def note(self, exported: bool = False) -> None:
+        for trail in self.trails if self.order.scrambled else ():
+            trail.taken, trail.exported = True, exported or trail.exported
+
+    def converted(self, tensor: Tensor, source: Order, target: Order) -> Tensor:
+        """A differentiable copy of `tensor` in another order."""
+        trail, key = self.trails[0] if self.trails else Trail(), (source, target, tensor.device)
+        if (last := trail.last)[0] != key:
+            with torch.inference_mode(False):
+                index = target.sources(source, tensor.device)
+                last = trail.last = key, index.clamp(min=0), index < 0
+        axis = tensor.ndim - 1 - tensor.shape[::-1].index(source.length)
+        return tensor.movedim(axis, -1).index_select(-1, last[1]).masked_fill(last[2], 0).movedim(-1, axis)
+
+
+def tag_of(tensor: Tensor) -> Tag | None:
+    if isinstance(tensor, Ordered) and tensor.tag is not None:
+        return tensor.tag
+    saved = vars(tensor).get(_SAVED)
+    return None if saved is None else Tag(Order.of(*saved), ())
+
+
+def tagged(tensor: Tensor, tag: Tag) -> Tensor:
+    """Marks a tensor that nobody else has yet. `as_subclass` would make it a view, and no leaf."""
+    if type(tensor) is Tensor:
+        tensor.__class__ = Ordered
+    if isinstance(tensor, Ordered):
+        tensor.tag = tag
+    return tensor
+
+
+def over_memory(tensor: Tensor, order: Order, trails: Sequence[Trail]) -> Tensor:
+    """Marks what `tensors` hands out."""
+    if order.scrambled:
+        return tagged(tensor, Tag(order, trails))
+    if "tag" not in vars(tensor) and tensor not in _unscrambled:
+        _unscrambled[tensor] = Tag(order, ())
+    return tensor
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (tuple, list)):
+            yield from _tensors(item)
+
+
+def _replaced(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    if type(item) in (tuple, list):
+        return type(item)(_replaced(each, replace) for each in item)
+    return replace(item) if isinstance(item, Tensor) else item
+
+
+def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs the torch function `name` with its tensors in the order of the first, and tags what it returns."""
+    given = list(_tensors((kwargs.get("out"), *args, *kwargs.values())))
+    tags = {id(tensor): tag for tensor in given if (tag := tag_of(tensor) or _unscrambled.get(tensor))}
+    if not any(tag.trails or tag.order.scrambled for tag in tags.values()):
+        return run(args, kwargs)
+    lead = next(iter(tags.values()))
+    order, is_list = lead.order, name.startswith(FOREACH)
+
+    def aligned(tensor: Tensor) -> Tensor:
+        own = tags.get(id(tensor), lead)
+        if own.order is order or own.order.shapes != order.shapes or own.order.length not in tensor.shape:
+            return tensor
+        return (lead if lead.trails else own).converted(tensor, own.order, order)
+
+    if len(tags) > 1 and name not in _LITERAL and not is_list:
+        args, kwargs = _replaced(args, aligned), {key: _replaced(value, aligned) for key, value in kwargs.items()}
+    result = run(args, kwargs)
+    if name in _EXPORTS:
+        lead.note(exported=True)
+    for tensor in _tensors([args[0] if name == "__setitem__" else result]):
+        if id(tensor) in tags:
+            continue
+        lead.note()
+        picked = name in _PICKS and given[0].ndim == 1 and base_of(tensor) is None
+        if order.length in tensor.shape and not picked and not any(tensor is each for each in given):
+            tagged(tensor, lead)
+        elif tensor.numel() >= order.length:
+            lead.note(exported=True)
+    return result
+
+
+@untraced
+class Ordered(Tensor):
+    """Computes as a plain tensor, and passes its tag on to each result that still has an axis of the weights."""
+
+    tag: Tag | None = None
+
+    def plain(self) -> Tensor:
+        with as_plain_tensors():
+            return self.as_subclass(Tensor)
+
+    def _detached(self) -> Tensor:
+        return self.plain().detach().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.plain())
+
+    def __format__(self, spec: str) -> Any:
+        return format(self.plain(), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        saved = self._detached()
+        if self.tag is not None:
+            self.tag.note(exported=True)
+            vars(saved)[_SAVED] = self.tag.order.length, self.tag.order.parts
+        return saved.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = copy.deepcopy(self._detached(), memo)
+        return twin if self.tag is None else tagged(twin, self.tag)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with as_plain_tensors():
+            run = functools.partial(_call, function)
+            return in_one_order(getattr(function, "__name__", ""), run, args, kwargs or {})
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)

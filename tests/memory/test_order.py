@@ -1,0 +1,162 @@
+"""1-D tensors of the weights, where memory order is not `to_vector` order."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from support import assert_near, assert_same, convnet, give_gradients, state_of
+from torch import nn
+
+import flatparams as fp
+
+
+def channels_last():
+    return convnet().to(memory_format=torch.channels_last)
+
+
+def transposed():
+    return nn.ParameterList([torch.randn(3), torch.randn(3, 4).T, torch.randn(2, 6)[:, ::2]])
+
+
+def overlapping():
+    weight = torch.randn(3, 4)
+    return nn.ParameterList([weight, torch.randn(2), weight.T])
+
+
+MODELS = {
+    "channels_last": (channels_last, 0),
+    "channels_last with gaps": (channels_last, 64),
+    "gaps": (convnet, 64),
+    "transposed": (transposed, 0),
+    "overlapping": (overlapping, 0),
+}
+
+
+@pytest.fixture(params=MODELS)
+def case(request):
+    make, align = MODELS[request.param]
+    give_gradients(model := make())
+    return model, fp.flatten(model, align=align)
+
+
+def saved(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def joined(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda flat: flat.sub_(0.1 * flat.grad.tensor),
+        lambda flat: flat.add_(flat.grad.tensor, alpha=-0.1),
+        lambda flat: flat.tensor.sub_(0.1 * flat.grad.tensor),
+        lambda flat: flat.load_vector(flat.tensor - 0.1 * flat.grad.tensor[None].double().mean(0)),
+        lambda flat: flat.copy_(flat.tensor - torch.zeros_like(flat.tensor).add_(flat.grad.tensor, alpha=0.1)),
+    ],
+)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gradient_step(name, step):
+    make, align = MODELS[name]
+    give_gradients(model := make())
+    twin = copy.deepcopy(model.state_dict())
+    for key, parameter in model.named_parameters():
+        twin[key] -= 0.1 * parameter.grad
+    step(fp.flatten(model, align=align))
+    for key, parameter in model.named_parameters():
+        assert_near(parameter, twin[key])
+
+
+@pytest.mark.parametrize("keep", [torch.clone, copy.deepcopy, saved, lambda t: torch.stack([t, t], 1)[:, 0] * 1])
+@pytest.mark.parametrize("take", [lambda v: v.tensor, lambda v: v.clone().tensor, lambda v: v.to_vector()])
+def test_what_was_taken_comes_back(case, keep, take):
+    model, flat = case
+    before, kept = state_of(model), keep(take(flat))
+    for put in (flat.restore, flat.load_vector):
+        flat.zero_()
+        put(kept)
+        assert_same(model, before)
+
+
+def test_the_two_orders_mix_in_torch_functions():
+    give_gradients(model := channels_last())
+    flat, plain = fp.flatten(model), fp.flatten(convnet())
+    expected = joined(p - p.grad for p in model.parameters())
+    flat.tensor -= flat.grad.to_vector()
+    for other in (plain, plain.clone()):
+        other.tensor.copy_(flat.tensor)
+        assert_same(other.to_vector(), expected)
+    flat.tensor = 2 * flat.to_vector()
+    assert_same(joined(model.parameters()), 2 * expected)
+    assert_same(plain.copy_(flat.tensor * 1).to_vector(), 2 * expected)
+
+
+def test_rows_of_an_ensemble():
+    models = [channels_last() for _ in range(3)]
+    ens, mean = fp.Ensemble(models), torch.stack([joined(model.parameters()) for model in models]).mean(0)
+    for row in (ens.tensor.mean(0), torch.full((3,), 1 / 3) @ ens.tensor, ens.tensor.T.mean(1)):
+        assert_near(ens[0].clone().copy_(row).to_vector(), mean)
+    ens[0] = ens.tensor[1].clone()
+    ens.tensor[2] = ens[1].to_vector()
+    for model in models:
+        assert_same(joined(model.parameters()), joined(models[1].parameters()))
+
+
+@fp.rule
+def accumulate(p, m):
+    m += p
+
+
+def test_a_rule_writes_state_in_memory_order(case):
+    _, flat = case
+    state = torch.zeros_like(flat.tensor)
+    accumulate(flat, state)
+    assert_same(state + 0, flat.tensor + 0)
+
+
+def test_call_takes_memory_order_and_differentiates_in_it():
+    model, x = channels_last(), torch.randn(2, 3, 5, 5)
+    flat, expected = fp.flatten(model), model(x).square().sum()
+    expected.backward()
+    weights = flat.tensor.clone().requires_grad_()
+    flat.call(weights, x).square().sum().backward()
+    transformed = torch.func.grad(lambda w: flat.call(w, x).square().sum())
+    assert_near(flat.clone().copy_(weights.grad).to_vector(), flat.grad.to_vector(), scale=100)
+    model[1].eval()
+    assert_near(transformed(flat.tensor.clone()).norm(), transformed(flat.to_vector()).norm(), scale=100)
+
+
+@pytest.mark.parametrize(
+    "launder",
+    [
+        lambda t: t.numpy().copy(),
+        lambda t: torch.tensor(t.tolist()),
+        lambda t: torch.from_numpy(np.array(t.detach().numpy())),
+        lambda t: torch.zeros(len(t)).add_(t),
+        lambda t: torch.cat([t[:7], t[7:]]),
+        lambda t: t.view(2, -1).clone().flatten(),
+        lambda t: torch.asarray(t, copy=True),
+        lambda t: torch.func.vmap(torch.clone)(t[None])[0],
+    ],
+)
+def test_a_tensor_that_may_be_in_either_order_is_refused_until_told(launder):
+    model = channels_last()
+    flat, before = fp.flatten(model), state_of(model)
+    flat.copy_(joined(model.parameters()))
+    unknown = launder(flat.tensor)
+    with pytest.raises(ValueError, match="memory_order=False"):
+        flat.restore(unknown)
+    flat.restore(flat.to_vector()).load_vector(joined(model.parameters()), memory_order=False)
+    flat.zero_().load_vector(unknown, memory_order=True)
+    assert_same(model, before)
+
+
+def test_the_summed_gradient_of_overlapping_weights_refuses_a_write():
+    give_gradients(model := overlapping())
+    with pytest.raises(RuntimeError, match="methods of flat.grad"):
+        fp.flatten(model).grad.tensor.zero_()
