@@ -25,7 +25,7 @@ _SAVED = "flatparams_order"
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})
 _PICKS = frozenset({"__getitem__", "index_select", "gather", "take", "masked_select"})
 _LITERAL = frozenset({"equal", "allclose", "isclose", "is_set_to", "grad", "backward"})
-# Tensors over memory that is in `to_vector` order. What is computed from them is plain.
+# Plain tensors over memory that is in `to_vector` order, on which an attribute would be saved with them.
 _unscrambled: Any = WeakIdKeyDictionary()
 
 
@@ -136,9 +136,16 @@ def over_memory(tensor: Tensor, order: Order, trails: Sequence[Trail]) -> Tensor
     """Marks what `tensors` hands out."""
     if order.scrambled:
         return tagged(tensor, Tag(order, trails))
-    if "tag" not in vars(tensor) and tensor not in _unscrambled:
-        _unscrambled[tensor] = Tag(order, ())
+    if type(tensor) is not Tensor:
+        vars(tensor)["unscrambled"] = order
+    elif tensor not in _unscrambled:
+        _unscrambled[tensor] = order
     return tensor
+
+
+def _known(tensor: Tensor) -> Tag | None:
+    order = vars(tensor).get("unscrambled") or _unscrambled.get(tensor)
+    return tag_of(tensor) if order is None else Tag(order, ())
 
 
 def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
@@ -158,7 +165,7 @@ def _replaced(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
 def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs the torch function `name` with its tensors in the order of the first, and tags what it returns."""
     given = list(_tensors((kwargs.get("out"), *args, *kwargs.values())))
-    tags = {id(tensor): tag for tensor in given if (tag := tag_of(tensor) or _unscrambled.get(tensor))}
+    tags = {id(tensor): tag for tensor in given if (tag := _known(tensor))}
     if not any(tag.trails or tag.order.scrambled for tag in tags.values()):
         return run(args, kwargs)
     lead = next(iter(tags.values()))

@@ -106,8 +106,8 @@ class GradientVector(Vector):
         return self._handed_out(buffers, packed, rounding(link, gradients.clock) if packed.narrow else link)
 
     def _handed_out(self, buffers: list[Tensor], layout: Layout, link: Link) -> tuple[Tensor, ...]:
-        pairs, trails = zip(buffers, memory_orders(layout)), [self._weights.trail]
-        return tuple(over_memory(Alias.of(buffer, link), order, trails) for buffer, order in pairs)
+        aliases = map(Alias.of, buffers, itertools.repeat(link))
+        return tuple(map(over_memory, aliases, memory_orders(layout), itertools.repeat([self._weights.trail])))
 
     def _summed(self) -> tuple[Tensor, ...]:
         """The gradient of memory that parameters share is a sum, of which no `p.grad` can be a view."""
