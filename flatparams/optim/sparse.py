@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +26,19 @@ def _room(rows: int, before: int) -> int:
     return before if rows <= before <= 8 * max(rows, 8) else 1 << max(rows - 1, 0).bit_length()
 
 
+@functools.lru_cache(maxsize=256)
+def _records_at(address: int, rows: int, size: int) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * size).from_address(address), f"V{size // rows}")
+
+
+def _records(tensor: Tensor) -> np.ndarray:
+    """A contiguous tensor with each row as one item, which NumPy puts back in a third of the time of `index_copy_`.
+
+    `Tensor.numpy` would forbid resizing its storage from then on.
+    """
+    return _records_at(tensor.data_ptr(), tensor.shape[0], tensor.nbytes)
+
+
 class Rows(Bound):
     """`whole`, with a stand-in for each sparse parameter, its gradient and its state."""
 
@@ -30,6 +46,8 @@ class Rows(Bound):
         vars(self).update(vars(whole), rows=None)
         self.whole, self.room = weakref.proxy(whole), room
         self.stand_ins: dict[int, dict[str | None, Tensor]] = {index: {} for index in room}
+        self._filled: dict[int, int] = {}  # how many rows of each gradient may not be zero
+        self._moved: list[tuple[Tensor, Any, Any, Any]] = []
         objects = list(whole.parameters.objects)
         for index in room:
             objects[index] = self._stand_in(index, None, objects[index])
@@ -50,6 +68,7 @@ class Rows(Bound):
     def _borrow_state(self) -> None:
         whole = self.whole
         self.source, self.steps, self._uncounted, operands = whole.operands, whole.steps, None, []
+        self.layouts = [operand.layout for operand in whole.operands[2:]]
         for operand in map(whole.by_key.get, self.keys):
             objects, blanks = list(operand.objects), list(operand.blank.segments)
             for index in self.room:
@@ -64,33 +83,39 @@ class Rows(Bound):
         self.whole.allocate(wanted, initial)
         self._borrow_state()
 
-    def _pairs(self, index: int) -> list[tuple[Tensor, Tensor]]:
-        parameter = self.whole.parameters.objects[index]
-        entry = self.state[parameter]
-        return [
-            ((parameter if key is None else entry[key]).detach(), each) for key, each in self.stand_ins[index].items()
-        ]
-
     def gather(self, gradients: Mapping[int, Tensor]) -> None:
-        self.positions = {index: gradient.indices() for index, gradient in gradients.items()}
-        for index, positions in self.positions.items():
-            count, room = positions.shape[1], self.stand_ins[index][None].grad
+        self._moved = []
+        for index, gradient in gradients.items():
+            parameter, stand_ins = self.whole.parameters.objects[index], self.stand_ins[index]
+            positions, room, entry = gradient.indices(), stand_ins[None].grad, self.state[parameter]
             assert room is not None
-            room[:count] = gradients[index].values().detach()
-            room[count:] = 0
-            for tensor, stand_in in self._pairs(index):
-                if len(positions) == 1:
-                    torch.index_select(tensor, 0, positions[0], out=stand_in[:count])
+            count = positions.shape[1]
+            room[:count] = gradient.values().detach()
+            if count < self._filled.get(index, 0):
+                room[count:] = 0
+            self._filled[index] = count
+            numbers = positions.numpy()[0] if len(positions) == 1 and positions.is_cpu and count else None
+            # They are sorted. Torch's indexing raises for those out of range.
+            numbers = numbers if numbers is not None and 0 <= numbers[0] <= numbers[-1] < parameter.shape[0] else None
+            for key, stand_in in stand_ins.items():
+                tensor = parameter if key is None else entry[key]
+                if numbers is not None and tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
+                    table, rows = _records(tensor), _records(stand_in)[:count]
+                    table.take(numbers, out=rows, mode="clip")
+                    self._moved.append((tensor, table, numbers, rows))
                 else:
-                    stand_in[:count] = tensor[tuple(positions)]
+                    where = tuple(positions)
+                    stand_in[:count] = tensor.detach()[where]
+                    self._moved.append((tensor, None, where, stand_in[:count]))
 
     def scatter(self) -> None:
-        for index, positions in self.positions.items():
-            for tensor, stand_in in self._pairs(index):
-                if len(positions) == 1:
-                    tensor.index_copy_(0, positions[0], stand_in[: positions.shape[1]])
-                else:
-                    tensor[tuple(positions)] = stand_in[: positions.shape[1]]
+        for tensor, table, where, rows in self._moved:
+            if table is None:
+                tensor.detach()[where] = rows
+            else:
+                table.put(where, rows)
+                torch.autograd.graph.increment_version(tensor)
+        self._moved = []
 
 
 def gathered(whole: Bound, chosen: Sequence[int], aside: Sequence[int]) -> Rows:
@@ -101,7 +126,8 @@ def gathered(whole: Bound, chosen: Sequence[int], aside: Sequence[int]) -> Rows:
     for index, gradient in gradients.items():
         axes, rows = gradient.indices().shape
         room[index] = axes, _room(rows, last.room.get(index, (0, 0))[1] if last else 0)
-    if not (last and last.room == room and last.source is whole.operands):
+    layouts = [operand.check() for operand in whole.operands[2:]]
+    if not (last and last.room == room and last.source is whole.operands and last.layouts == layouts):
         last = whole.rows = Rows(whole, room)
     last.gather(gradients)
     return last

@@ -114,3 +114,19 @@ def test_sparse_adam_is_a_drop_in():
     with pytest.raises(RuntimeError, match="'0.weight' has a dense gradient"):
         first.step()
     assert_same(ours, before)
+
+
+def test_state_can_be_edited_and_a_step_before_backward_is_noticed():
+    table = nn.Embedding(5, 2, sparse=True)
+    optimizer = fp.optim.Adagrad(table, lr=1.0)
+    table(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    before, loss = table.weight.detach().clone(), table.weight.square().sum()
+    optimizer.state[table.weight]["sum"].data = torch.full((5, 2), 3.0, dtype=torch.float64)
+    optimizer.step()
+    assert_near(before - table.weight, torch.tensor([0, 0.5, 0, 0, 0])[:, None].expand(5, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+    optimizer.state[table.weight]["sum"].data = torch.zeros(1, 2)
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.step()
