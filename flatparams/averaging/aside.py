@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from ..compat import fsdp
 from ..execution.routine import Routine
+from ..memory.layout import Layout
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
 from ..memory.shards import local
@@ -25,7 +25,7 @@ from .lineage import Live, pinned_part
 
 # Frozen weights are copied too, up to this size or that of the others. A copy of an adapter's base might not fit.
 _FROZEN_BYTES = 256 << 20
-_grad, _detached = operator.attrgetter("grad"), operator.methodcaller("detach")
+_grad = operator.attrgetter("grad")
 _exists = functools.partial(operator.is_not, None)
 
 # Outermost first, of all models.
@@ -73,6 +73,9 @@ class Parts:
         self.copies_frozen = self.frozen is not None and _size(self.frozen) <= max(_FROZEN_BYTES, _size(written))
         plain = (tensor for tensor in getattr(model, "skipped", {}).values() if type(tensor) is nn.Parameter)
         self.tensors = (*model.objects, *plain)
+        saved = {*self.positions, *map(id, self.frozen.objects if self.frozen and self.copies_frozen else ())}
+        self.unsaved = tuple(tensor for tensor in self.tensors if id(tensor) not in saved)
+        self.leaves = tuple(tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter))
 
     @functools.cached_property
     def watch(self) -> Frozen:
@@ -85,8 +88,10 @@ class Aside:
         self.parts, self.holder, model = parts, holder, parts.model
         self.registries = model.registries if isinstance(model, Live) else []
         self.named = model.named
-        self.gradients = tuple(filter(_exists, map(_grad, filter(operator.attrgetter("is_leaf"), parts.tensors))))
-        self.memory = tuple(map(_detached, itertools.chain(parts.tensors, self.gradients)))
+        # `half()` gives these other memory, and there is no copy of their values.
+        self.unsaved = (*parts.unsaved, *filter(_exists, map(_grad, parts.leaves)))
+        self.memory = tuple(map(Tensor.detach, self.unsaved))
+        self._saved: list[tuple[Layout, Sequence[Tensor], Owned]] = []
         self.own = self._copied(parts.written)
         self.frozen = self._copied(parts.frozen) if parts.frozen and parts.copies_frozen else None
         if parts.frozen and not parts.copies_frozen:
@@ -96,6 +101,7 @@ class Aside:
     def _copied(self, part: Borrowed) -> Owned:
         memory = Owned.allocate(like(part.check(), device=self.parts.device, pinned=True))
         copy(memory, part)
+        self._saved.append((part.layout, part.objects, memory))
         return memory
 
     def _undo_moves(self) -> None:
@@ -110,10 +116,13 @@ class Aside:
                 # A buffer that is not saved may be a cache, which has to go on agreeing with its module.
                 if new is not old and (id(old) in persistent or _is_cast(new, old)):
                     registry[key] = old
-        for tensor, memory in zip((*self.parts.tensors, *self.gradients), self.memory):
-            moved = id(tensor) not in self.parts.positions and local(tensor).data_ptr() != local(memory).data_ptr()
-            if moved or _form(tensor) != _form(memory):
+        for tensor, memory in zip(self.unsaved, self.memory):
+            if local(tensor).data_ptr() != local(memory).data_ptr() or _form(tensor) != _form(memory):
                 tensor.data = memory
+        for layout, objects, saved in self._saved:
+            for index, (segment, tensor) in enumerate(zip(layout.segments, objects)):
+                if _form(local(tensor)) != (segment.dtype, segment.device, segment.shape, segment.strides):
+                    tensor.data = saved.view(index).to(segment.device, copy=True)
         model.check()
         present = set(map(id, model.objects))
         for name, tensor in self.named.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from ..memory.owned import Owned
 from ..tracing.trace import Spread
 from ..vectors import coercion
 from ..vectors.vector import Vector, like, snapshot_of
-from .kinds import settling
+from .kinds import settling, write
+from .lora import fit, read_updates
 from .sources import checked_weights, combining, destination, lacks_buffers, readable
 
 
@@ -66,6 +67,10 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
     return total if normalize else 1.0
 
 
+def _shares(weights: tuple[float, ...], normalize: bool) -> Callable[[str], list[float]]:
+    return lambda _: [weight / _divisor(weights, normalize) for weight in weights]
+
+
 @functools.lru_cache(maxsize=64)
 def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
     """The keywords of `weighted_mean`, for these weights or for this many equal ones."""
@@ -77,7 +82,9 @@ def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
 
 
 @untraced
-def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, normalize: bool = True) -> Any:
+def average(
+    sources: Iterable[Any], weights: Any = None, *, out: Any = None, normalize: bool = True, lora: str | None = None
+) -> Any:
     """The weighted mean of modules, Vectors or state dicts, summed in float64 and rounded once.
 
     Floating buffers are averaged. Integers, masks, codebooks and quantizers' state are copied from the last source.
@@ -85,6 +92,8 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     sources: a sequence is read in one pass. An iterator is consumed one at a time, in constant memory.
     weights: one for each source, divided by their sum unless `normalize` is false. Equal by default.
     out: a module, Vector or state dict to write to and return; it may be a source. By default, a new Snapshot.
+    lora: needed if there are LoRA factors. "updates" gives the best fit, at the same rank, to the mean of the
+        adapters' updates. "factors" averages the factors as any other weight.
 
     >>> models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
     >>> for model, value in zip(models, (1, 5)):
@@ -95,16 +104,28 @@ def average(sources: Iterable[Any], weights: Any = None, *, out: Any = None, nor
     if type(sources) is not list:
         coercion.require_several(sources, "average")
         if isinstance(sources, Iterator):
-            return _streamed(sources, weights, out, normalize)
+            return _streamed(sources, weights, out, normalize, lora)
         sources = list(sources)
     if not sources:
         raise ValueError("There is nothing to average: the list of sources is empty.")
-    numbers = mean_numbers(len(sources) if weights is None else checked_weights(weights, len(sources)), normalize)
+    given = None if weights is None else checked_weights(weights, len(sources))
+    numbers = mean_numbers(given or len(sources), normalize)
     target, operands, exact = combining(sources, out)
+    last = operands[-1].__dict__
+    # Looking for tensors that are not averaged takes a tenth of the mean of 8 small models.
+    if lora is None and last.get("plain") == last["table"].stamp and last["guard"].holds():
+        WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
+        return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
     settle = settling(target, operands)
+    updates = read_updates(lora, target, operands)
+    if settle is None and lora is None and exact and "module" in last:
+        last["plain"] = last["table"].stamp
+    fitted = updates and fit(target, updates, _shares(given or (1.0,) * len(sources), normalize))
     WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
     if settle:
         settle()
+    if fitted:
+        write(target, fitted)
     return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
 
 
@@ -112,11 +133,11 @@ def _entries(lead: Layout, other: Layout) -> tuple[int, ...]:
     return lead.derived(("entries in", other), lambda: tuple(lead.pair(other)))
 
 
-def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -> Any:
+def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool, lora: str | None) -> Any:
     """Keeps a float64 sum. Nothing is written to `out` until the last source has been read."""
     given = None if weights is None else checked_weights(weights, None)
     divisor = _divisor(given, normalize) if given else 1.0
-    count = 0
+    count, updates = 0, []
     for count, source in enumerate(sources, 1):
         if given is not None and count > len(given):
             raise ValueError(f"There are {len(given)} weights, and more sources than that.")
@@ -133,6 +154,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}
         _ADD_SOURCE.run((total, common, operand), [numbers], exact=whole)
         settle = settling(total, [operand])
+        updates += read_updates(lora, target or total, [operand])
         del source, operand
     if not count:
         raise ValueError("There is nothing to average: the iterator of sources is empty.")
@@ -140,7 +162,10 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool) -
         raise ValueError(f"There are {len(given)} weights for {count} sources.")
     result = target or Owned.allocate(like(common.layout))
     numbers = {"divisor": divisor if given else count, "normalized": normalize}
+    fitted = updates and fit(result, updates, _shares(given or (1.0,) * count, normalize))
     _FINISH_MEAN.run((result, total, common), [numbers], exact=whole and not isinstance(out, Vector))
     if settle:
         settle(result)
+    if fitted:
+        write(result, fitted)
     return out if out is not None else snapshot_of(result)  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.vector import copied, snapshot_of
 from ..versioning import Format
 from . import power
+from .aside import opened
 from .fusing import Fusable
 from .tracked import require_uncaptured
 
@@ -92,7 +93,8 @@ class EMA(Fusable):
         self._update(self._next_weight(), source)
 
     def _next_weight(self) -> float | None:
-        self._require_own_weights()
+        if opened:
+            self._require_own_weights()
         decay = self.decay
         if type(decay) is float and not (self.warmup or self.start) and self.every == 1 and 0 <= decay <= 1:
             return 1 - decay or None

@@ -139,7 +139,7 @@ def classify(entries: Mapping[str, Entry], module: nn.Module | None = None) -> K
     return Kinds(tuple(copied), tuple(masks), spectral) if copied or masks or spectral else None
 
 
-def _module_of(operand: Operand) -> nn.Module | None:
+def module_of(operand: Operand) -> nn.Module | None:
     module = getattr(operand, "module", None)
     return module if module is None or isinstance(module, nn.Module) else module()
 
@@ -151,16 +151,14 @@ def _entries(layout: Layout) -> dict[str, Entry]:
 
 def kinds_of(operand: Operand) -> Kinds | None:
     """By the operand's module if it has one, and else by its names."""
-    guard = getattr(operand, "guard", None)
-    if guard is not None and not guard.holds():
-        operand.check()
-    layout = operand.layout
-    if not hasattr(operand, "module"):
+    own = operand.__dict__
+    if "module" not in own:
+        layout = operand.layout
         return layout.derived("kinds", lambda: (classify(_entries(layout)),))[0]
-    known = vars(operand).get("kinds")
-    if known is None or known[0] is not operand.table:
+    known, guard = own.get("kinds"), own.get("guard")
+    if known is None or known[0] != operand.table.stamp or guard is None or not guard.holds():
         layout = operand.check()
-        known = vars(operand)["kinds"] = operand.table, classify(_entries(layout), _module_of(operand))
+        known = own["kinds"] = operand.table.stamp, classify(_entries(layout), module_of(operand))
     return known[1]
 
 
@@ -203,10 +201,15 @@ def settling(target: Operand, sources: Sequence[Operand], like: Operand | None =
     `like` tells the kinds. By default that is an operand with a module, or else the last source.
     """
     last = sources[-1]
-    kinds = kinds_of(like or (last if hasattr(last, "module") else _best_known(target, sources)))
-    if kinds is None:
-        return None
-    kinds, read = within(kinds, target.check()), reader(last)
+    if like is None:
+        like = last
+        if "module" not in last.__dict__:
+            like = sources[0] if "module" in sources[0].__dict__ else target if "module" in target.__dict__ else last
+    kinds = kinds_of(like)
+    return None if kinds is None else _settler(within(kinds, target.check()), target, reader(last))
+
+
+def _settler(kinds: Kinds, target: Operand, read: Read) -> Callable[..., None]:
     copied = kinds.from_last(read)
     kept = {name: read(name).clone() for name in kinds.reads}
 
@@ -219,7 +222,3 @@ def settling(target: Operand, sources: Sequence[Operand], like: Operand | None =
         write(result, values)
 
     return settle
-
-
-def _best_known(target: Operand, sources: Sequence[Operand]) -> Operand:
-    return next((each for each in (sources[0], target) if hasattr(each, "module")), sources[-1])

@@ -57,6 +57,22 @@ def pinned_part(model: Borrowed, indices: tuple[int, ...]) -> Borrowed:
     return part
 
 
+class Changed(Exception):
+    """The model no longer has the tensors that a `Held` was made of, or they have moved."""
+
+
+class Held(Borrowed):
+    """Part of a model as it is now. A call on it raises `Changed` where another operand would pair by name again."""
+
+    def __init__(self, part: Borrowed, guard: Any) -> None:
+        self.layout, self.objects, self.named = part.layout, part.objects, part.named
+        self.table = table_of(self.layout, self.objects, guard)
+        self.table.refresh()
+
+    def rebind(self) -> None:
+        raise Changed
+
+
 class Lineage(NamedTuple):
     """A model's tensors and the modules that hold them, by name, at one moment."""
 

@@ -170,7 +170,7 @@ def _pairs(layout: Layout) -> list[Pair]:
 
 
 def _module_scale(operand: Operand, pair: Pair, rank: int) -> float | None:
-    if (module := kinds._module_of(operand)) is None:
+    if (module := kinds.module_of(operand)) is None:
         return None
     layer: Any = module
     for step in filter(None, pair.layer.split(".")):
@@ -231,7 +231,7 @@ def fit(
         up, down = read(pair.up), read(pair.down)
         updates = [each[plain_name(pair.down)] for each in inputs]
         # kohya's modules keep their scale beside their alpha, and do not read that again.
-        has_alpha, in_module = pair.alpha in layout.positions, kinds._module_of(target) is not None
+        has_alpha, in_module = pair.alpha in layout.positions, kinds.module_of(target) is not None
         own = float(read(pair.alpha)) / len(down) if has_alpha and in_module else _module_scale(target, pair, len(down))
         scale = next(
             each for each in (own, *(u.scale for u in updates[lead:] + updates[:lead]), 1.0) if each is not None

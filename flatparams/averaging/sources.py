@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from ..memory.operand import DictOperand, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import coercion
 from ..vectors.vector import Vector, copied, like, snapshot_of
+
+_DICTS, _MODULES = (dict, OrderedDict), itertools.repeat(nn.Module)
 
 
 def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
@@ -47,7 +51,7 @@ def _as_tensor(name: Any, value: Any, written: bool) -> Tensor:
 
 def complete(value: Any, written: bool = False) -> Operand:
     """All that a module, a Vector or a dict holds. No entry is left out but a module's extra state."""
-    operand = coercion.source(value)
+    operand = DictOperand(value) if type(value) in _DICTS else coercion.source(value)
     if type(operand) is not DictOperand or len(operand.named) == len(value):
         return operand
     given: Mapping[Any, Any] = {
@@ -66,8 +70,6 @@ def kept(source: Any) -> Vector:
 
 def readable(source: Any) -> Operand:
     """Gradients are copied, since every member of a stack needs a tensor for each name."""
-    if isinstance(source, nn.Module):
-        return modules.whole(source)
     operand = complete(source)
     return source.clone()._weights if type(operand) is GradientOperand else operand
 
@@ -78,7 +80,12 @@ def destination(out: Any, sources: Sequence[Any]) -> Operand:
 
 def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand, ...], bool]:
     """The operand for the result, those of the sources, and whether they must all have the same names."""
-    operands = tuple(map(readable, sources))
+    if all(map(isinstance, sources, _MODULES)):
+        operands: tuple[Operand, ...] = tuple(map(modules.whole, sources))
+        if isinstance(out, nn.Module):
+            return modules.whole(out), operands, True
+    else:
+        operands = tuple(map(readable, sources))
     lead = next(filter(lacks_buffers, sources), sources[0]) if out is None else out
     target: Operand
     if out is None:

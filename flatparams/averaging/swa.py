@@ -9,6 +9,7 @@ from typing import Any
 from ..compat.dynamo import untraced
 from ..memory.owned import Owned
 from ..versioning import Format
+from .aside import opened
 from .fusing import Fusable
 from .tracked import require_uncaptured
 
@@ -46,21 +47,22 @@ class SWA(Fusable):
 
     def update(self, source: Any = None, weight: float = 1) -> None:
         """Adds the model's weights, or those of `source`, as a sample that counts `weight` times."""
-        self._update(self._next_weight(_checked_weight("weight", weight)), source)
+        self._update(self._next_weight(1.0 if weight == 1 else _checked_weight("weight", weight)), source)
 
     def _next_weight(self, weight: float = 1.0) -> float | None:
-        self._require_own_weights()
+        if opened:
+            self._require_own_weights()
         require_uncaptured("A sample's share of an SWA")
         self._next_total = self.total
         if self.calls < self.start:
             return 1.0
         if not weight or (self.calls + 1 - self.start) % self.every:
             return None
-        self._next_total = _checked_weight("The sum of the weights", self.total + weight)
-        return weight / self._next_total
+        self._next_total = total = self.total + weight
+        return weight / (total if total < math.inf else _checked_weight("The sum of the weights", total))
 
     def _advance(self) -> None:
-        vars(self).update(calls=self.calls + 1, total=self._next_total)
+        self.calls, self.total = self.calls + 1, self._next_total
         if self._spectral:
             self._keep_derived()
 

@@ -25,7 +25,7 @@ from ..versioning import Format
 from . import kinds
 from .aside import Aside, Parts, copy, opened, set_aside
 from .frozen import Frozen
-from .lineage import Lineage, Live, carried_block, pinned_part
+from .lineage import Changed, Held, Lineage, Live, carried_block, pinned_part
 from .sources import complete
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -48,12 +48,8 @@ def require_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name}={value!r} is not an integer of at least {least}.")
 
 
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def require_uncaptured(what: str) -> None:
-    if _capturing():
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{what} changes from call to call, and a CUDA graph would repeat one. Update outside it.")
 
 
@@ -71,7 +67,7 @@ class Tracked:
     _format: ClassVar[Format]
     _transient: ClassVar[tuple[str, ...]] = (
         *("_module", "_model", "_whole_model", "_tables", "_current", "_frozen", "_marker", "_began"),
-        *("_cached", "_copied", "_grouping", "_spectral"),
+        *("_cached", "_held", "_copied", "_grouping", "_spectral"),
     )
     start = 0
     _lineage: Lineage | None = None
@@ -96,6 +92,7 @@ class Tracked:
         self._current = self._model  # the tensors that have an average
         self._memory, self._marker = memory, new_marker(memory)
         self._tables: Any = None
+        self._held: Held | None = None  # the same, for updates
         self._frozen: Frozen | None = None
         self._began: Any = None  # the calls before the update under way, a marker, its version then, and any Split
         self._cached: dict[str, Any] = {}
@@ -140,6 +137,7 @@ class Tracked:
         others = tuple(index for index in range(len(segments)) if index not in chosen)
         current = pinned_part(model, tuple(chosen)) if others else model
         state: dict[str, Any] = {"_lineage": lineage, "_current": current, "_tables": (model.table, current.table)}
+        state["_held"] = Held(current, model.guard or current.guard)
         named = {name: id(model.named[name]) for name in model.keys(others)}
         if not (frozen and calm and named == {name: id(tensor) for name, tensor in frozen.part.named.items()}):
             state["_frozen"] = Frozen(pinned_part(model, others), self._device) if others else None
@@ -191,12 +189,14 @@ class Tracked:
         if (
             (model.table, self._current.table) != self._tables
             or not (model.table.refresh() if thorough else model.guard is None or model.guard.holds())
-            or (
-                frozen
-                and frozen.stirred(frozen.on_host or not (thorough or self.calls % _SAMPLE_EVERY or _capturing()))
-            )
+            or (frozen and frozen.stirred(frozen.on_host or (not thorough and self._may_wait())))
         ) and not any(aside.holder is self for aside in opened):
             self._track()
+
+    def _may_wait(self) -> bool:
+        return not (
+            self.calls % _SAMPLE_EVERY or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
 
     # Updating
 
@@ -215,16 +215,18 @@ class Tracked:
         """Moves the average by `weight` of the way to the model, or to `source`."""
         if not weight:
             return
-        self._refresh()
-        current = self._current if source is None else self._other(source)
-        self._began = self.calls, self._marker, self._marker._version, None
+        # The kernel's own check covers all but the frozen weights.
+        if source is not None or self._held is None:
+            self._refresh()
+        elif self._frozen and self._frozen.stirred(self._frozen.on_host or self._may_wait()):
+            self._track()
+        current, marker = self._held if source is None else self._other(source), self._marker
+        self._began = self.calls, marker, marker._version, None
         try:
-            UPDATE.run((self._memory, current), [{"weight": weight}, COPIED], self._grouping)
-        except ValueError:
-            if (self._model.table, self._current.table) == self._tables:
-                raise
-            # A tensor was resized in place.
-            self._apply(weight, source)
+            UPDATE.run((self._memory, current), [{"weight": weight}, COPIED], self._grouping)  # type: ignore[arg-type]
+        except Changed:
+            self._track()
+            self._apply(weight)
 
     def _advance(self) -> None:
         """Counts the call."""

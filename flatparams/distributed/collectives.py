@@ -50,6 +50,7 @@ def average_(model: Model, group: Any = None, weight: float = 1.0) -> Model:
     """Makes the model on every rank what `fp.average` gives for the ranks' models, bit for bit.
 
     model: a module, a Vector or a state dict. What is not averaged, such as integers, comes from the last rank.
+        LoRA factors are averaged as any other weight, as DistributedDataParallel would keep them.
     weight: this rank's, such as its number of samples. The weights are divided by their sum.
 
     >>> fp.distributed.average_(model, weight=len(my_data))  # doctest: +SKIP
@@ -68,7 +69,7 @@ def average_(model: Model, group: Any = None, weight: float = 1.0) -> Model:
         _, packets, weights, swapped = agree("average_", model, group, 2, rank, checked_weight)
         if not swapped:
             swap(packets, group)
-        return average([snapshot_of(packet.memory) for packet in packets], weights, out=model)
+        return average([snapshot_of(packet.memory) for packet in packets], weights, out=model, lora="factors")
     operand, (packet,), weights, _ = agree("average_", model, group, 1, 0, checked_weight)
     settle = None
     if kinds := kinds_of(operand):

@@ -10,7 +10,7 @@ def linear(sources, weights=None, **options):
     return fp.merge(sources, "linear", weights=weights, **options)
 
 
-@pytest.fixture(params=[linear])
+@pytest.fixture(params=[linear, fp.average])
 def mean(request):
     return request.param
 
