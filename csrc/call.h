@@ -5,7 +5,7 @@
 #include <memory>
 #include <tuple>
 
-#include "names.h"
+#include "kernel.h"
 #include "table.h"
 
 namespace flatparams {
@@ -17,32 +17,25 @@ NAMED_ENUM(Header, int, kMembers, kStream, kRecordWords, kSkipRow);
 NAMED_ENUM(Field, int, kRow, kCount, kNumel, kOrigin, kKey, kSegment, kAligned);
 constexpr int kHeaderWords = kHeaderNames.size(), kFieldWords = kFieldNames.size();
 
-NAMED_ENUM(Reduction, int, kSum, kMax);
-
 // A float32 counts no further.
 constexpr int64_t kMaxNarrowCount = 1 << 24;
 
 // Besides the members of a stack. A set of operands is one word, with a bit for each.
 constexpr size_t kMaxOperands = 8 * sizeof(uint64_t);
 
-using PassFunction = void (*)(const int64_t* frame, const int64_t* record, int64_t start, int64_t count,
-                              double* partials, const double* reduced, const double* totals);
-
-struct Pass {
-  PassFunction function;  // null where another engine runs it
-  int64_t cost;           // work per element, roughly in bytes moved; zero if it has no element loop
-  std::vector<std::pair<int, int>> reductions;  // (slot, Reduction)
-};
-
-struct Kernel {
-  int64_t id;
-  std::vector<Pass> passes;
-  uint64_t uses, writes;  // one bit per operand
-  int slots;
-  bool returns;
-};
-
 enum Role { kWritten = 1, kOptional = 2 };
+
+// For each array of scratch: where the first segment's lies, and the bytes from one segment's to the next.
+using Addresses = std::vector<std::pair<uintptr_t, int64_t>>;
+
+// Memory that starts on a cache line.
+class Arena {
+ public:
+  char* reserve(int64_t bytes);
+
+ private:
+  std::shared_ptr<char[]> memory_;
+};
 
 class Call;
 
@@ -51,10 +44,11 @@ class Binding {
   // `segments`: (count, numel, origin, key, class, runs on this runtime) for each.
   // `entries[operand][segment]`: its index in that operand's table, or -1.
   // `staged`: the (operand, segment) pairs that Python redirects to a copy.
+  // `ready[t]`: the first pass that may read total t.
   using SegmentRow = std::tuple<int64_t, int64_t, int64_t, int64_t, int, bool>;
   Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::vector<std::vector<int32_t>> entries,
           std::vector<int> roles, const std::vector<std::pair<int, int>>& staged, int64_t members, int stacked,
-          int totals, bool stream, bool may_alias);
+          std::vector<int> ready, bool stream, bool may_alias);
 
   // `steps` is None or an operand of counts, which are advanced if its table is versioned.
   // `classes[i]` is (evaluate, index into `numbers`, site), and `resolve(i, variant)` gives a Kernel.
@@ -71,7 +65,7 @@ class Binding {
   nb::list forms_objects_;
   std::vector<const Forms*> forms_;
   std::vector<std::vector<int32_t>> entries_;
-  std::vector<int> roles_, written_, classes_;
+  std::vector<int> roles_, written_, classes_, ready_;
   std::vector<bool> staged_;
   std::vector<int64_t> frame_;
   std::vector<Task> tasks_;
@@ -89,7 +83,12 @@ class Call {
   void prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb::list numbers, nb::handle steps,
                nb::handle context);
   void redirect(size_t operand, size_t segment, uintptr_t pointer);
-  void launch(size_t pass);
+  void launch(size_t pass) { run(pass, pass + 1); }
+  void launch_all();
+  // Some of a kernel's sweeps that belong to no pass, on segments that take that kernel.
+  void sweep(const std::vector<size_t>& segments, size_t first, size_t last, const Addresses& scratch);
+  // After a failure: only these segments count the step.
+  void count_only(const std::vector<size_t>& segments);
   // Counts the step and tells autograd what was written.
   void finish();
   void release();
@@ -136,6 +135,8 @@ class Call {
   Row evaluate(int cls, uint64_t absent, int64_t step, nb::tuple classes, nb::handle resolve, nb::list numbers,
                nb::handle context);
   const Pass* pass_of(size_t segment, size_t pass) const;
+  void run(size_t first, size_t last);
+  void run_across(size_t pass);
   void run_tasks(size_t pass, size_t begin, size_t end);
   void combine(size_t pass);
 
@@ -148,7 +149,9 @@ class Call {
   std::vector<nb::object> held_;
   std::vector<Row> rows_;
   std::vector<int32_t> row_of_, last_row_;
-  std::vector<std::pair<Count, int64_t>> counts_;
+  std::vector<std::tuple<Count, int64_t, size_t>> counts_;  // each with its next value and its segment
+  Arena kept_;
+  char* kept_scratch_ = nullptr;
   std::vector<double> partials_;
   std::vector<int64_t> work_;
   uint64_t optional_ = 0;

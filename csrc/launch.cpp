@@ -1,8 +1,7 @@
-// Runs one pass of a prepared call across threads.
+// Runs the passes of a prepared call across threads.
 #include <algorithm>
-#include <cmath>
 
-#include "call.h"
+#include "descent.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -11,8 +10,6 @@
 namespace flatparams {
 namespace {
 
-// In bytes moved. Waking a thread costs about as much as moving this from cache.
-constexpr int64_t kWorkPerThread = 192 << 10;
 constexpr int64_t kWorkPerTask = 1 << 10;
 
 }  // namespace
@@ -31,10 +28,7 @@ void Call::run_tasks(size_t pass, size_t begin, size_t end) {
     code->function(frame_.data(), record(task.segment), task.start, task.count, partials_.data() + t * slots,
                    reduced.data() + task.segment * slots, totals);
   }
-#ifdef __x86_64__
-  // Non-temporal stores are not ordered with the ones that tell other threads that this one is done.
-  __builtin_ia32_sfence();
-#endif
+  fence();
 }
 
 void Call::combine(size_t pass) {
@@ -46,15 +40,15 @@ void Call::combine(size_t pass) {
     for (auto [slot, reduction] : code->reductions) {
       double part = partials_[t * slots + slot], &whole = reduced[task.segment * slots + slot];
       if (task.start == 0) whole = part;
-      else if (reduction == kSum) whole += part;
-      else if (part > whole || std::isnan(part)) whole = part;
+      else accumulate(whole, part, reduction);
       // A returned value that is the same for every segment is read from the last row too.
       totals[slot] = slot < binding_.totals_ ? totals[slot] + part : whole;
     }
   }
 }
 
-void Call::launch(size_t pass) {
+// One pass, with the tasks of all segments shared among the threads.
+void Call::run_across(size_t pass) {
   const std::vector<Binding::Task>& tasks = binding_.tasks_;
   partials_.resize(tasks.size() * slots);
   work_.resize(tasks.size() + 1);
@@ -86,6 +80,58 @@ void Call::launch(size_t pass) {
 #endif
   }
   if (slots) combine(pass);
+}
+
+// No total may lie between these passes.
+void Call::run(size_t first, size_t last) {
+  auto bound = [](const Kernel& kernel, size_t pass) { return kernel.bounds[std::min(pass, kernel.passes.size())]; };
+  bool deep = false;
+  for (const Row& row : rows_) {
+    int loops = 0;
+    for (size_t i = bound(*row.kernel, first); i < bound(*row.kernel, last); ++i) {
+      const Sweep& sweep = row.kernel->sweeps[i];
+      deep |= sweep.count >= 0 || (loops += sweep.code.cost > 0) > 1;
+    }
+  }
+  if (!deep) {
+    for (size_t pass = first; pass < last; ++pass) run_across(pass);
+    return;
+  }
+  if (!kept_scratch_) {
+    int64_t bytes = 0;
+    for (int32_t row : row_of_) bytes += rows_[row].kernel->kept_bytes;
+    if (bytes) kept_scratch_ = kept_.reserve(bytes);
+  }
+  Descent descent(frame_.data(), reduced.data(), binding_.size_, slots);
+  char* kept = kept_scratch_;
+  for (size_t s = 0; s < binding_.size_; ++s) {
+    const Kernel& kernel = *rows_[row_of_[s]].kernel;
+    descent.add(s, record(s), kernel, bound(kernel, first), bound(kernel, last), kept);
+    kept += kernel.kept_bytes;
+  }
+  descent.run(binding_.totals_);
+}
+
+void Call::launch_all() {
+  for (size_t first = 0, last; first < passes; first = last) {
+    last = passes;
+    for (size_t ready : binding_.ready_)
+      if (ready > first) last = std::min(last, ready);
+    run(first, last);
+  }
+}
+
+void Call::sweep(const std::vector<size_t>& segments, size_t first, size_t last, const Addresses& scratch) {
+  Descent descent(frame_.data(), reduced.data(), binding_.size_, slots, &scratch);
+  for (size_t segment : segments) {
+    const Kernel& kernel = *rows_.at(row_of_.at(segment)).kernel;
+    if (first > last || last > kernel.sweeps.size()) throw nb::index_error("the kernel has no such sweeps");
+    for (size_t i = first; i < last; ++i)
+      for (const Route& route : kernel.sweeps[i].routes)
+        if (route.scratch >= int64_t(scratch.size())) throw nb::index_error("one address per array of scratch");
+    descent.add(segment, record(segment), kernel, first, last, nullptr);
+  }
+  descent.run(binding_.totals_);
 }
 
 }  // namespace flatparams

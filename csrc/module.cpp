@@ -106,6 +106,7 @@ void export_constants(nb::module_ module) {
   module.attr("HEADER") = python_names(kHeaderNames);
   module.attr("FIELDS") = python_names(kFieldNames);
   module.attr("REDUCTIONS") = python_names(kReductionNames);
+  module.attr("MOVES") = python_names(kMoveNames);
   module.attr("FLOATS") = python_names(kKindNames);
   module.attr("DIRECT") = int(kDirect);
   module.attr("SHARD") = int(kShard);
@@ -115,6 +116,23 @@ void export_constants(nb::module_ module) {
   module.attr("INTERPRETER") = kInterpreter;
   module.attr("MAX_NARROW_COUNT") = kMaxNarrowCount;
   module.attr("MAX_OPERANDS") = kMaxOperands;
+}
+
+using PassRow = std::tuple<uintptr_t, int64_t, std::vector<std::pair<int, int>>>;
+
+Pass pass_from(const PassRow& row) {
+  return {reinterpret_cast<PassFunction>(std::get<0>(row)), std::get<1>(row), std::get<2>(row)};
+}
+
+using SweepRow = std::tuple<PassRow, int64_t, int64_t, int64_t, std::vector<Route>>;
+
+void follow(Kernel& kernel, const std::vector<SweepRow>& rows, std::vector<size_t> bounds,
+            const std::vector<std::pair<int64_t, bool>>& arrays) {
+  std::vector<Sweep> sweeps;
+  std::vector<Scratch> scratch;
+  for (auto& [code, count, origin, strand, routes] : rows) sweeps.push_back({pass_from(code), count, origin, strand, routes});
+  for (auto [bytes, kept] : arrays) scratch.push_back({bytes, kept});
+  kernel.follow(std::move(sweeps), std::move(bounds), std::move(scratch));
 }
 
 nb::object reduced_of(const Call& call) {
@@ -154,17 +172,21 @@ NB_MODULE(_runtime, m) {
       .def_ro("stamp", &Table::stamp)
       .def_ro("pointers", &Table::pointers);
 
-  using PassRow = std::tuple<uintptr_t, int64_t, std::vector<std::pair<int, int>>>;
+  using Sizes = const std::vector<int64_t>&;
+  nb::class_<Route>(m, "Route").def(nb::init<int, int, int, int, int64_t, Sizes, Sizes, int64_t, bool>());
   nb::class_<Kernel>(m, "Kernel")
       .def("__init__", [](Kernel* self, int64_t id, const std::vector<PassRow>& passes, uint64_t uses,
                           uint64_t writes, int slots, bool returns) {
         new (self) Kernel{id, {}, uses, writes, slots, returns};
-        for (auto& [address, cost, reductions] : passes)
-          self->passes.push_back({reinterpret_cast<PassFunction>(address), cost, reductions});
-      });
+        for (const PassRow& row : passes) self->passes.push_back(pass_from(row));
+        self->sweep_plainly();
+      })
+      .def("follow", follow);
   nb::class_<Call>(m, "Call")
       .def("redirect", &Call::redirect)
       .def("launch", &Call::launch)
+      .def("sweep", &Call::sweep)
+      .def("count_only", &Call::count_only)
       .def("finish", &Call::finish)
       .def_prop_ro("words", [](Call& call) { return call.frame().size(); })
       .def_rw("queues", &Call::queues)
@@ -178,10 +200,12 @@ NB_MODULE(_runtime, m) {
   m.def("capturing", capturing);
   nb::class_<Queue>(m, "Queue")
       .def(nb::init<int, uintptr_t, uintptr_t, size_t, uintptr_t, const std::vector<Queue::LaunchRow>&>())
-      .def("submit", &Queue::submit);
+      .def("submit", &Queue::submit)
+      .def("launch", &Queue::launch);
   nb::class_<Binding>(m, "Binding")
       .def(nb::init<const std::vector<Binding::SegmentRow>&, nb::list, std::vector<std::vector<int32_t>>,
-                    std::vector<int>, const std::vector<std::pair<int, int>>&, int64_t, int, int, bool, bool>())
+                    std::vector<int>, const std::vector<std::pair<int, int>>&, int64_t, int, std::vector<int>,
+                    bool, bool>())
       .def("prepare", &Binding::prepare, "classes"_a, "resolve"_a, "operands"_a, "numbers"_a, "steps"_a.none(),
            "context"_a)
       .def("recycle", &Binding::recycle)
@@ -191,7 +215,7 @@ NB_MODULE(_runtime, m) {
              nb::handle steps, nb::handle context) {
             nb::object object = binding.prepare(classes, resolve, operands, numbers, steps, context);
             Call& call = *nb::inst_ptr<Call>(object);
-            for (size_t pass = 0; pass < call.passes; ++pass) call.launch(pass);
+            call.launch_all();
             call.finish();
             nb::object result = call.returns ? reduced_of(call) : nb::none();
             binding.recycle(std::move(object));

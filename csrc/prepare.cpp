@@ -8,15 +8,13 @@
 namespace flatparams {
 namespace {
 
-// Reductions add up blocks of this size in order, so their results do not depend on the thread count.
-constexpr int64_t kBlock = 16384;
 constexpr size_t kSpareCalls = 4;
 
 }  // namespace
 
 Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::vector<std::vector<int32_t>> entries,
                  std::vector<int> roles, const std::vector<std::pair<int, int>>& staged, int64_t members,
-                 int stacked, int totals, bool stream, bool may_alias)
+                 int stacked, std::vector<int> ready, bool stream, bool may_alias)
     : size_(segments.size()),
       operands_(entries.size()),
       words_(kFieldWords + operands_),
@@ -24,9 +22,10 @@ Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::v
       forms_objects_(forms),
       entries_(std::move(entries)),
       roles_(std::move(roles)),
+      ready_(std::move(ready)),
       staged_(size_ * operands_),
       frame_(kHeaderWords + size_ * words_),
-      totals_(totals),
+      totals_(int(ready_.size())),
       may_alias_(may_alias) {
   if (fixed_ > kMaxOperands) throw nb::value_error("more than MAX_OPERANDS operands besides a stack");
   if (roles_.size() != operands_ || forms.size() != operands_)
@@ -237,7 +236,7 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
       Count count{counts->pointers[s], counts->forms->forms[s].itemsize == sizeof(double)};
       step = count.address ? count.get() + 1 : 1;
       if (!count.address || (step > kMaxNarrowCount && !count.wide)) lacks(b.operands_, s);
-      if (counts->versioned) counts_.emplace_back(count, step);
+      if (counts->versioned) counts_.emplace_back(count, step, s);
     }
     int32_t& index = last_row_.at(cls);
     if (index < 0 || rows_[index].absent != absent || rows_[index].step != step) {
@@ -264,9 +263,16 @@ void Call::redirect(size_t operand, size_t segment, uintptr_t pointer) {
   stamps_[operand] = 0;
 }
 
+void Call::count_only(const std::vector<size_t>& segments) {
+  std::vector<bool> chosen(binding_.size_);
+  for (size_t segment : segments) chosen.at(segment) = true;
+  auto left_out = [&](const auto& count) { return !chosen[std::get<2>(count)]; };
+  counts_.erase(std::remove_if(counts_.begin(), counts_.end(), left_out), counts_.end());
+}
+
 void Call::finish() {
   const Binding& b = binding_;
-  for (auto [count, step] : counts_) count.set(step);
+  for (auto [count, step, segment] : counts_) count.set(step);
   Versions versions;
   for (int op : b.written_) {
     const Table& table = *tables_[op];
@@ -286,6 +292,8 @@ void Call::release() {
   held_.clear();
   rows_.clear();
   counts_.clear();
+  kept_ = {};
+  kept_scratch_ = nullptr;
 }
 
 nb::list Call::rows() const {

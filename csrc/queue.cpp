@@ -12,6 +12,7 @@ namespace {
 
 // CUDA takes up to 64 KB from ordinary host memory into the stream itself, without waiting for the device.
 constexpr size_t kWordsPerCopy = (64 << 10) / sizeof(int64_t);
+constexpr size_t kSpareArguments = 7;
 constexpr int kMaxDynamicSharedBytes = 8;  // a CUfunction_attribute
 
 void* symbol(const char* name) {
@@ -107,11 +108,15 @@ bool capturing(uintptr_t stream) {
 Queue::Queue(int device, uintptr_t stream, uintptr_t frame, size_t capacity, uintptr_t reduced,
              const std::vector<LaunchRow>& launches)
     : device_(device), stream_(stream), frame_(frame), reduced_(reduced), uploaded_(capacity) {
-  for (const auto& [pass, function, programs, threads, shared_bytes, arguments] : launches) {
-    uintptr_t loaded = device == kInterpreter ? 0 : nb::cast<uintptr_t>(function);
-    Launch& launch = launches_.emplace_back(Launch{pass, loaded, function, programs, threads, shared_bytes, {}, 0});
-    for (int64_t argument : arguments) launch.arguments.at(launch.given++) = argument;
-  }
+  for (const LaunchRow& row : launches) launches_.push_back(prepared(row));
+}
+
+Queue::Launch Queue::prepared(const LaunchRow& row) const {
+  const auto& [pass, function, programs, threads, shared_bytes, arguments] = row;
+  uintptr_t loaded = device_ == kInterpreter ? 0 : nb::cast<uintptr_t>(function);
+  Launch launch{pass, loaded, function, programs, threads, shared_bytes, arguments, arguments.size()};
+  launch.arguments.resize(launch.given + kSpareArguments);
+  return launch;
 }
 
 // Sends the stretch that differs from what the device has: often nothing, or only the scalars.
@@ -131,30 +136,40 @@ void Queue::upload(const std::vector<int64_t>& frame) {
   known_ = frame.size();
 }
 
-void Queue::submit(const Call& call, size_t first, size_t last) {
+void Queue::submit(const Call& call, size_t first, size_t last, bool begins) {
   // A launch waits when the stream is full.
   std::optional<nb::gil_scoped_release> unlocked;
   std::optional<OnDevice> current;
   if (device_ != kInterpreter) unlocked.emplace(), current.emplace(device_);
-  if (first == 0) {
+  if (begins) {
     upload(call.frame());
     size_t bytes = call.reduced.size() * sizeof(double);
     if (bytes && device_ == kInterpreter) std::memset(reinterpret_cast<void*>(reduced_), 0, bytes);
     else if (bytes) driver().fill(reduced_, 0, bytes, stream_);
   }
-  for (Launch& launch : launches_) {
-    if (launch.pass < first || launch.pass >= last) continue;
-    if (device_ == kInterpreter) {
-      nb::list arguments;
-      for (size_t i = 0; i < launch.given; ++i) arguments.append(launch.arguments[i]);
-      launch.interpret(launch.programs, arguments);
-      continue;
-    }
-    std::array<void*, std::tuple_size_v<decltype(launch.arguments)>> addresses;
-    for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.arguments[i];
-    driver().launch(launch.function, launch.programs, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream_,
-                    addresses.data(), nullptr);
+  for (Launch& launch : launches_)
+    if (launch.pass >= first && launch.pass < last) enqueue(launch);
+}
+
+void Queue::launch(const LaunchRow& row) {
+  Launch launch = prepared(row);
+  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<OnDevice> current;
+  if (device_ != kInterpreter) unlocked.emplace(), current.emplace(device_);
+  enqueue(launch);
+}
+
+void Queue::enqueue(Launch& launch) {
+  if (device_ == kInterpreter) {
+    nb::list arguments;
+    for (size_t i = 0; i < launch.given; ++i) arguments.append(launch.arguments[i]);
+    launch.interpret(launch.programs, arguments);
+    return;
   }
+  addresses_.clear();
+  for (int64_t& argument : launch.arguments) addresses_.push_back(&argument);
+  driver().launch(launch.function, launch.programs, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream_,
+                  addresses_.data(), nullptr);
 }
 
 }  // namespace flatparams

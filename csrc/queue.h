@@ -1,7 +1,6 @@
 // Puts a prepared call on a GPU stream. CUDA's driver is loaded on first use, so nothing links against it.
 #pragma once
 
-#include <array>
 #include <string>
 
 #include "call.h"
@@ -25,8 +24,11 @@ class Queue {
   Queue(int device, uintptr_t stream, uintptr_t frame, size_t capacity, uintptr_t reduced,
         const std::vector<LaunchRow>& launches);
 
-  // Enqueues the passes from `first` up to `last`. Before pass 0 it brings the frame up to date and clears the slots.
-  void submit(const Call& call, size_t first, size_t last);
+  // Enqueues the passes from `first` up to `last`. If it `begins` the call, it first brings the frame up to date and
+  // clears the slots.
+  void submit(const Call& call, size_t first, size_t last, bool begins);
+  // Enqueues one more kernel.
+  void launch(const LaunchRow& row);
 
  private:
   struct Launch {
@@ -35,9 +37,11 @@ class Queue {
     nb::object interpret;
     unsigned programs, threads, shared_bytes;
     // Triton appends pointers to scratch memory, which these kernels do not use. The spare words are those, as nulls.
-    std::array<int64_t, 16> arguments;
+    std::vector<int64_t> arguments;
     size_t given;
   };
+  Launch prepared(const LaunchRow& row) const;
+  void enqueue(Launch& launch);
   void upload(const std::vector<int64_t>& frame);
 
   int device_;
@@ -45,6 +49,7 @@ class Queue {
   std::vector<int64_t> uploaded_;  // never reallocated: a captured graph copies from it at every replay
   size_t known_ = 0;               // how many of those words the device has
   std::vector<Launch> launches_;
+  std::vector<void*> addresses_;
 };
 
 }  // namespace flatparams

@@ -13,7 +13,7 @@ from .model.params import FlatParams, flatten
 from .rules.rule import PerParameter, Rule, rule
 from .rules.state import shared, state
 from .tracing.errors import RuleError
-from .tracing.functions import total
+from .tracing.functions import orthogonalize, total
 from .vectors.indexing import Index
 from .vectors.vector import Snapshot, Vector
 
@@ -46,6 +46,7 @@ __all__ = [
     "greedy_soup",
     "merge",
     "optim",
+    "orthogonalize",
     "prune_",
     "rule",
     "shared",

@@ -7,6 +7,7 @@ from torch import Tensor
 HEADER: tuple[str, ...]
 FIELDS: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
+MOVES: tuple[str, ...]
 FLOATS: tuple[str, ...]  # the dtypes that select_ranks reads
 
 # How a segment's memory is reached: Access in csrc/forms.h.
@@ -67,15 +68,40 @@ class Table:
     def refresh(self) -> bool: ...
     def touch(self) -> None: ...
 
+class Route:
+    def __init__(
+        self,
+        move: int,
+        operand: int,
+        scratch: int,
+        itemsize: int,
+        offset: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        outputs: int,
+        shared: bool,
+        /,
+    ) -> None: ...
+
+# A pass's address, its cost, and the slot and kind of each reduction.
+_Pass = tuple[int, int, Sequence[tuple[int, int]]]
+
 class Kernel:
     def __init__(
         self,
         id: int,
-        passes: Sequence[tuple[int, int, Sequence[tuple[int, int]]]],
+        passes: Sequence[_Pass],
         uses: int,
         writes: int,
         slots: int,
         returns: bool,
+        /,
+    ) -> None: ...
+    def follow(
+        self,
+        sweeps: Sequence[tuple[_Pass, int, int, int, Sequence[Route]]],
+        bounds: Sequence[int],
+        scratch: Sequence[tuple[int, bool]],
         /,
     ) -> None: ...
 
@@ -86,6 +112,8 @@ class Call:
     queues: Any
     def redirect(self, operand: int, segment: int, pointer: int, /) -> None: ...
     def launch(self, index: int, /) -> None: ...
+    def sweep(self, segments: Sequence[int], first: int, last: int, scratch: Sequence[tuple[int, int]], /) -> None: ...
+    def count_only(self, segments: Sequence[int], /) -> None: ...
     def finish(self) -> None: ...
     def rows(self) -> list[tuple[int, tuple[Any, ...]]]: ...
     def row_of(self) -> list[int]: ...
@@ -106,7 +134,8 @@ class Queue:
         launches: Sequence[tuple[int, Any, int, int, int, Sequence[int]]],
         /,
     ) -> None: ...
-    def submit(self, call: Call, first: int, last: int, /) -> None: ...
+    def submit(self, call: Call, first: int, last: int, begins: bool, /) -> None: ...
+    def launch(self, launch: tuple[int, Any, int, int, int, Sequence[int]], /) -> None: ...
 
 class Binding:
     def __init__(
@@ -118,7 +147,7 @@ class Binding:
         staged: Sequence[tuple[int, int]],
         members: int,
         stacked: int,
-        totals: int,
+        ready: Sequence[int],
         stream: bool,
         may_alias: bool,
         /,

@@ -5,6 +5,7 @@ It serves devices and dtypes that the compiled engines do not, and CUDA without 
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from . import lowering, ops
 from .ir import DTYPES, F64, I64, OTHER, Node, node, walk
 from .ops import ELEMENT, MEMBER, QUAD
 from .schedule import Pass
+from .script import Sweep
 
 _CPU = torch.device("cpu")
 _LOOPS = ("fold", "ranked")
@@ -62,6 +64,29 @@ class Evaluator:
         for store, result in zip(work.stores, stored):
             target = self.tensors[store.port.position].detach()
             target.copy_(result.view(target.shape) if result.ndim else result.to(target.dtype))
+
+    def sweep(self, sweep: Sweep, arrays: Sequence[Any], member: int, totals: int) -> None:
+        """Runs one of a script's sweeps, fitted to row-major operands. `member` is this segment's row of the arrays."""
+        tensors, count = [], sweep.domain.count
+        for route in sweep.routes:
+            tensor = self.tensors[route.port.position] if route.port else arrays[route.array][member]
+            if route.reduces:
+                tensor = tensor.new_empty(count)
+            elif route.map and not (route.port and tensor.numel() == count):
+                flat = tensor.detach().contiguous()
+                tensor = flat.as_strided(*route.map[:2], flat.storage_offset() + route.map.offset)
+            tensors.append(tensor)
+        own = copy.copy(self)
+        own.tensors, own.fields = tensors, {**self.fields, "count": count, "origin": sweep.origin}
+        own.evaluate(sweep.work, totals)
+        for route, terms in zip(sweep.routes, tensors):
+            if route.reduces and route.map:
+                result, axes = arrays[route.array][member], [at + 1 for at, s in enumerate(route.map.strides) if not s]
+                if count:
+                    terms = terms.view(1, *route.map.sizes)
+                    result.copy_((torch.sum if route.move == "add" else torch.amax)(terms, [0, *axes]).view(-1))
+                else:
+                    result.fill_(0 if route.move == "add" else -torch.inf)
 
     def _reduce(self, kind: str, lanes: Tensor) -> Tensor:
         if kind == "max":

@@ -6,6 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -179,6 +180,8 @@ class Port(NamedTuple):
     position: int
     dtype: torch.dtype
     single: bool = False
+    own: bool = False  # whether it has axes, and not the parameter's
+    lacking: bool = False  # whether this parameter has no such tensor
 
 
 def read(port: Port, member: Node | None = None) -> Node:
@@ -211,6 +214,11 @@ class Program:
     stores: tuple[Store, ...] = ()
     results: tuple[Node, ...] = ()  # returned values that do not vary by element, in float64
     totals: tuple[Node, ...] = ()  # each `total` that this segment adds to
+    counts: tuple[int, ...] = ()  # of each operand's elements, if its values have several shapes and so need a script
+
+    @cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(value.op for value in walk(self.roots))
 
     @property
     def roots(self) -> list[Node]:

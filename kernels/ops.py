@@ -73,6 +73,11 @@ OPS = {
     "fold": _moves(drops=MEMBER),  # the sum over a stack
     "ranked": _moves(drops=MEMBER),  # the sum of a range of ranks in a stack
     "reduce": Op(drops=ELEMENT),  # the scheduler turns it into a pass's reduction, and a `reduced`
+    # The writer of a script turns these four into arrays of scratch, and a `read` of those.
+    "view": Op(adds=ELEMENT),  # its argument along a map
+    "along": Op(adds=ELEMENT),  # a reduction along some axes
+    "stage": Op(adds=ELEMENT),  # a call of a torch function
+    "output": Op(),  # one of a stage's results
     "reduced": _moves(),
     "total": _moves(),  # a sum over all segments
 }

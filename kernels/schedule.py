@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .. import _runtime
 from . import lowering
 from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 
@@ -47,6 +48,11 @@ class Pass:
     def bytes_per_element(self) -> int:
         ports = [*self.reads, *(store.port for store in self.stores if not store.port.single)]
         return sum(port.dtype.itemsize for port in ports)
+
+    @property
+    def slots(self) -> list[tuple[int, int]]:
+        """Its reductions as the runtime takes them."""
+        return [(reduction.slot, _runtime.REDUCTIONS.index(reduction.kind)) for reduction in self.reductions]
 
     def has(self, *names: str) -> bool:
         return any(value.op in names for value in self.nodes)
@@ -106,11 +112,11 @@ def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[P
         if index < last and not aliased:
             computed = _inputs((r.value for r in reductions if r.elementwise), known)
             later = [r.value for at, r in work if at > index]
-            stores = _storable([s for s in pending if computed & {s.raw, *s.raw.args}], pending, later, known)
+            stores = storable([s for s in pending if computed & {s.raw, *s.raw.args}], pending, later, known)
         current = Pass((*stores, *(singles if index == final else ())), reductions)
         passes.append(current.with_roots(substitute(current.roots, known)))
         pending = [store for store in pending if store not in stores]
-        known |= _reloads(stores)
+        known |= reloads(stores)
     return tuple(passes)
 
 
@@ -129,20 +135,20 @@ def _postpone(work: list[tuple[int, Reduction]], known: dict[Node, Node], stores
                 work[index] = latest, reduction
 
 
-def _reloads(stores: Iterable[Store]) -> dict[Node, Node]:
+def reloads(stores: Iterable[Store]) -> dict[Node, Node]:
     """The values that can be read back from memory once `stores` are done."""
-    reloads = {}
+    values = {}
     for port, raw in stores:
-        reloads[raw] = read(port)
+        values[raw] = read(port)
         if raw.op == "encode" and raw.args[0].type == raw.type:
-            reloads[raw.args[0]] = read(port)
-    return reloads
+            values[raw.args[0]] = read(port)
+    return values
 
 
-def _storable(early: list[Store], pending: list[Store], later: list[Node], known: dict[Node, Node]) -> list[Store]:
+def storable(early: list[Store], pending: list[Store], later: list[Node], known: dict[Node, Node]) -> list[Store]:
     """Those of `early` whose old contents no later pass needs. Storing them now saves computing them again."""
     while True:
-        given = known | _reloads(early)
+        given = known | reloads(early)
         inputs = _inputs(later + [store.raw for store in pending if store not in early], given)
         kept = [store for store in early if read(store.port) not in inputs]
         if kept == early:

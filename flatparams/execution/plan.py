@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor
 from .. import _runtime
 from ..kernels import ir, schedule
 from ..kernels.cpu import engine as cpu
+from ..kernels.cpu import sweeps
 from ..memory.layout import Layout
 from ..memory.operand import Operand
 from ..memory.owned import Owned
+from ..tracing.branches import Shortlist
 from ..tracing.trace import Variant
-from . import planning
-from .launch import Compiled, Launch, Place
+from . import fitting, planning
+from .batches import Course
+from .launch import Compiled, Launch
 from .planning import Grouping, Planned
 
 _kernel_ids = itertools.count()
@@ -53,16 +56,21 @@ class Plan:
         self.surplus, self.entries, self.classes = paired.surplus, paired.entries, placed.classes
         self.traits, self.outputs = traced.traits, traced.outputs
         self.zero_outputs = any(layout.parameters for layout in layouts)
-        self.evaluators = tuple((each.branches.evaluate, each.numbers, each.site) for each in self.classes)
+        self.evaluators = tuple(
+            ((Shortlist(each.branches) if self.traits.shaped else each.branches).evaluate, each.numbers, each.site)
+            for each in self.classes
+        )
         self.compiled: dict[int, Compiled] = {}
-        self._kernels: dict[tuple[Variant, Place], _runtime.Kernel] = {}
+        self._kernels: dict[Hashable, _runtime.Kernel] = {}
         self._variant_count = traced.variant_count()
         places = list(dict.fromkeys(placed.places))
         self.launch = Launch(
-            self.lead, placed.table, places, self.entries, self.staged, self.compiled, self.traits.ready, self.members
+            self.lead, placed.table, places, self.entries, self.staged, self.compiled, self.traits, self.members
         )
-        # The runtime does all of a call on the CPU that needs no copy and no other process.
-        self.native = not self.staged and not self.launch.exchange and all(place.engine == "cpu" for place in places)
+        # The runtime does all of a call on the CPU that needs no copy, no stage and no other process.
+        self.native = not (self.staged or self.launch.exchange or self.traits.stages) and all(
+            place.engine == "cpu" for place in places
+        )
         self.direct = self.native and not self.traits.results
 
     def outgrown(self) -> bool:
@@ -77,37 +85,45 @@ class Plan:
         if self.outgrown():
             raise _runtime.Stale
         each = self.classes[number]
-        variant, place = each.branches.variants[id], each.place
-        if (variant, place) not in self._kernels:
-            passes = _schedule(variant.program, self.traits.ready, variant.may_alias)
-            code = [
-                cpu.compile_pass(work, cpu.current_target(), cpu.Stack.of(work, self.members))
-                for work in (passes if place.engine == "cpu" else ())
-            ]
-            written = {store.port.position for store in variant.program.stores}
-            used = written | {
-                node.attr.position for work in passes for node in work.nodes if node.op in ("read", "single")
-            }
-            identity = next(_kernel_ids)
-            self.compiled[identity] = Compiled(passes, place, frozenset(written), code)
-            self._kernels[variant, place] = _runtime.Kernel(
-                identity,
-                [
-                    (
-                        *(code[i][:2] if code else (0, 0)),
-                        [(r.slot, _runtime.REDUCTIONS.index(r.kind)) for r in work.reductions],
-                    )
-                    for i, work in enumerate(passes)
-                ],
-                sum(1 << position for position in used if position < _runtime.MAX_OPERANDS),
-                sum(1 << position for position in written),
-                max(
-                    [len(self.traits.ready) + len(variant.program.results)]
-                    + [r.slot + 1 for w in passes for r in w.reductions]
-                ),
-                bool(variant.program.results),
-            )
-        return self._kernels[variant, place]
+        variant = each.branches.variants[id]
+        key = (variant, each.place, (each.site, each.lies) if variant.program.counts else None)
+        if key not in self._kernels:
+            self._kernels[key] = self._kernel(variant, number)
+        return self._kernels[key]
+
+    def _kernel(self, variant: Variant, number: int) -> _runtime.Kernel:
+        program, place, identity = variant.program, self.classes[number].place, next(_kernel_ids)
+        written = frozenset(store.port.position for store in program.stores)
+        used = written | {node.attr.position for node in ir.walk(program.roots) if node.op in ("read", "single")}
+        course = self._course(variant, number) if program.counts else None
+        passes = () if course else _schedule(program, self.traits.ready, variant.may_alias)
+        code = [
+            cpu.compile_pass(work, cpu.current_target(), cpu.Stack.of(work, self.members))
+            for work in (passes if place.engine == "cpu" else ())
+        ]
+        slots = [len(self.traits.ready) + len(program.results), *(r.slot + 1 for w in passes for r in w.reductions)]
+        kernel = _runtime.Kernel(
+            identity,
+            [(0, 0, ())] * len(course.runs)
+            if course
+            else [(*(code[i][:2] if code else (0, 0)), work.slots) for i, work in enumerate(passes)],
+            sum(1 << position for position in used if position < _runtime.MAX_OPERANDS),
+            sum(1 << position for position in written),
+            course.script.slots if course else max(slots),
+            bool(program.results),
+        )
+        if course and place.engine == "cpu":
+            code = sweeps.follow(kernel, course.script)
+        self.compiled[identity] = Compiled(passes, place, written, code, course)
+        return kernel
+
+    def _course(self, variant: Variant, number: int) -> Course:
+        each, program = self.classes[number], variant.program
+        name = next(name for name, row in zip(self.lead.names, self.launch.table) if row[4] == number)
+        team, size = fitting.team_of(name, each.lies), each.site.resizer(variant.factors)
+        script = fitting.fit(program, self.traits.ready, variant.may_alias, size, each.lies, team)
+        wholes = (array.domain.count for array in script.arrays if not array.domain.rows)
+        return Course.of(script, team, each.site.shape, max([size(program.counts[0]), *wholes]))
 
     def execute(
         self, operands: tuple[Operand, ...], numbers: list[Any], steps: Operand | None, context: list[Any]
@@ -121,7 +137,7 @@ class Plan:
             slots = self.binding.execute(self.evaluators, self.resolve, operands, numbers, steps, context)
             return self._results(slots, outputs) if self.traits.results else None
         call = self.binding.prepare(self.evaluators, self.resolve, operands, numbers, steps, context)
-        reduced = self.launch.drive(call, operands)
+        reduced = self.launch.drive(call, operands, self.name)
         results = self._results(reduced, outputs) if self.traits.results else None
         self.binding.recycle(call)
         return results

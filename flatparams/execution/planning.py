@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,8 +15,9 @@ from .._runtime import MAX_OPERANDS, OPTIONAL, WRITTEN
 from ..kernels.ir import Port
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
 from ..tracing.branches import Branches, Traits
-from ..tracing.trace import Site
+from ..tracing.sizes import Site, site_of
 from . import engines
+from .fitting import Lie
 from .launch import Place
 from .staging import Staged
 
@@ -33,6 +35,7 @@ class Planned(Protocol):
     stack: int | None
     singles: frozenset[int]
     optional: frozenset[int]
+    free: frozenset[int]
     copies: bool
 
     def branches(self, ports: tuple[Port, ...], inert: int | None) -> Branches: ...
@@ -66,10 +69,23 @@ class Paired(NamedTuple):
         )
 
 
+def _pair_freely(lead: Layout, other: Layout) -> list[int]:
+    found = (other.find(segment.name, *segment.aliases) for segment in lead.segments)
+    return [-1 if index is None else index for index in found]
+
+
+def _alike(segment: Segment, first: Segment) -> bool:
+    """Whether a kernel can take their elements in pairs."""
+    placed = segment.shard == first.shard or not (segment.distributed or first.distributed)
+    return (segment.whole_shape, segment.shape) == (first.whole_shape, first.shape) and placed
+
+
 def pair(routine: Planned, layouts: Sequence[Layout]) -> Paired:
     lead = layouts[0]
-    keys = [(layout, at in routine.optional, at in routine.singles) for at, layout in enumerate(layouts)]
-    pairs = {key: lead.pair(*key) for key in dict.fromkeys(keys)}
+    keys = [
+        (each, at in routine.optional, at in routine.singles, at in routine.free) for at, each in enumerate(layouts)
+    ]
+    pairs = {key: _pair_freely(lead, key[0]) if key[3] else lead.pair(*key[:3]) for key in dict.fromkeys(keys)}
     entries = [pairs[key] for key in keys]
     columns = ([layout.segments[e] if e >= 0 else None for e in found] for layout, found in zip(layouts, entries))
     others = (s for layout in dict.fromkeys(layouts) if layout is not lead for s in layout.segments)
@@ -108,7 +124,27 @@ def _ports_of(routine: Planned, row: Row) -> tuple[Port, ...]:
     dtypes = [segment.dtype if segment else torch.float32 for segment in row]
     if routine.stack is not None:
         dtypes[routine.stack :] = [functools.reduce(torch.promote_types, set(dtypes[routine.stack :]))]
-    return _ports(tuple(dtypes), routine.singles)
+    ports = _ports(tuple(dtypes), routine.singles)
+    return (
+        tuple(_free(port, row) if port.position in routine.free else port for port in ports) if routine.free else ports
+    )
+
+
+def _free(port: Port, row: Row) -> Port:
+    first, segment = row[0], row[port.position]
+    assert first is not None
+    if segment is None or _alike(segment, first):
+        return port._replace(lacking=segment is None)
+    return port._replace(single=not segment.whole_shape, own=bool(segment.whole_shape))
+
+
+def _site(row: Row, ports: Sequence[Port], device: torch.device, members: int) -> Site:
+    first = row[0]
+    assert first is not None
+    shapes = tuple(each.whole_shape if each and port.own else first.whole_shape for each, port in zip(row, ports))
+    present = [each for each in row if each]
+    contiguous = all(each.walks(contiguous_strides(each.shape)) for each in present)
+    return site_of(shapes, device, members, contiguous, any(each.distributed for each in present))
 
 
 def trace(
@@ -123,12 +159,14 @@ def trace(
     lead, signatures = paired.lead, [_ports_of(routine, row) for row in paired.rows]
     computing, copying, known = set[Branches](), set[Branches](), {}
     keys = [(segment.inert, ports, number) for segment, ports, number in zip(lead.segments, signatures, sets)]
-    for (inert, ports, number), segment in sorted(dict(zip(keys, lead.segments)).items(), key=lambda item: item[0][0]):
+    examples = {key: index for index, key in enumerate(keys)}
+    for (inert, ports, number), index in sorted(examples.items(), key=lambda item: item[0][0]):
+        segment = lead.segments[index]
         returned = sum(r.elementwise for r in _traits(routine.name, computing, copying).results) if inert else None
         tree = known[inert, ports, number] = routine.branches(ports, returned)
         (copying if inert else computing).add(tree)
         try:
-            tree.evaluate(numbers[number], step, 0, Site(segment.whole_shape, segment.device, members), context)
+            tree.evaluate(numbers[number], step, 0, _site(paired.rows[index], ports, segment.device, members), context)
         except NotImplementedError as error:
             raise TypeError(f"{segment.name!r} {error}.") from None
     trees, traits = [known[key] for key in keys], _traits(routine.name, computing, copying)
@@ -160,6 +198,7 @@ class Class(NamedTuple):
     numbers: int
     site: Site
     place: Place
+    lies: tuple[Lie, ...]  # by operand, if some branch has a script
 
 
 class Placed(NamedTuple):
@@ -172,7 +211,7 @@ class Placed(NamedTuple):
 def _home(row: Row, written: Sequence[int]) -> Segment:
     first = row[0]
     assert first is not None
-    return next((segment for at in written if (segment := row[at]) and segment.shape == first.shape), first)
+    return next((segment for at in written if (segment := row[at]) and _alike(segment, first)), first)
 
 
 def _device(row: Row, home: Segment) -> torch.device:
@@ -181,12 +220,27 @@ def _device(row: Row, home: Segment) -> torch.device:
     return next(gpus, home.device) if home.pinned else home.device
 
 
+def _strides(segment: Segment, port: Port, home: Segment, traits: Traits) -> tuple[int, ...]:
+    """The order in which a kernel takes an operand's elements. Noise follows the logical one."""
+    like = segment if port.own else home
+    return contiguous_strides(like.shape) if traits.noisy else like.dense_strides
+
+
+def _lies(row: Row, ports: Sequence[Port], home: Segment, own: Place, traits: Traits) -> tuple[Lie, ...]:
+    return tuple(
+        Lie.of(segment, None if own.engine == "eager" else _strides(segment, port, home, traits))
+        if segment and not port.single
+        else Lie()
+        for segment, port in zip(row, itertools.chain(ports, itertools.repeat(ports[0])))
+    )
+
+
 def place(paired: Paired, traced: Traced, sets: Sequence[int], members: int) -> Placed:
     lead, written = paired.lead, sorted(traced.traits.written)
     homes, places, table = [_home(row, written) for row in paired.rows], [], []
     known: dict[Any, Place] = {}
     classes: dict[Class, int] = {}
-    shapes: dict[Branches, tuple[int, ...]] = {}
+    sites: dict[Hashable, Site] = {}
     for index, (segment, row, ports, tree) in enumerate(zip(lead.segments, paired.rows, traced.ports, traced.trees)):
         device = _device(row, homes[index])
         if (own := known.get((device, ports))) is None:
@@ -195,8 +249,10 @@ def place(paired: Paired, traced: Traced, sets: Sequence[int], members: int) -> 
         own.host_memory |= device.type == "cuda" and any(each and each.pinned for each in row)
         places.append(own)
         # Until a branch looks at shapes, one stands for all. Then the plan is outgrown before anything runs.
-        shape = segment.whole_shape if traced.traits.shaped else shapes.setdefault(tree, segment.whole_shape)
-        number = classes.setdefault(Class(tree, sets[index], Site(shape, device, members), own), len(classes))
+        if traced.traits.shaped or (tree, device) not in sites:
+            sites[tree, device] = _site(row, ports, device, members)
+        lies = _lies(row, ports, homes[index], own, traced.traits) if traced.traits.scripted else ()
+        number = classes.setdefault(Class(tree, sets[index], sites[tree, device], own, lies), len(classes))
         origin, numel = (segment.shard.origin, math.prod(segment.shard.shape)) if segment.shard else (0, segment.count)
         table.append((segment.count, numel, origin, lead.keys[index], number, own.engine == "cpu"))
     return Placed(homes, places, list(classes), table)
@@ -208,13 +264,12 @@ def place(paired: Paired, traced: Traced, sets: Sequence[int], members: int) -> 
 def stage(routine: Planned, paired: Paired, traced: Traced, placed: Placed) -> list[Staged]:
     staged, traits = [], traced.traits
     for index, (row, ports, home, own) in enumerate(zip(paired.rows, traced.ports, placed.homes, placed.places)):
-        # Noise follows the logical order of the elements.
-        strides = contiguous_strides(home.shape) if traits.noisy else home.dense_strides
         for position, segment in enumerate(row):
             if segment is None:
                 continue
             entry, parameters = paired.entries[position][index], paired.layouts[position].parameters
-            written, single = position in traits.written, position in routine.singles
+            port = ports[position] if position < len(ports) else ports[0]
+            written, single, strides = position in traits.written, port.single, _strides(segment, port, home, traits)
             dtype = ports[-1].dtype if routine.stack is not None and position >= routine.stack else segment.dtype
             sharers = () if written or routine.copies or not parameters else _sharers(parameters, entry)
             if segment.access == OPAQUE and written and segment.device.type in ("cpu", "cuda"):
@@ -273,7 +328,7 @@ def bind(
         [(item.operand, item.segment) for item in staged],
         members,
         len(layouts) - fixed,
-        len(traits.ready),
-        moved > _STREAM_BYTES,
+        traits.ready,
+        moved > _STREAM_BYTES and not traits.scripted,
         traits.may_alias,
     )

@@ -42,6 +42,7 @@ class Routine:
         stack: int | None = None,
         singles: Iterable[int] = (),
         optional: Iterable[int] = (),
+        free: Iterable[int] = (),
     ) -> None:
         """
         names: the function's arguments that the operands fill, if not the first ones. The others come from the numbers.
@@ -52,6 +53,7 @@ class Routine:
         stack: from this position on, the operands are the members of one argument, which has them along dimension 0.
         singles: the positions of operands with one value per parameter.
         optional: the positions of operands that may lack some names.
+        free: the positions of operands whose tensors may have any shape. A name that one lacks reads as None.
         """
         self.function: FunctionType = function
         self.name: str = function.__name__
@@ -63,7 +65,7 @@ class Routine:
             copies,
             stack,
         )
-        self.singles, self.optional = frozenset(singles), frozenset(optional)
+        self.singles, self.optional, self.free = frozenset(singles), frozenset(optional), frozenset(free)
         self.plans: Recent[Hashable, Plan] = Recent(_MAX_PLANS)
         self._branches: dict[Hashable, Branches] = {}
         self._totals: dict[Hashable, int] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels import ir
 from . import bytecode
-from .errors import FALLBACK, RuleError, Unfusable, is_users, rule_error
+from .errors import FALLBACK, RuleError, Unfusable, is_ours, is_users, rule_error
 from .values import Memory, Value
 
 
@@ -30,14 +30,21 @@ class Called(NamedTuple):
 
 
 class Accesses:
-    def __init__(self, operands: Sequence[Value]) -> None:
+    def __init__(self, operands: Sequence[Value | None]) -> None:
         self.operands = operands
-        self.initial = [operand.node for operand in operands]
+        self.initial = [None if operand is None else operand.node for operand in operands]
         self.writes = 0
-        self._positions = {operand.memory: position for position, operand in enumerate(operands)}
+        self._positions = {each.memory: position for position, each in enumerate(operands) if each is not None}
         self.written: set[int] = set()
         self._read_after_write = False
         self._narrowed: list[tuple[Memory, ir.Node]] = []
+
+    def is_operand(self, value: Value) -> bool:
+        """Whether it is an operand or a view of one."""
+        return value.memory in self._positions
+
+    def is_argument(self, value: Value) -> bool:
+        return any(value is operand for operand in self.operands)
 
     def read(self, value: Value) -> None:
         if value.memory.doubtful:
@@ -69,7 +76,7 @@ class Accesses:
         return len(self.written) <= 1 and not self._read_after_write
 
     def _changed(self, value: Value) -> bool:
-        return not any(value is each and each.node is old for each, old in zip(self.operands, self.initial))
+        return not any(value is each and value.node is old for each, old in zip(self.operands, self.initial))
 
     def check_returned(self, called: Called, returned: Any) -> None:
         """An optimizer drops what its rule returns, so that must not be the new weights."""
@@ -91,11 +98,16 @@ class Accesses:
                 continue
             expected = any(operand is each for each in called.kept)
             # Another branch may use what this one only computes.
-            unused = final.node not in used and (position == 0 or not branched)
+            unused = not _is_used(final.memory.node, used) and (position == 0 or not branched)
             if (expected and not self._changed(operand)) or (unused and (expected or not called.kept)):
                 line = bytecode.line_of_assignment(called.function.__code__, name)
                 problem = f"assigns to {name!r}, which changes a local variable and not the tensor"
                 raise called.error(line, problem, f"Write in place: {name} -= ..., or {name}.copy_(...).")
+
+
+def _is_used(value: ir.Node, used: set[ir.Node]) -> bool:
+    """A view or a stage takes the bits of a value that was only read."""
+    return value in used or (value.op == "decode" and value.args[0] in used)
 
 
 def _view_or_copy() -> Unfusable:
@@ -109,6 +121,10 @@ def refuse_discarded(name: str) -> None:
     """Refuses a statement such as `p.add(g)`, which computes a tensor and drops it."""
     frame = sys._getframe(1)
     while frame.f_back and not is_users(frame):
+        # A function of torch's that goes on to use the result may well return nothing.
+        relays = is_ours(frame) or frame.f_code.co_name in ("handle_torch_function", "__torch_function__")
+        if not relays and getattr(bytecode.following(frame), "opname", "") != "RETURN_VALUE":
+            return
         frame = frame.f_back
     receiver = bytecode.following(frame)
     if receiver is not None and receiver.opname == "POP_TOP":

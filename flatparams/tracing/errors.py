@@ -13,6 +13,7 @@ import torch
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KERNELS = _PACKAGE + "kernels" + os.sep
 _PROXY_NAMES = re.compile(r"(?<!^)\b(Value|Number|Size|Listed|StandIn)\b(?<!torch.Size)")
 FALLBACK = "Or declare the rule with @fp.rule(fallback=True), which runs it as a plain loop."
 
@@ -35,6 +36,10 @@ class Unfusable(BaseException):
         self.problem, self.remedy, self.mistake = problem, remedy, mistake
 
 
+class NoKernel(BaseException):
+    """A function that fuses does not do so for these arguments, and is to run as a stage."""
+
+
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
@@ -45,7 +50,7 @@ def names_a_proxy(error: BaseException) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return not frame.f_code.co_filename.startswith((*_LIBRARIES, _KERNELS))
 
 
 def is_about_proxies(error: BaseException) -> bool:

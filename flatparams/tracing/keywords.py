@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -92,20 +91,6 @@ def tick_of(context: list[Any], position: int) -> int:
     if context[TICK] is None:
         context[TICK] = context[OPERANDS][position].clock.tick()
     return context[TICK]
-
-
-def _in_order(layout: Any) -> bool:
-    def contiguous(segment: Any) -> bool:
-        return segment.walks(tuple(math.prod(segment.shape[dim + 1 :]) for dim in range(len(segment.shape))))
-
-    return layout.derived("contiguous", lambda: all(map(contiguous, layout.segments)))
-
-
-def all_contiguous(trace: Tracer) -> bool:
-    """Whether every tensor of the call is."""
-    found = trace.recorder.let("all({}(each.layout) for each in context[{}])", _in_order, OPERANDS)
-    trace.recorder.guard("{} is {}", found, found.value)
-    return found.value
 
 
 def proxy(trace: Tracer, name: str, found: Number) -> Any:

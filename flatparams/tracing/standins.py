@@ -9,11 +9,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.stages import mapped
 from .errors import FALLBACK, Unfusable
 from .expressions import UNKNOWN
 from .functions import FUNCTIONS
@@ -21,13 +23,12 @@ from .functions.shapes import Size
 from .keywords import OPERANDS, Listed
 from .kinds import classes_in, identity_error, require_plain_classes
 from .numbers import Number, is_number
+from .stages import FACTORIES, is_random
 from .values import Value, call, current
 
 ONCE = "but a fused rule runs once, not once per parameter"
 PRINTS = f"prints, {ONCE}", f"Return the value, and print that. {FALLBACK}"
 _NEVER_RAISE = (min, max, float, math.fabs, math.isnan, math.isinf, math.isfinite, math.tanh, math.atan, math.copysign)
-_FACTORIES = ("zeros", "ones", "empty", "full")
-_RANDOM = ("normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential", "dropout")
 
 
 class Mode(TorchFunctionMode):
@@ -35,14 +36,16 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
-        items = [
-            item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, (tuple, list)) else [arg])
-        ]
-        traced = any(isinstance(item, (Value, Number)) for item in items)
-        literal = name in ("tensor", "as_tensor", "scalar_tensor") and args and is_number(args[0])
-        random = "rand" in name or name.rstrip("_") in _RANDOM
-        if traced or literal or random or name in _FACTORIES:
-            return call(name, *args, **kwargs)
+        leaves: list[Any] = []
+        mapped((args, kwargs), leaves.append)
+        traced = any(isinstance(leaf, (Value, Number)) for leaf in leaves)
+        if current.trace.depth and not traced:  # the tracer's own meta tensors
+            return function(*args, **kwargs)
+        made = name in FACTORIES and not any(isinstance(leaf, (Tensor, np.ndarray)) for leaf in leaves)
+        # A list of one number makes a real tensor, which a rule takes as that number.
+        listed = name.endswith("tensor") and args and not is_number(args[0]) and len(leaves) - len(kwargs) == 1
+        if traced or is_random(name) or name == "scalar_tensor" or (made and not listed):
+            return call(function, *args, **kwargs)
         if (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or kwargs.get("out") is not None:
             raise Unfusable("writes into a tensor from outside the rule", f"Return the value instead. {FALLBACK}")
         result = function(*args, **kwargs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from .errors import FALLBACK, RuleError, Unfusable, is_about_proxies, place_of, 
 from .keywords import EXTRA, GLOBBED, Spread, split_seed
 from .numbers import Number, Recorder, is_number
 from .results import Result
+from .sizes import Factors, Site, Sizes
 from .standins import Mode
 from .values import Memory, Value, as_value, current, typed
 
@@ -27,14 +29,6 @@ __all__ = ["EXTRA", "ROUNDINGS", "Site", "Spread", "Trace", "Variant", "split_se
 
 ROUNDINGS = ("stochastic", "nearest")
 _REQUIRED = inspect.Parameter.empty
-
-
-class Site(NamedTuple):
-    """What a rule can learn about the parameter that it runs on."""
-
-    shape: tuple[int, ...]
-    device: torch.device
-    members: int
 
 
 class Variant(NamedTuple):
@@ -45,6 +39,7 @@ class Variant(NamedTuple):
     returns_tuple: bool
     may_alias: bool  # whether it is right when a read operand is the written one
     shaped: bool  # whether it looked at the parameter's shape
+    factors: Factors | None = None  # if its program has sizes, and they stand for others
 
 
 class Trace:
@@ -60,7 +55,7 @@ class Trace:
         """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords on a GPU."""
         self.widens = widens
         self.recorder = Recorder(arguments, as_value)
-        self.captures = Captures(self.recorder)
+        self.captures, self.sizes = Captures(self.recorder), Sizes(self.recorder)
         self.on_device, self.peeked = on_device, False
         self.step: Any = None  # an optimizer's count: a Number, or a Value when it lives on the device
         self.default_rounding = "stochastic"
@@ -68,10 +63,12 @@ class Trace:
         self.widest = torch.float64 if any(port.dtype == torch.float64 for port in ports) else torch.float32
         self.absent = [bool(self.recorder.locals["absent"] >> port.position & 1) for port in ports]
         self.recorder.guard("absent == {}", self.recorder.locals["absent"])
-        self.operands = [self._operand(port, stack and port is ports[-1]) for port in ports]
+        self.operands: list[Any] = [
+            None if port.lacking else self._operand(port, stack and port is ports[-1]) for port in ports
+        ]
         self.accesses = Accesses(self.operands)
         self._total_ids, self._totals = totals, dict[tuple[Hashable, int], Node]()
-        self._draws, self._depth, self._shaped = 0, 0, False
+        self._draws, self.depth = 0, 0
         self._running: CodeType | None = None
         self._frame: FrameType | None = None
         self._called: list[Called] = []
@@ -81,7 +78,8 @@ class Trace:
         if self.absent[port.position] and node.type != ir.OTHER:
             node = ir.const(0, node.type)
         dtype = torch.float32 if port.dtype in NARROW and self.widens else port.dtype
-        value = typed(node, dtype, False) if port.single else Value(node, dtype, True)
+        extent = self.sizes.of(port.position) if port.own else None
+        value = typed(node, dtype, False) if port.single else Value(node, dtype, True, extent)
         value.stored = port.dtype
         return value
 
@@ -159,33 +157,22 @@ class Trace:
 
     # What the proxies ask
 
-    def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, function = (function, None) if isinstance(function, str) else (function.__name__, function)
         frame: FrameType | None = sys._getframe(1)
         while self._running and self._frame is None and frame is not None:
             self._frame, frame = frame if frame.f_code is self._running else None, frame.f_back
-        if not self._depth:
+        if not self.depth:
             self.captures.note(name, args, kwargs)
         writes = self.accesses.writes
-        self._depth += 1
+        self.depth += 1
         try:
-            result = functions.apply(name, args, kwargs)
+            result = functions.apply(name, function, args, kwargs)
         finally:
-            self._depth -= 1
-        if self._running and not self._depth and writes == self.accesses.writes and isinstance(result, Value):
+            self.depth -= 1
+        if self._running and not self.depth and writes == self.accesses.writes and isinstance(result, Value):
             refuse_discarded(name)
         return result
-
-    def _of_shape(self, template: str, *values: Any) -> Number:
-        self._shaped = True
-        number = self.recorder.let(template, *values)
-        number.varies = number.whole = True
-        return number
-
-    def measure(self, function: Callable[[tuple[int, ...]], int]) -> Any:
-        return self._of_shape("{}(site.shape)", function)
-
-    def shape(self) -> tuple[Number, ...]:
-        return tuple(self._of_shape("site.shape[{}]", dim) for dim in range(self.measure(len)))
 
     def device(self) -> torch.device:
         return self.recorder.let("site.device").concrete()
@@ -241,7 +228,8 @@ class Trace:
         port, operand = self.ports[position], self.operands[position]
         value = operand.node
         source = value.args[0] if value.op == "cast" else value
-        computed = value.axes & ELEMENT and source.op != "decode"
+        copied = source.op == "decode" and source.args[0].op not in ("view", "along", "output")
+        computed = value.axes & ELEMENT and not copied
         if self._rounding() == "stochastic" and port.dtype in NARROW and computed:
             bits = ir.node("rounding_bits", I32, as_value(self._tick(position)).node, attr=position)
             value = ir.node("dither", F32, value, bits, attr=port.dtype)
@@ -254,12 +242,30 @@ class Trace:
             if not (isinstance(item, Value) or is_number(item) or (torch.is_tensor(item) and item.numel() == 1)):
                 remedy = "Return tensors that the rule computes or numbers, one or a tuple of them."
                 raise self._called[-1].error(None, f"returns a {type(item).__name__}", remedy)
-        return list(map(as_value, items))
+        return [self._as_result(as_value(item)) for item in items]
+
+    def _as_result(self, value: Value) -> Value:
+        if value.extent is None or not value.elementwise or value.sizes == (self.sizes.product(self.sizes.of()),):
+            return value
+        if value.count == 1:
+            return Value.of_shape(value.node, value.dtype, ())
+        problem = f"returns shape {value.sizes} for a parameter of shape {self.sizes.of()}"
+        raise self._called[-1].error(None, problem, "Return one number for each parameter, or one for each element.")
+
+    def _counts(self, program: Program, outputs: int) -> tuple[int, ...]:
+        """Program.counts."""
+        nodes = ir.walk(program.roots)
+        ports = [value.attr for value in nodes if value.op == "read"] + [store.port for store in program.stores]
+        others = any(value.op == "reduce" and len(value.attr) > 2 for value in nodes)
+        if not (others or any(port.own for port in ports) or program.ops & {"view", "along", "stage"}):
+            return ()
+        counts = [self.sizes.product(self.sizes.of(port.position if port.own else 0)) for port in self.ports]
+        return (*counts, *[counts[0]] * outputs)
 
     def finish(self, returned: Any, skipped: bool = False) -> Variant:
         stores = []
         for port, operand, initial in zip(self.ports, self.operands, self.accesses.initial):
-            if operand.node is not initial:
+            if operand is not None and operand.node is not initial:
                 self.settle(port.position)
                 stores.append(Store(port, ir.encode(operand.node, port.dtype)))
         values = self._returned(returned)
@@ -267,10 +273,13 @@ class Trace:
             stores.append(Store(Port(position, value.dtype), ir.encode(value.node, value.dtype)))
         scalars = tuple(value.node.to(F64) for value in values if not value.elementwise)
         program = Program(tuple(stores), scalars, tuple(self._totals.values()))
+        if self.sizes.asked:
+            program = replace(program, counts=self._counts(program, len(values) - len(scalars)))
         for called in self._called:
             self.accesses.check_rebound(called, program, self.recorder.branched)
             if not (stores or scalars or self.accesses.written or self.recorder.branched or any(self.absent)):
                 remedy = "Write in place, as in p.add_(x) or p -= x, or return a value."
                 raise called.error(None, "changes nothing and returns nothing", remedy)
         described = None if skipped else tuple(results.describe(value, self.recorder) for value in values)
-        return Variant(program, described, isinstance(returned, (tuple, list)), self.accesses.may_alias, self._shaped)
+        several, factors = isinstance(returned, (tuple, list)), self.sizes.factors if program.counts else None
+        return Variant(program, described, several, self.accesses.may_alias, self.sizes.asked, factors)

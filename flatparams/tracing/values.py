@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
@@ -14,10 +15,13 @@ from torch import Tensor
 
 from ..kernels import ir
 from ..kernels.ir import F32, F64, I64, OTHER, STORAGE, Node
+from ..kernels.maps import Map
 from ..kernels.ops import MEMBER
 from . import kinds
-from .errors import FALLBACK, Unfusable
+from .errors import FALLBACK, NoKernel, Unfusable
 from .numbers import Number, Recorder
+from .sizes import Shape, Sizes
+from .windows import Window, lone
 
 # Literals that are compiled in. Any other is a kernel argument, so that changing it needs no new kernel.
 _COMPILED_IN = (0, 1, -1, 2, 0.5, math.inf, -math.inf)
@@ -32,12 +36,12 @@ class Tracer(Protocol):
     on_device: bool
     peeked: bool
     captures: Any
+    sizes: Sizes
+    depth: int
 
     @property
     def members(self) -> int: ...
-    def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
-    def measure(self, function: Callable[[tuple[int, ...]], int]) -> Any: ...
-    def shape(self) -> tuple[Number, ...]: ...
+    def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def device(self) -> torch.device: ...
     def noise(self, kind: str, seed: tuple[Node, Node] | None = None) -> Node: ...
     def total(self, part: Node) -> Node: ...
@@ -61,31 +65,87 @@ class Memory:
 
 class Value:
     memory: Memory
-    elementwise: bool  # if not, it is 0-d: one value for the parameter, or for the whole model
-    flat = False  # whether it has been flattened to 1-D
+    elementwise: bool  # if not, it is one value for the parameter, or for the whole model
+    extent: Shape | None  # its shape, unless that is the parameter's for an elementwise one, or () for another
+    window: Window | None = None  # unless it shows all of its memory in row-major order
     number = False  # whether it stands for a Python number, which an operator such as += does not change in place
 
     __array_ufunc__ = None
     __class__ = property(kinds.apparent_class)
     is_sparse = False
 
-    def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool) -> None:
-        self.memory, self.dtype, self.elementwise = Memory(node), dtype, elementwise
+    def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool, extent: Shape | None = None) -> None:
+        self.memory, self.dtype, self.elementwise, self.extent = Memory(node), dtype, elementwise, extent
         self.stored = dtype  # the dtype that it would have, were 16-bit operands not widened
+
+    @classmethod
+    def of_shape(cls, node: Node, dtype: torch.dtype, shape: Shape) -> Value:
+        """From a node with a value for each element."""
+        if not shape and node.type != OTHER:
+            return typed(lone(node), dtype, False)
+        return cls(node, dtype, True, None if shape == current.trace.sizes.of() else shape)
 
     @property
     def node(self) -> Node:
-        return self.memory.node
+        if self.window is None:
+            return self.memory.node
+        seen = self.window.read(self.memory.node, self.dtype)
+        return seen if self.elementwise else lone(seen).to(_computed_in(self.dtype, False))
 
-    def alias(self, flat: bool | None = None) -> Value:
+    @property
+    def like_parameter(self) -> bool:
+        return self.elementwise and self.extent is None
+
+    @property
+    def sizes(self) -> Shape:
+        return current.trace.sizes.of() if self.like_parameter else self.extent or ()
+
+    @property
+    def count(self) -> int:
+        return current.trace.sizes.product(self.sizes) if self.elementwise else 1
+
+    def shaped_like(self, other: Value) -> bool:
+        return (self.elementwise, self.extent) == (other.elementwise, other.extent) or (
+            (self.extent, other.extent) != (None, None) and self.sizes == other.sizes
+        )
+
+    def seen(self) -> Window:
+        return self.window or Window(self.count, Map(self.sizes, current.trace.sizes.strides(self.sizes)))
+
+    def is_view(self, other: Value) -> bool:
+        """Whether both show the same elements of one memory."""
+        return self.memory is other.memory and self.window == other.window and self.shaped_like(other)
+
+    def alias(self) -> Value:
         """Another tensor over the same memory."""
         view = object.__new__(Value)
-        vars(view).update(vars(self), flat=self.flat if flat is None else flat)
+        vars(view).update(vars(self))
         return view
+
+    def through(self, map: Map) -> Value:
+        """A view along a map of its memory."""
+        view, sizes = self.alias(), current.trace.sizes
+        if not (self.elementwise or self.window):
+            view.extent = map.sizes or None
+            return (
+                view
+                if map.numel == 1
+                else Value.of_shape(typed(self.node, self.dtype, True).node, self.dtype, map.sizes)
+            )
+        window, own = Window(self.seen().count, map), map.sizes == sizes.of()
+        view.elementwise = own or bool(map.sizes) or self.node.type == OTHER
+        view.extent = None if own or not view.elementwise else map.sizes
+        view.window = None if window.is_whole(sizes) and view.elementwise else window
+        return view
+
+    def copied(self) -> Value:
+        copy = Value(self.node, self.dtype, self.elementwise, self.extent)
+        copy.stored = self.stored
+        return copy
 
     def view_or_copy(self, result: Value) -> Value:
         """`result`, where torch gives some parameters a view and others a copy. A write that shows which is refused."""
-        result.memory = Memory(result.node)
+        result.memory, result.window = Memory(result.node), None
         for twin in [self.memory, *self.memory.twins]:
             twin.twins.append(result.memory)
             result.memory.twins.append(twin)
@@ -104,7 +164,7 @@ class Value:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call(function.__name__, *args, **(kwargs or {}))
+        return call(function, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -117,7 +177,7 @@ class Value:
         return functools.partial(call, name, self) if callable(getattr(Tensor, name)) else call(name, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("memory", "dtype", "elementwise", "stored", "flat", "number", "data"):
+        if name not in ("memory", "dtype", "elementwise", "stored", "extent", "window", "number", "data"):
             raise Unfusable(f"sets .{name}, which a rule's tensors lack", "Set it outside the rule.", mistake=True)
         object.__setattr__(self, name, value)
 
@@ -128,15 +188,27 @@ class Value:
     @data.setter
     def data(self, source: Any) -> None:
         source = as_value(source)
-        if (source.dtype, source.elementwise, source.flat) != (self.dtype, self.elementwise, self.flat):
+        if source.dtype != self.dtype or not source.shaped_like(self):
             raise Unfusable("assigns .data of another dtype or shape", "Write in place, with copy_().", mistake=True)
+        if source.window:
+            source = source.view_or_copy(source.copied())
         if source.memory is not self.memory:
             current.trace.accesses.rebind(self)
-            self.memory = source.memory
+            self.memory, self.window = source.memory, None
+
+    def become(self, view: Value) -> Value:
+        """What a method such as `t_` does."""
+        if current.trace.accesses.is_argument(self):
+            raise Unfusable("changes the shape of an argument", "Use the form that gives a view.", mistake=True)
+        vars(self).update(vars(view), window=view.window)
+        current.trace.accesses.writes += 1
+        return self
 
     def assign(self, source: Any) -> Value:
         """What an in-place operation does with its result."""
         source = as_value(source)
+        if source.elementwise and not self.elementwise and source.extent and source.count == 1:
+            source = Value(lone(source.node), source.dtype, False)
         if source.elementwise and not self.elementwise:
             raise Unfusable(
                 "writes a whole tensor into a per-parameter value", "Reduce it first, with sum() or norm()."
@@ -146,10 +218,18 @@ class Value:
                 f"writes floating-point values into a {self.dtype} tensor", "Convert that tensor to float first."
             )
         current.trace.accesses.write(self)
-        moved = OTHER in (source.node.type, self.node.type)
-        self.memory.node = (
-            source.node if moved else typed(as_held(source, self.dtype), self.dtype, self.elementwise).node
-        )
+        if source.elementwise and source.extent != self.extent:
+            extra = max(len(source.sizes) - len(self.sizes), 0)
+            if current.trace.sizes.broadcast([source.sizes, self.sizes]) != (1,) * extra + self.sizes:
+                problem = f"writes shape {source.sizes} into shape {self.sizes}"
+                raise current.trace.sizes.misfit(problem, "Check the state's shape, and keepdim=.")
+            source = expanded(source, (1,) * extra + self.sizes)
+        node = source.node
+        if OTHER not in (node.type, self.memory.node.type):
+            node = typed(as_held(source, self.dtype), self.dtype, self.elementwise or bool(self.window)).node
+        if self.window:
+            node = self.window.written(self.memory.node, node, self.dtype, current.trace.sizes)
+        self.memory.node = node
         return self
 
     def __bool__(self) -> bool:
@@ -179,18 +259,26 @@ class Value:
             return Value(ir.substitute([self.node], {ir.node("member", I64): member})[0], self.dtype, self.elementwise)
         if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
             return self.alias()
-        raise Unfusable("indexes a tensor", f"Choose with torch.where(mask, a, b) instead. {FALLBACK}")
+        return call(operator.getitem, self, index)
 
     def __setitem__(self, index: Any, source: Any) -> None:
-        if isinstance(index, Value) and index.dtype == torch.bool and not as_value(source).elementwise:
+        items = index if type(index) is tuple else (index,)
+        mask = isinstance(index, Value) and index.dtype == torch.bool and index.shaped_like(self)
+        if mask and not as_value(source).elementwise:
             call("masked_fill_", self, index, source)
-        else:
+        elif any(isinstance(item, (Value, Tensor, list, tuple, bool)) for item in items):
+            call(_put_, self, index, source)
+        elif not (isinstance(source, Value) and source.is_view(self[index])):  # as after x[0] += 1
             call("copy_", self[index], source)
 
 
-def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Applies the torch function or method of that name."""
-    return current.trace.apply(name, args, kwargs)
+def _put_(target: Tensor, index: Any, source: Any) -> None:
+    target[index] = source
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Applies a torch function, or the function or method of a name."""
+    return current.trace.apply(function, args, kwargs)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -211,7 +299,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow", "matmul": "matmul"}
-_ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder"}
+_ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder", "lshift": "bitwise_left_shift"}
+_ARITHMETIC |= {"rshift": "bitwise_right_shift"}
 for _method, _name in (_ARITHMETIC | {name: f"bitwise_{name}" for name in ("and", "or", "xor")}).items():
     setattr(Value, f"__{_method}__", _operator(_name))
     setattr(Value, f"__r{_method}__", _operator(_name, reflected=True))
@@ -240,6 +329,8 @@ def as_value(source: Any) -> Value:
     if isinstance(source, (Tensor, np.generic)):
         source = source.item()
     concrete = source.value if isinstance(source, Number) else source
+    if isinstance(concrete, (complex, list, tuple)) and trace.depth:
+        raise NoKernel
     if not isinstance(concrete, (int, float)):
         raise Unfusable(
             f"computes with a {type(concrete).__name__}, which is not a real number or a tensor",
@@ -259,12 +350,45 @@ def _computed_in(dtype: torch.dtype, elementwise: bool) -> str:
     return F64 if dtype.is_floating_point and not elementwise else STORAGE[dtype][1]
 
 
-def typed(node: Node, dtype: torch.dtype, elementwise: bool) -> Value:
+def typed(node: Node, dtype: torch.dtype, elementwise: bool, extent: Shape | None = None) -> Value:
     """`node` as a tensor of `dtype`, rounded or wrapped to it. A 0-d float32 keeps float64's precision."""
     raw, computed = STORAGE[dtype]
     if raw != computed and dtype != torch.bool:
         node = ir.decode(ir.encode(node, dtype), dtype)
-    return Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise)
+    return Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise, extent)
+
+
+def typed_like(node: Node, dtype: torch.dtype, like: Value) -> Value:
+    return typed(node, dtype, like.elementwise, like.extent)
+
+
+def expanded(value: Value, shape: Shape | None) -> Value:
+    """A view that broadcasts it to `shape`, which is None for the parameter's."""
+    sizes = current.trace.sizes
+    if shape is None and value.extent is None:
+        return value if value.elementwise else value.view_or_copy(typed(value.node, value.dtype, True))
+    shape = sizes.of() if shape is None else shape
+    if -1 in shape or sizes.broadcast([value.sizes, shape]) != shape:
+        raise sizes.misfit(f"expands shape {value.sizes} to {shape}", "Only an axis of size 1 can be expanded.")
+    if not value.elementwise and sizes.product(shape) != 1:
+        return value.view_or_copy(Value.of_shape(typed(value.node, value.dtype, True).node, value.dtype, shape))
+    map = value.seen().map
+    strides = (0,) * (len(shape) - len(map.sizes)) + tuple(0 if size == 1 else stride for size, stride in map.axes)
+    return value.through(Map(shape, strides, map.offset))
+
+
+def _broadcast(values: list[Value]) -> tuple[list[Node], Shape | None]:
+    """Their nodes along the shape that they have together, and its extent."""
+    extents = [value.extent for value in values if value.elementwise]
+    axes = max((len(value.sizes) for value in values if not value.elementwise), default=0)
+    if not extents:
+        return [value.node for value in values], (1,) * axes or None
+    if axes <= 1 and extents.count(None) == len(extents):
+        return [value.node for value in values], None
+    sizes = current.trace.sizes
+    shape = sizes.broadcast([value.sizes for value in values])
+    nodes = [(expanded(value, shape) if value.elementwise else value).node for value in values]
+    return nodes, None if shape == sizes.of() else shape
 
 
 def as_held(value: Value, dtype: torch.dtype) -> Node:
@@ -283,11 +407,14 @@ def promote(*sources: Any, floating: bool = False) -> list[Value]:
     values = [as_value(source) for source in sources]
     for value in values:
         if value.node.type == OTHER:
+            if value.node.args[0].op != "read":
+                raise NoKernel
             raise NotImplementedError(
                 f"has dtype {value.dtype}; arithmetic takes float16, bfloat16, float32 and float64"
             )
     elementwise = any(value.elementwise for value in values)
-    deciding = [v for v in values if v.elementwise == elementwise and not v.number] or values
+    tensors = [value for value in values if not value.number]
+    deciding = [value for value in tensors if value.elementwise or value.extent] or tensors or values
     dtype = functools.reduce(torch.promote_types, (value.dtype for value in deciding))
     everything = [value.dtype for value in values] + [torch.float32] * floating
     if max(map(_kind, everything)) > _kind(dtype):
@@ -295,5 +422,6 @@ def promote(*sources: Any, floating: bool = False) -> list[Value]:
         dtype = torch.promote_types(dtype, current.trace.widest) if dtype.is_floating_point else dtype
     # As in torch, a number that meets a 0-d tensor is rounded to its dtype.
     meets = not elementwise and not all(value.number for value in values)
-    nodes = (as_held(value, dtype) if meets and value.number else value.node for value in values)
-    return [Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise) for node in nodes]
+    nodes, extent = _broadcast(values)
+    nodes = [as_held(value, dtype) if meets and value.number else node for value, node in zip(values, nodes)]
+    return [Value(node.to(_computed_in(dtype, elementwise)), dtype, elementwise, extent) for node in nodes]

@@ -63,5 +63,5 @@ def _guarded(chosen: Traced, other: Trace) -> Traced:
         numbers = make(id)
         return lambda *arguments: holds(*arguments) and numbers(*arguments)
 
-    shaped = variant.shaped or any("site.shape" in line for line in other.recorder.lines)
+    shaped = variant.shaped or other.sizes.asked
     return variant._replace(shaped=shaped), make_both, lasting and not other.captures.volatile

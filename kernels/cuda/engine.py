@@ -24,7 +24,7 @@ _WARP = 32
 # Fusing a multiplication into an addition would round differently from the CPU engine and from torch.
 _OPTIONS = {"enable_fp_fusion": False}
 _COMBINING_WARPS = 8
-_MAX_REGISTERS = 255
+MAX_REGISTERS = 255
 # What a captured CUDA graph reads at every replay, and so must outlive the plan.
 _captured: list[Queue] = []
 
@@ -48,6 +48,7 @@ class Source(NamedTuple):
     warps: int
     chunk: int  # of the grid's tasks
     registers: int | None = None  # the most for a thread; by default ptxas chooses
+    arguments: tuple[str, ...] = ARGUMENTS
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,7 +57,7 @@ def sources(work: Pass, totals: int) -> tuple[Source, ...]:
     writer = PassSource(work.lowered(lowering.COMPILED | rounding.NATIVE_HALF))
     # On 16-bit arithmetic ptxas spills a few bytes to reach the next step of occupancy, unless it is given a limit.
     narrow = len(work.reads) > 1 and any(port.dtype in NARROW for port in work.reads)
-    first = Source(writer.render(), writer.warps, writer.chunk, _MAX_REGISTERS if narrow else None)
+    first = Source(writer.render(), writer.warps, writer.chunk, MAX_REGISTERS if narrow else None)
     if not work.reductions:
         return (first,)
     return first, Source(CombineSource(work).render(totals), _COMBINING_WARPS, writer.chunk)
@@ -77,7 +78,7 @@ def machine_code(source: Source, capability: int) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    signed = triton.compiler.ASTSource(function(source.text), dict.fromkeys(ARGUMENTS, "i64"))
+    signed = triton.compiler.ASTSource(function(source.text), dict.fromkeys(source.arguments, "i64"))
     options = _OPTIONS | {"num_warps": source.warps, "maxnreg": source.registers}
     return triton.compile(signed, target=GPUTarget("cuda", capability, _WARP), options=options)
 
@@ -157,13 +158,21 @@ class Queue:
             for source, programs in zip(kernels, (grid.size, grid.segments + 1)):
                 loaded, shared = _loaded(source, device)
                 launches.append((index, loaded, programs, source.warps * _WARP, shared, arguments))
-        self._kept = frame, partials, passes
+        self.device, self.frame, self._kept = device, frame, (partials, passes)
         index = device.index if device.type == "cuda" else _runtime.INTERPRETER
-        self.submit = _runtime.Queue(
-            index, stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches
-        ).submit
+        self._queue = _runtime.Queue(index, stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches)
+        self.submit, self._others = self._queue.submit, set[object]()
         if _runtime.capturing(stream):
             _captured.append(self)
         elif device.type == "cuda":
             for *_, grid, _ in passes:
                 grid.tasks.record_stream(torch.cuda.current_stream(device))
+
+    def keep(self, tables: object) -> None:
+        """Holds what `launch` reads for as long as a captured graph may."""
+        self._others.add(tables)
+
+    def launch(self, source: Source, programs: int, arguments: Sequence[int]) -> None:
+        """Enqueues a kernel that is not among its passes."""
+        loaded, shared = _loaded(source, self.device)
+        self._queue.launch((0, loaded, programs, source.warps * _WARP, shared, arguments))

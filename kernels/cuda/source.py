@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from .. import frame
@@ -21,8 +21,8 @@ _MASKED_TILE = 1024
 _RANKED_AT_ONCE = 4096
 _COMBINED_AT_ONCE = 2048
 
-_TYPES = {BOOL: "int1", "i8": "int8", "i16": "int16", "i32": "int32", I64: "int64"}
-_TYPES |= {"f16": "float16", F32: "float32", F64: "float64"}
+TYPES = {BOOL: "int1", "i8": "int8", "i16": "int16", "i32": "int32", I64: "int64"}
+TYPES |= {"f16": "float16", F32: "float32", F64: "float64"}
 EXPRESSIONS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -47,7 +47,7 @@ EXPRESSIONS = {
 }
 # In float32, Triton's own division and square root are approximate.
 _EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
-_IDENTITY = {"sum": 0.0, "max": -math.inf}
+IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 # Every argument is a 64-bit integer, and these ones are addresses.
 _ARRAYS = {"frame": "int64", "tasks": "int64", "partials": "float64", "reduced": "float64"}
@@ -70,13 +70,14 @@ def _tiling(work: Pass) -> tuple[int, int]:
     return 2048, 8 if wide_stack or len(work.reads) > 4 else 4
 
 
-def _collapse(kind: str, lanes: str) -> str:
+def collapse(kind: str, lanes: str, axis: int | None = None) -> str:
+    along = "" if axis is None else f", {axis}"
     # tl.max skips NaN.
-    nans = f"tl.sum(tl.where({lanes} != {lanes}, {lanes}, 0.0))"
-    return f"tl.sum({lanes})" if kind == "sum" else f"tl.max({lanes}) + {nans}"
+    nans = f"tl.sum(tl.where({lanes} != {lanes}, {lanes}, 0.0){along})"
+    return f"tl.sum({lanes}{along})" if kind == "sum" else f"tl.max({lanes}{along}) + {nans}"
 
 
-def _merge(kind: str, a: str, b: str) -> str:
+def merge(kind: str, a: str, b: str) -> str:
     return f"{a} + {b}" if kind == "sum" else f"tl.where(({a} > {b}) | ({a} != {a}), {a}, {b})"
 
 
@@ -103,19 +104,19 @@ class _Source(Emitter):
             yield
         self.depth -= 1
 
-    def _text(self, name: str) -> str:
+    def _text(self, name: str, arguments: Sequence[str] = ARGUMENTS, arrays: Mapping[str, str] = _ARRAYS) -> str:
         head = ["import triton", "import triton.language as tl", "", "", "@triton.jit"]
-        head.append(f"def {name}({', '.join(f'{argument}: tl.int64' for argument in ARGUMENTS)}):")
-        head += [f"    {a} = {a}.to(tl.int64).to(tl.pointer_type(tl.{type}))" for a, type in _ARRAYS.items()]
+        head.append(f"def {name}({', '.join(f'{argument}: tl.int64' for argument in arguments)}):")
+        head += [f"    {a} = {a}.to(tl.int64).to(tl.pointer_type(tl.{type}))" for a, type in arrays.items()]
         return "\n".join([*head, *self.lines, ""])
 
-    def _find_segment(self) -> None:
-        self._say("segment = tl.load(tasks + 4 * task)")
+    def _find_segment(self, address: str = "tasks + 4 * task") -> None:
+        self._say(f"segment = tl.load({address})")
         self._say(f"record = frame + {frame.FIRST_RECORD} + segment * words")
         self._say(f"row = frame + tl.load(record + {frame.FIELDS['row']})")
 
     def _const(self, value: Node) -> str:
-        type = _TYPES[value.type]
+        type = TYPES[value.type]
         if value.type not in FLOATS or (math.isfinite(value.attr) and repr(value.attr) != "-0.0"):
             return self._do(f"tl.full((), {value.attr!r}, tl.{type})")
         code, integer = ("d", "int64") if value.type == F64 else ("f", "int32")
@@ -133,7 +134,7 @@ class PassSource(_Source):
         self._find_segment()
         self._say("start = tl.load(tasks + 4 * task + 1)")
         for index, reduction in enumerate(self.work.reductions):
-            self._say(f"part{index} = {self.emit(const(_IDENTITY[reduction.kind], F64))}")
+            self._say(f"part{index} = {self.emit(const(IDENTITY[reduction.kind], F64))}")
         mine = "tl.load(row) == identity"
         with self._block(f"if {mine}:" if self.work.elementwise else f"if ({mine}) & (start == 0):"):
             self.hoist(self.work.roots, ELEMENT | QUAD)
@@ -142,15 +143,21 @@ class PassSource(_Source):
             for index, reduction in enumerate(self.work.reductions):
                 if not reduction.elementwise:
                     self._say(f"part{index} = tl.where(start == 0, {self.emit(reduction.value)}, part{index})")
-            singles = [store for store in self.work.stores if store.port.single]
-            if singles:
-                # Every thread has read the old values before one of them writes the new.
-                self._say("tl.debug_barrier()")
-            for port, raw in singles:
-                self._say(f"tl.store({self._pointer(port.position, raw.type)}, {self.emit(raw)})")
+            self._store_singles()
         for index in range(len(self.work.reductions)):
             self._say(f"tl.store(partials + {index} * task_count + task, part{index})")
         return self._text("run_pass")
+
+    def _store_singles(self) -> None:
+        singles = [store for store in self.work.stores if store.port.single]
+        if singles:
+            # Every thread has read the old values before one of them writes the new.
+            self._say("tl.debug_barrier()")
+        for port, raw in singles:
+            self._say(f"tl.store({self._pointer(port.position, raw.type)}, {self.emit(raw)})")
+
+    def _width(self, value: Node) -> int:
+        return self.width if value.axes & ELEMENT else self.width // 4 if value.axes & QUAD else 0
 
     def _chunk(self) -> None:
         self._say(f"count = tl.load(record + {frame.FIELDS['count']})")
@@ -183,10 +190,10 @@ class PassSource(_Source):
             if reduction.elementwise:
                 lanes = self._wide(reduction.value)
                 if self.mask:
-                    identity = self.emit(const(_IDENTITY[reduction.kind], reduction.value.type))
+                    identity = self.emit(const(IDENTITY[reduction.kind], reduction.value.type))
                     lanes = self._do(f"tl.where({self.mask}, {lanes}, {identity})")
-                part = self._do(f"({_collapse(reduction.kind, lanes)}).to(tl.float64)")
-                self._say(f"part{index} = {_merge(reduction.kind, f'part{index}', part)}")
+                part = self._do(f"({collapse(reduction.kind, lanes)}).to(tl.float64)")
+                self._say(f"part{index} = {merge(reduction.kind, f'part{index}', part)}")
         for port, raw, value in stores:
             mask = f", mask={self.mask}" if self.mask else ""
             self._say(f"tl.store({self._addresses(port.position, raw.type)}, {value}{mask})")
@@ -196,7 +203,7 @@ class PassSource(_Source):
         return name if value.axes & ELEMENT else self._do(f"tl.broadcast_to({name}, ({self.width},))")
 
     def _pointer(self, operand: int | str, type: str) -> str:
-        return f"tl.load(record + {frame.FIRST_POINTER} + {operand}).to(tl.pointer_type(tl.{_TYPES[type]}))"
+        return f"tl.load(record + {frame.FIRST_POINTER} + {operand}).to(tl.pointer_type(tl.{TYPES[type]}))"
 
     def _addresses(self, operand: int | str, type: str) -> str:
         first = self._do(f"{self._pointer(operand, type)} + {self.position}")
@@ -205,7 +212,7 @@ class PassSource(_Source):
 
     def arithmetic(self, value: Node) -> str:
         template = _EXACT[value.op] if value.type == F32 and value.op in _EXACT else EXPRESSIONS[value.op]
-        shape = self.width if value.axes & ELEMENT else self.width // 4 if value.axes & QUAD else 0
+        shape = self._width(value)
         names = [self.names[arg] for arg in value.args]
         if shape and value.op in ("fma", "mulhi"):
             # Unlike the operators, these do not broadcast in every Triton version.
@@ -214,7 +221,7 @@ class PassSource(_Source):
         if not shape and value.type == BOOL and value.args[0].type in FLOATS:
             # The interpreter gives a comparison of scalars their dtype, and broadcasts it as that.
             template = f"({template}).to(tl.int8) != 0"
-        return self._do(template.format(*names, type=_TYPES[value.type]))
+        return self._do(template.format(*names, type=TYPES[value.type]))
 
     _cast = _bitcast = arithmetic
 
@@ -235,7 +242,7 @@ class PassSource(_Source):
 
     def _peek(self, value: Node) -> str:
         address, offset = (self.names[arg] for arg in value.args)
-        return self._do(f"tl.load({address}.to(tl.int64).to(tl.pointer_type(tl.{_TYPES[value.type]})) + {offset})")
+        return self._do(f"tl.load({address}.to(tl.int64).to(tl.pointer_type(tl.{TYPES[value.type]})) + {offset})")
 
     def _single(self, value: Node) -> str:
         return self._do(f"tl.load({self._pointer(value.attr.position, value.type)})")
@@ -246,7 +253,7 @@ class PassSource(_Source):
         return self._do(f"tl.load({self._addresses(operand, value.type)}{mask})")
 
     def _index(self, value: Node) -> str:
-        return self._do(f"(origin + {self.position}).to(tl.{_TYPES[value.type]}) + {self.lanes}")
+        return self._do(f"(origin + {self.position}).to(tl.{TYPES[value.type]}) + {self.lanes}")
 
     def _quad(self, value: Node) -> str:
         return self._do(f"((origin + {self.position}) >> 2).to(tl.int32) + tl.arange(0, {self.width // 4})")
@@ -299,7 +306,7 @@ class PassSource(_Source):
 
         def value_of(key: str) -> str:
             restored = f"tl.where({key} >= {top}, {key} ^ {top}, {key} ^ {ones})"
-            return self._do(f"{restored}.to(tl.{_TYPES[type]}, bitcast=True).to(tl.float64)")
+            return self._do(f"{restored}.to(tl.{TYPES[type]}, bitcast=True).to(tl.float64)")
 
         first, last = (self._do(f"tl.zeros(({self.width},), {unsigned})") for _ in range(2))
         bit = self._do(top)
@@ -345,11 +352,11 @@ class CombineSource(_Source):
         return self._text("combine")
 
     def _gather(self, index: int, kind: str, first: str, end: str) -> str:
-        identity = self.emit(const(_IDENTITY[kind], F64))
+        identity = self.emit(const(IDENTITY[kind], F64))
         merged, position = self._do(f"tl.broadcast_to({identity}, ({_COMBINED_AT_ONCE},))"), self._do(first)
         with self._block(f"while {position} < {end}:"):
             inside = self._do(f"{position} + lanes < {end}")
             loaded = f"tl.load(partials + {index} * task_count + {position} + lanes, mask={inside})"
-            self._say(f"{merged} = {_merge(kind, merged, self._do(f'tl.where({inside}, {loaded}, {identity})'))}")
+            self._say(f"{merged} = {merge(kind, merged, self._do(f'tl.where({inside}, {loaded}, {identity})'))}")
             self._say(f"{position} += {_COMBINED_AT_ONCE}")
-        return self._do(_collapse(kind, merged))
+        return self._do(collapse(kind, merged))

@@ -13,8 +13,8 @@ from flatparams.kernels.cpu import stacks as cpu_stacks
 from flatparams.kernels.cuda import source as cuda_source
 
 STRUCTURAL = {name for name, op in ops.OPS.items() if op.structural}
-# The scheduler replaces every `reduce`, and a loop names its `member`.
-ARITHMETIC = ops.OPS.keys() - STRUCTURAL - {"reduce", "member"}
+# A loop names its `member`, and no pass has any of the others.
+ARITHMETIC = ops.OPS.keys() - STRUCTURAL - {"member", "reduce", "view", "along", "stage", "output"}
 
 
 def methods(engine):

@@ -15,27 +15,14 @@ MATRICES = [(3, 3), (4, 4)]
 UNFUSABLE = {
     "if g.norm() > 1: p += 1": "branches on a tensor.*torch.where",
     "p += 1 if (g > 0).any() else 0": "branches on a tensor",
-    "p += g.mean(dim=0)": "along a dimension.*drop dim=",
-    "p += g.max(1).values": "along a dimension",
-    "p += g.amax(step - 3)": "along a dimension",
-    "p += g.norm(dim=1, keepdim=True)": "along a dimension",
-    "p += g @ g": "uses matmul.*docs/rules.md",
-    "p += g.T": "uses T",
-    "p += g.median()": "uses median",
-    "p += g // 1": "uses floor_divide",
-    "p += torch.inner(g, g)": "uses inner",
-    "p += torch.div(g, 1, rounding_mode='floor')": "rounding_mode",
-    "p += torch.linalg.norm(g, 2)": "matrix norm",
-    "p += torch.linalg.norm(g, ord=1)": "matrix norm",
-    "p += g.round(decimals=1)": "round with arguments",
-    "p += g.to(float)": "converts to",
-    "p += g.type('torch.DoubleTensor')": "converts to",
-    "p += g.view(1, -1).sum()": "another shape",
-    "p[0] += 1": "indexes a tensor.*torch.where",
+    "p += g.to(float)": "passes a .* to to",
+    "p += g.type('torch.DoubleTensor')": "uses type",
+    "p += g.nonzero().sum()": "uses nonzero.*depends on the values",
+    "p += g.stride(0)": "uses stride.*dense tensors",
+    "p += g.as_strided((1,), (1,))": "uses as_strided",
     "p[g > 0] *= 2": "indexes a tensor",
     "p += sum(row for row in g)": "loops over a tensor",
-    "p += torch.ones(2).sum()": "another shape",
-    "p += torch.eye(len(p))": "does not come from its arguments",
+    "p += torch.from_numpy(np.ones(len(p), 'f'))": "not come from its arg",
     "p += float(np.linalg.norm(g))": "out of torch",
     "p += len(g.tolist())": "uses tolist",
     "p += len(f'{g.norm():.3f}')": "out of torch",
@@ -63,10 +50,19 @@ MISTAKEN = {
     "p -= g;; p.grad = None": "sets .grad",
     "p.data = p.double()": "assigns .data of another dtype",
     "k.mul_(2)": "changes a keyword in place",
+    "p += g.flatten()": r"combines shapes \(4, 4\) and \(16,\)",
+    "g.sum(0).add_(p)": r"writes shape \(4, 4\) into shape \(4,\)",
+    "p += g.sum(2)": "axis 2 of shape",
+    "p += g.view(5, -1).sum()": "reshapes",
+    "p += g.expand(4, 1).sum()": "expands shape",
+    "p[:1].expand_as(p).add_(g)": "writes into an expanded tensor",
+    "p.t_()": "changes the shape of an argument",
+    "return g.sum(0)": r"returns shape \(4,\)",
     "return {'norm': g.norm()}": "returns a dict",
 }
 NOT_TORCH = {
-    "p += g.flatten()": "flattened tensor with one that is not",
+    "p += F.dropout(g)": "uses dropout",
+    "p += g @ g.flatten()": r"uses matmul.*shapes \(4, 4\) and \(16,\)",
     "p += g & m": "floating-point",
     "p += (g > 0) - (m > 0)": "subtracts booleans",
     "p += torch.where(g, 1, 0)": "condition",
@@ -78,7 +74,7 @@ NOT_TORCH = {
     "p += torch.randn_like(p, generator=torch.default_generator)": "generator",
     "p += torch.randint_like(p, 10**6)": "4,096",
     "torch.manual_seed(0)": "manual_seed",
-    "try: p += g @ g;; except Exception: p += 1;; #": "matmul",
+    "try: p += g.nonzero();; except Exception: p += 1;; #": "nonzero",
 }
 
 
@@ -160,7 +156,7 @@ def test_the_users_own_errors_pass_through():
     ],
 )
 def test_the_loop_writes_and_returns_as_a_kernel_would(device, source, dtype):
-    rule = fp.rule(fallback=True)(written(source))
+    rule = fp.rule(fallback=True)(written(f"g.tolist();; {source}"))
     assert_means_its_loop(rule, vectors(shapes=MATRICES, dtype=dtype, device=device))
     p, g = vectors(2, MATRICES, dtype=dtype, device=device)
     assert_means_its_loop(rule, [p, g, p])
@@ -168,7 +164,7 @@ def test_the_loop_writes_and_returns_as_a_kernel_would(device, source, dtype):
 
 def test_the_loop_takes_globs_skips_missing_gradients_and_tells_autograd():
     model = bag((2, 2), (2, 2), (2, 2))
-    flat, rule = fp.flatten(model), fp.rule(fallback=True)(lambda p, g, *, k: p.copy_(k * g.T).trace())
+    flat, rule = fp.flatten(model), fp.rule(fallback=True)(lambda p, g, *, k: g.tolist() and p.copy_(k * g.T).trace())
     give_gradients(model)
     model[1].grad, before, loss = None, model[1].clone(), model[0].square().sum()
     assert "runs as a plain loop" in rule.explain(flat, flat.grad, k=1)
@@ -184,7 +180,7 @@ def test_a_fusable_rule_with_a_fallback_still_fuses():
 
 
 def test_the_loop_rounds_stochastically_and_follows_its_seed():
-    rule = fp.rule(fallback=True)(lambda p: p.add_(torch.rand_like(p).T * 2**-9))
+    rule = fp.rule(fallback=True)(lambda p: p.tolist() and p.add_(torch.rand_like(p).T * 2**-9))
     results, state = [], torch.get_rng_state()
     for seed in (1, 1, 2):
         p = fp.Vector({"p": torch.ones(64, 64, dtype=torch.bfloat16)})
@@ -196,10 +192,10 @@ def test_the_loop_rounds_stochastically_and_follows_its_seed():
 
 
 def test_a_rule_with_a_total_cannot_fall_back():
-    source = "p += 1;; p += fp.total(g) * g.T"
+    source = "p += 1;; p += fp.total(g) * len(g.tolist())"
     assert_refused(fp.rule(fallback=True)(written(source)), source, "fp.total cannot fall back")
 
 
 def test_the_loop_refuses_a_result_that_would_be_broadcast():
     with pytest.raises(ValueError, match=r"returned shape \(3,\) for '0'"):
-        fp.rule(fallback=True)(lambda p: p.sum(0))(*vectors(1, MATRICES))
+        fp.rule(fallback=True)(lambda p: p.tolist() and p.sum(0))(*vectors(1, MATRICES))

@@ -2,7 +2,8 @@
 
 from .creation import cast, seeded_normal
 from .elementwise import compute
+from .matrices import orthogonalize
 from .reductions import ranked_sum, total
 from .table import FUNCTIONS, apply
 
-__all__ = ["FUNCTIONS", "apply", "cast", "compute", "ranked_sum", "seeded_normal", "total"]
+__all__ = ["FUNCTIONS", "apply", "cast", "compute", "orthogonalize", "ranked_sum", "seeded_normal", "total"]

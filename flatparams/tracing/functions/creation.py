@@ -9,10 +9,10 @@ import torch
 
 from ...kernels import ir
 from ...kernels.ir import STORAGE
-from ..errors import FALLBACK, Unfusable
-from ..values import Value, as_held, as_value, current, promote, typed
+from ..errors import FALLBACK, NoKernel, Unfusable
+from ..values import Value, as_held, as_value, current, promote, typed, typed_like
 from .elementwise import add, compute, held, where
-from .shapes import contiguous, shaped
+from .shapes import contiguous, given_shape
 from .table import FUNCTIONS, fuses
 
 _PLACEMENT = frozenset({"device", "memory_format", "layout", "non_blocking", "requires_grad", "pin_memory"})
@@ -27,7 +27,7 @@ def _ignore(options: dict[str, Any]) -> None:
 # Casts and copies
 
 
-@fuses("to", shapes=True)
+@fuses("to")
 def cast(input: Any, *targets: Any, dtype: torch.dtype | None = None, copy: bool = False, **options: Any) -> Value:
     _ignore(options)
     value, chosen = as_value(input), dtype
@@ -36,18 +36,20 @@ def cast(input: Any, *targets: Any, dtype: torch.dtype | None = None, copy: bool
         if not isinstance(target, (str, torch.device)):
             chosen = target.dtype if isinstance(target, (Value, torch.Tensor)) else target
             stored = target.stored if isinstance(target, Value) else chosen or stored
+    if chosen == value.dtype == torch.float32 and current.trace.captures.casts_like_widened(targets):
+        stored = value.stored
     # Whether torch copies depends on the dtype before widening.
     same = stored == value.stored and not copy
     if same and chosen in (None, value.dtype):
         reordered = options.get("memory_format", torch.preserve_format) != torch.preserve_format
         return contiguous(value, memory_format=options["memory_format"]) if reordered else value
-    result = Value(value.node, value.dtype, value.elementwise)
+    result = value.copied()
     if chosen not in (None, value.dtype):
         if chosen not in STORAGE:
-            raise Unfusable(f"converts to {chosen}", f"Name a real dtype, such as torch.float32. {FALLBACK}")
+            raise NoKernel
         promote(value)
-        result = typed(held(value).node.to(STORAGE[chosen][1]), chosen, value.elementwise)
-    result.flat, result.stored = value.flat, stored
+        result = typed_like(held(value).node.to(STORAGE[chosen][1]), chosen, value)
+    result.stored = stored
     if same:
         current.trace.accesses.narrowed(value, result)
     return result
@@ -60,7 +62,7 @@ def _cast_to(dtype: torch.dtype) -> Callable[[Any], Value]:
 for _name in ("float", "double", "half", "bfloat16", "bool", "long", "int"):
     FUNCTIONS[_name] = _cast_to(getattr(torch, _name))
 fuses("type")(lambda input, dtype, **options: cast(input, dtype=dtype, **options))
-fuses("type_as", shapes=True)(lambda input, other: cast(input, other))
+fuses("type_as")(lambda input, other: cast(input, other))
 
 
 @fuses("clone", "tensor", "scalar_tensor")
@@ -76,11 +78,15 @@ def _as_tensor(input: Any, dtype: torch.dtype | None = None, **options: Any) -> 
 
 @fuses("item")
 def item(input: Value) -> Value:
+    if input.elementwise and input.extent is not None and input.count == 1:
+        input = Value.of_shape(input.node, input.dtype, ())
     return float(input) if input.elementwise else held(input).as_number()  # type: ignore[return-value]
 
 
 @fuses("copy_")
 def _copy(input: Value, other: Any, non_blocking: bool = False) -> Value:
+    if isinstance(other, Value) and other.node.type == ir.OTHER and other.node.args[0].op != "read":
+        raise NoKernel
     floats = input.dtype.is_floating_point or input.node.type == ir.OTHER
     return cast(other, None if floats else input.dtype, copy=True)
 
@@ -91,14 +97,15 @@ def _copy(input: Value, other: Any, non_blocking: bool = False) -> Value:
 @fuses("full_like", "fill")
 def _full_like(input: Value, fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Value:
     _ignore(options)
-    filled = as_value(fill_value)
-    return typed(as_held(filled, dtype or input.dtype), dtype or input.dtype, input.elementwise or filled.elementwise)
+    filled, dtype = as_value(fill_value), dtype or input.dtype
+    if dtype not in STORAGE:
+        raise NoKernel
+    return typed_like(as_held(filled, dtype), dtype, filled if filled.elementwise else input)
 
 
 fuses("zeros_like", "empty_like", "zero")(lambda input, **options: _full_like(input, 0, **options))
 fuses("ones_like")(lambda input, **options: _full_like(input, 1, **options))
 fuses("masked_fill")(lambda input, mask, value: where(mask, _full_like(input, value), input))
-fuses("expand_as")(lambda input, other: input if input.elementwise else _full_like(other, input, dtype=input.dtype))
 
 
 def _noise(kind: str) -> Callable[..., Value]:
@@ -108,7 +115,7 @@ def _noise(kind: str) -> Callable[..., Value]:
             raise Unfusable("draws from a generator", f"Leave it out, and pass seed= in the call. {FALLBACK}")
         if not input.elementwise:
             raise Unfusable("draws one random number for a whole parameter", f"Pass it in as a keyword. {FALLBACK}")
-        return cast(Value(current.trace.noise(kind), torch.float32, True), dtype or input.dtype)
+        return cast(Value(current.trace.noise(kind), torch.float32, True, input.extent), dtype or input.dtype)
 
     return draw
 
@@ -121,12 +128,10 @@ def _normal_(input: Value, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> V
     return add(mean, _randn_like(input, **options), alpha=std)
 
 
-@fuses("normal", shapes=True)
+@fuses("normal")
 def _normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Value:
     like = _blank([size], options.pop("dtype", None)) if size is not None else add(mean, std)
-    result = _normal_(like, mean, std, **options)
-    result.flat = any(isinstance(each, Value) and each.flat for each in (like, mean, std))
-    return result
+    return _normal_(like, mean, std, **options)
 
 
 @fuses("uniform_")
@@ -155,10 +160,12 @@ def _randint_like(input: Value, *bounds: Any, dtype: torch.dtype | None = None, 
 
 
 def _blank(sizes: Any, dtype: torch.dtype | None) -> Value:
-    elementwise, flat = shaped(sizes)
-    blank = typed(ir.const(0, ir.F64), dtype or current.trace.recorder.fixed(torch.get_default_dtype), elementwise)
-    blank.flat = flat
-    return blank
+    shape, dtype = given_shape(sizes), dtype or current.trace.recorder.fixed(torch.get_default_dtype)
+    if dtype not in STORAGE or (shape and -1 in shape):
+        raise NoKernel
+    if shape is None or all(size == 1 for size in shape):
+        return typed(ir.const(0, ir.F64), dtype, shape is None, shape or None)
+    return Value.of_shape(typed(ir.const(0, ir.F64), dtype, True).node, dtype, shape)
 
 
 def _sized(like: Callable[..., Value]) -> Callable[..., Value]:
@@ -176,15 +183,15 @@ def _new(create: Callable[..., Value]) -> Callable[..., Value]:
     return lambda input, *args, dtype=None, **options: create(*args, dtype=dtype or input.dtype, **options)
 
 
-@fuses("full", shapes=True)
+@fuses("full")
 def _full(size: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Value:
     return _sized(_full_like)(size, fill_value=fill_value, dtype=dtype or as_value(fill_value).dtype, **options)
 
 
 for _name in ("zeros", "ones", "empty", "rand", "randn"):
-    fuses(_name, shapes=True)(_sized(FUNCTIONS[f"{_name}_like"]))
+    fuses(_name)(_sized(FUNCTIONS[f"{_name}_like"]))
 for _name in ("zeros", "ones", "empty", "full", "tensor"):
-    fuses(f"new_{_name}", shapes=True)(_new(FUNCTIONS[_name]))
+    fuses(f"new_{_name}")(_new(FUNCTIONS[_name]))
 
 
 def seeded_normal(seed_low: Any, seed_high: Any) -> Any:

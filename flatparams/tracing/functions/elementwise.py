@@ -11,8 +11,8 @@ import torch
 
 from ...kernels import elementary, ir
 from ...kernels.ir import BOOL, FLOATS, Node
-from ..errors import FALLBACK, Unfusable
-from ..values import Value, as_held, as_value, promote, typed
+from ..errors import NoKernel, Unfusable
+from ..values import Value, as_held, as_value, expanded, promote, typed_like
 from .table import FUNCTIONS, fuses
 
 
@@ -20,13 +20,15 @@ def compute(formula: Callable[..., Node], *sources: Any, floating: bool = False)
     """`formula` on the sources in their common dtype, which with `floating` is no integer."""
     values = promote(*sources, floating=floating)
     result = formula(*(value.node for value in values))
-    return typed(result, torch.bool if result.type == BOOL else values[0].dtype, values[0].elementwise)
+    return typed_like(result, torch.bool if result.type == BOOL else values[0].dtype, values[0])
 
 
 def held(source: Any) -> Value:
     """A 0-d tensor without its extra precision, for a function whose result jumps."""
     value = as_value(source)
-    return value if value.number or value.elementwise else Value(as_held(value, value.dtype), value.dtype, False)
+    if value.number or value.elementwise:
+        return value
+    return Value(as_held(value, value.dtype), value.dtype, False, value.extent)
 
 
 def _jumping(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -57,10 +59,10 @@ def _comparison(formula: Callable[[Node, Node], Node]) -> Callable[..., Value]:
     def compare(input: Any, other: Any) -> Value:
         # A number is rounded to a 16-bit tensor's dtype first. As one signed bit, True would be less than False.
         a, b = (
-            typed(each.node, torch.int64 if each.dtype == torch.bool else each.dtype, each.elementwise)
+            typed_like(each.node, torch.int64 if each.dtype == torch.bool else each.dtype, each)
             for each in promote(held(input), held(other))
         )
-        return Value(formula(a.node, b.node), torch.bool, a.elementwise)
+        return typed_like(formula(a.node, b.node), torch.bool, a)
 
     return compare
 
@@ -156,7 +158,7 @@ fuses("rsub")(lambda input, other, *, alpha=1: sub(other, input, alpha=alpha))
 @fuses("div", "divide", "true_divide")
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
-        raise Unfusable("divides with rounding_mode", f"Write (a / b).floor() or (a / b).trunc(). {FALLBACK}")
+        raise NoKernel
     return compute(operator.truediv, input, other, floating=True)
 
 
@@ -201,7 +203,9 @@ def where(condition: Any, input: Any, other: Any) -> Value:
     if test.dtype != torch.bool:
         raise Unfusable(f"chooses by a {test.dtype} condition", "Compare it first, to get booleans.")
     _, a, b = promote(test, input, other)
-    return typed(ir.where(test.node, a.node, b.node), a.dtype, a.elementwise)
+    if test.elementwise and test.extent != a.extent:
+        test = expanded(test, a.sizes)
+    return typed_like(ir.where(test.node, a.node, b.node), a.dtype, a)
 
 
 @fuses("clamp", "clip")

@@ -1,0 +1,191 @@
+#include "route.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+
+// One build serves every x86-64. The clones add in the same order, so their results are the same.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+#define FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_ISA
+#endif
+#define INLINE __attribute__((always_inline)) inline
+
+namespace flatparams {
+namespace {
+
+// Along fewer elements than this, a loop costs more than a strided access along another axis.
+constexpr int64_t kShortLine = 8;
+
+template <class T>
+struct Lanes {
+  static constexpr int kCount = 64 / sizeof(T);
+  typedef T Whole __attribute__((vector_size(64), aligned(sizeof(T)), may_alias));
+  typedef T Half __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
+  typedef T Quarter __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
+};
+
+// `into` takes in `x`, as a number or lane by lane. A maximum keeps NaN.
+template <int kMove, class T, class U>
+INLINE void absorb(T& into, const U& x) {
+  if constexpr (kMove == kRead || kMove == kWrite) {
+    into = x;
+  } else if constexpr (kMove == kAdd) {
+    into += x;
+  } else {
+    into = x > into ? x : into;
+    into = x != x ? x : into;
+  }
+}
+
+template <int kMove, class T>
+INLINE void collapse(T& into, const T* tile, int64_t count) {
+  using L = Lanes<T>;
+  int64_t i = 0;
+  if (count >= L::kCount) {
+    auto* vectors = reinterpret_cast<const typename L::Whole*>(tile);
+    int64_t whole = count / L::kCount, next = 1;
+    typename L::Whole lanes = vectors[0];
+    if (whole >= 2) {
+      typename L::Whole others = vectors[next++];
+      for (; next + 1 < whole; next += 2) absorb<kMove>(lanes, vectors[next]), absorb<kMove>(others, vectors[next + 1]);
+      absorb<kMove>(lanes, others);
+    }
+    if (next < whole) absorb<kMove>(lanes, vectors[next]);
+    typename L::Half halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    absorb<kMove>(halves[0], halves[1]);
+    typename L::Quarter quarters[2];
+    std::memcpy(quarters, halves, sizeof quarters);
+    absorb<kMove>(quarters[0], quarters[1]);
+    T last = quarters[0][0];
+    for (int lane = 1; lane < L::kCount / 4; ++lane) absorb<kMove>(last, T(quarters[0][lane]));
+    absorb<kMove>(into, last);
+    i = whole * L::kCount;
+  }
+  if (i == count) return;
+  T rest = tile[i];
+  while (++i < count) absorb<kMove>(rest, tile[i]);
+  absorb<kMove>(into, rest);
+}
+
+struct Side {
+  int64_t size, stride, step;  // in the array, and in the tile
+};
+
+template <int kMove, class T>
+INLINE void in_step(T* __restrict into, const T* __restrict from, int64_t count) {
+  using L = Lanes<T>;
+  int64_t i = 0;
+  for (; i + L::kCount <= count; i += L::kCount) {
+    typename L::Whole* target = reinterpret_cast<typename L::Whole*>(into + i);
+    typename L::Whole lanes = *target, others = *reinterpret_cast<const typename L::Whole*>(from + i);
+    absorb<kMove>(lanes, others);
+    *target = lanes;
+  }
+  for (; i < count; ++i) absorb<kMove>(into[i], from[i]);
+}
+
+template <int kMove, class T>
+INLINE void move_box(T* array, T* tile, Side a, Side b, Side line) {
+  if (line.size < kShortLine) {
+    if (b.size > line.size) std::swap(b, line);
+    if (line.size < 2 * kShortLine && a.size > line.size) std::swap(a, line);
+  }
+#define EACH_LINE(body)                                                            \
+  for (int64_t i = 0; i < a.size; ++i)                                             \
+    for (int64_t j = 0; j < b.size; ++j) {                                         \
+      T* __restrict far = array + i * a.stride + j * b.stride;                     \
+      T* __restrict near = tile + i * a.step + j * b.step;                         \
+      body;                                                                        \
+    }
+  if (line.step == 1 && line.stride == 1) {
+    EACH_LINE((kMove == kRead ? in_step<kMove>(near, far, line.size) : in_step<kMove>(far, near, line.size)));
+  } else if (line.step == 1 && line.stride == 0 && kMove != kWrite) {
+    if constexpr (kMove == kRead) {
+      EACH_LINE(std::fill_n(near, line.size, *far));
+    } else if constexpr (kMove != kWrite) {
+      EACH_LINE(collapse<kMove>(*far, near, line.size));
+    }
+  } else if constexpr (kMove == kRead) {
+    EACH_LINE(_Pragma("GCC unroll 4") for (int64_t k = 0; k < line.size; ++k) near[k * line.step] = far[k * line.stride]);
+  } else {
+    EACH_LINE(_Pragma("GCC unroll 4") for (int64_t k = 0; k < line.size; ++k)
+                  absorb<kMove>(far[k * line.stride], near[k * line.step]));
+  }
+#undef EACH_LINE
+}
+
+// Covers a stretch of the walk with boxes along the last three axes.
+template <int kMove, class T>
+INLINE void move_stretch(const Route::Axis* axes, size_t rank, char* array, char* tile, int64_t start, int64_t count) {
+  for (int64_t done = 0; done < count;) {
+    int64_t rest = start + done, offset = 0, left = count - done, taken = 0;
+    Side sides[3] = {{1, 0, 0}, {1, 0, 0}, {1, 0, 0}};
+    for (size_t at = 0; at < rank; ++at) {
+      const Route::Axis& axis = axes[at];
+      int64_t index = rest < axis.inner ? 0 : rest / axis.inner, size = axis.size;
+      rest -= index * axis.inner;
+      offset += index * axis.stride;
+      if (!taken) {
+        if (at + 3 < rank || rest || left < axis.inner) continue;
+        size = std::min(size - index, left / axis.inner);
+        taken = size * axis.inner;
+      }
+      sides[at + 3 - rank] = {size, axis.stride, axis.inner};
+    }
+    move_box<kMove>(reinterpret_cast<T*>(array) + offset, reinterpret_cast<T*>(tile) + done, sides[0], sides[1],
+                    sides[2]);
+    done += taken;
+  }
+}
+
+FOR_EACH_ISA void move_any(int move, int itemsize, const Route::Axis* axes, size_t rank, char* array, char* tile,
+                           int64_t start, int64_t count) {
+#define CASE(kMove, T) \
+  if (move == kMove && itemsize == sizeof(T)) return move_stretch<kMove, T>(axes, rank, array, tile, start, count)
+  CASE(kRead, uint32_t);
+  CASE(kAdd, float);
+  CASE(kRead, uint64_t);
+  CASE(kRead, uint16_t);
+  CASE(kRead, uint8_t);
+  CASE(kWrite, uint64_t);
+  CASE(kWrite, uint32_t);
+  CASE(kWrite, uint16_t);
+  CASE(kWrite, uint8_t);
+  CASE(kAdd, double);
+  CASE(kMaximize, float);
+  CASE(kMaximize, double);
+#undef CASE
+}
+
+}  // namespace
+
+Route::Route(int move, int operand, int scratch, int itemsize, int64_t offset, const std::vector<int64_t>& sizes,
+             const std::vector<int64_t>& strides, int64_t outputs, bool shared)
+    : move(move), operand(operand), scratch(scratch), itemsize(itemsize), offset(offset), axes(sizes.size()),
+      outputs(outputs), shared(shared) {
+  if (sizes.size() != strides.size()) throw std::invalid_argument("one stride per size");
+  if (reduces() && sizes.empty()) throw std::invalid_argument("a reduction needs sizes");
+  int64_t inner = 1;
+  for (size_t at = sizes.size(); at--; inner *= sizes[at]) axes[at] = {sizes[at], strides[at], inner};
+}
+
+void Route::carry(char* array, char* tile, int64_t start, int64_t count) const {
+  move_any(move, itemsize, axes.data(), axes.size(), array, tile, start, count);
+}
+
+void Route::clear(char* array, int64_t count) const {
+  if (move == kAdd) std::memset(array, 0, count * itemsize);
+  else if (itemsize == 4) std::fill_n(reinterpret_cast<float*>(array), count, -std::numeric_limits<float>::infinity());
+  else std::fill_n(reinterpret_cast<double*>(array), count, -std::numeric_limits<double>::infinity());
+}
+
+void Route::merge(char* array, char* part) const {
+  Axis all{outputs, 1, 1};
+  move_any(move, itemsize, &all, 1, array, part, 0, outputs);
+}
+
+}  // namespace flatparams

@@ -1,0 +1,196 @@
+"""Calls a torch function that has no kernel. Meta tensors show what it gives: views, or the results of a stage."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.ir import OTHER
+from ..kernels.maps import Map
+from ..kernels.ops import MEMBER
+from ..kernels.stages import Device, Form, Function, Input, Scalar, Stage, listed, mapped
+from . import windows
+from .errors import FALLBACK, Unfusable
+from .numbers import Number
+from .values import Value, as_value, current
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+FACTORIES = _names("""
+    tensor as_tensor zeros ones empty full eye arange linspace logspace tril_indices triu_indices
+    hann_window hamming_window bartlett_window blackman_window kaiser_window fft_fftfreq fft_rfftfreq
+""")
+_RANDOM = _names("""
+    normal uniform bernoulli multinomial poisson exponential cauchy geometric binomial standard_gamma dirichlet rrelu
+    lowrank lobpcg
+""")
+# They depend on where a tensor lies, or on autograd.
+_IMPURE = _names("as_strided set resize resize_as backward requires_grad share_memory register_hook")
+# Their integers name axes, so the view is the same for every parameter of a pattern.
+_AXES_ONLY = _names("t T mT H mH adjoint transpose swapaxes swapdims permute movedim moveaxis squeeze unsqueeze")
+_RESHAPING = _names("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_")
+# They take a batch of matrices as they take one.
+_ON_MATRICES = _names("""
+    matmul svd inverse matrix_exp matrix_power tril triu linalg_eigh linalg_eigvalsh linalg_qr linalg_svd linalg_svdvals
+    linalg_inv linalg_pinv linalg_cholesky linalg_det linalg_matrix_exp linalg_matrix_power
+""")
+_META = torch.device("meta")
+
+
+def is_random(name: str) -> bool:
+    return "rand" in name or name.rstrip("_").endswith(_RANDOM) or "dropout" in name or "gumbel" in name
+
+
+def apply(stage: Stage, inputs: Sequence[Value]) -> list[Value]:
+    sizes = current.trace.sizes
+    sizes.reordered = True
+    for shape, _ in (*stage.inputs, *stage.outputs):
+        sizes.product(shape)
+    nodes = windows.staged(stage, [value.node for value in inputs])
+    return [Value.of_shape(node, dtype, shape) for node, (shape, dtype) in zip(nodes, stage.outputs)]
+
+
+def prepared(
+    name: str, function: Callable[..., Any], args: Any, kwargs: Any, batches: bool
+) -> tuple[Function, list[Value], dict[int, Any]]:
+    """The function with stand-ins for its arguments, its tensors, and the present values of its scalars."""
+    recorder, inputs, scalars = current.trace.recorder, list[Value](), {}
+
+    def stand_in(leaf: Any) -> Any:
+        if isinstance(leaf, (Value, Tensor)):
+            inputs.append(as_value(leaf))
+            return Input(len(inputs) - 1)
+        if isinstance(leaf, Number):
+            # An integer may be an axis or a size, and so may any number that a factory gets.
+            if type(leaf.value) is not float or name in FACTORIES:
+                return leaf.concrete()
+            recorder.guard("type({}) is float", leaf)
+            index = recorder.scalar(leaf).attr
+            scalars[index] = leaf.value
+            return Scalar(index)
+        if isinstance(leaf, torch.device):
+            return Device()
+        if callable(leaf) or isinstance(leaf, (np.ndarray, torch.Generator)):
+            raise Unfusable(f"passes a {type(leaf).__name__} to {name}", FALLBACK)
+        return leaf
+
+    if name in FACTORIES or "device" in kwargs:
+        kwargs = {**kwargs, "device": _META}
+    if name in FACTORIES:
+        recorder.fixed(torch.get_default_dtype)
+    arguments = mapped((args, kwargs), stand_in)
+    if any(value.node.axes & MEMBER for value in inputs):
+        raise Unfusable(f"uses {name} on a stack", FALLBACK)
+    return Function(name, function, arguments, repr(arguments), batches), inputs, scalars
+
+
+def _forms(tensors: Sequence[Any]) -> tuple[Form, ...]:
+    return tuple(Form(each.sizes if isinstance(each, Value) else tuple(each.shape), each.dtype) for each in tensors)
+
+
+def known(name: str, function: Callable[..., Any], args: Any, outputs: Sequence[Form], batches: bool) -> list[Value]:
+    """A stage whose results' shapes the caller knows, so that it holds for a whole pattern."""
+    call, inputs, _ = prepared(name, function, args, {}, batches)
+    return apply(Stage(call, _forms(inputs), tuple(outputs)), inputs)
+
+
+def _meta(value: Value) -> Tensor:
+    count, map = value.seen()
+    return torch.empty(count, dtype=value.dtype, device=_META).as_strided(*map)
+
+
+@functools.cache
+def _in_place(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def on_a_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copy = target.clone()
+        function(copy, *args, **kwargs)
+        return copy
+
+    return on_a_copy
+
+
+@functools.cache
+def _named(name: str, method: bool) -> Callable[..., Any]:
+    found = getattr(Tensor if method else torch, name, None) or getattr(torch, name)
+    return found if callable(found) else operator.attrgetter(name)
+
+
+def _keeps_pattern(name: str, args: Sequence[Any]) -> bool:
+    if name != "getitem":
+        return name in _AXES_ONLY
+    items = args[1] if type(args[1]) is tuple else [args[1]]
+    return all(item is None or item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items)
+
+
+def _tried(call: Function, tensors: list[Tensor], scalars: dict[int, Any]) -> Any:
+    # Meta functions import modules on their first call, and none of that is the rule's doing.
+    watching = sys.gettrace()
+    sys.settrace(None)
+    try:
+        returned = call.once(tensors, scalars, _META)
+    except Exception as error:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        if call.name == "getitem" and any(tensor.dtype == torch.bool for tensor in tensors[1:]):
+            problem = "indexes a tensor by a mask, which gives each parameter another number of elements"
+            raise Unfusable(problem, f"Choose with torch.where(mask, a, b) instead. {FALLBACK}") from None
+        reason = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
+        if isinstance(error, NotImplementedError) or "meta" in reason.lower():
+            reason = "what it gives depends on the values"
+        raise Unfusable(f"uses {call.name}, which cannot be traced on shapes {shapes} ({reason})", FALLBACK) from None
+    finally:
+        sys.settrace(watching)
+    items = returned if isinstance(returned, (tuple, list)) else [returned]
+    if not items or not all(isinstance(item, Tensor) and item.layout is torch.strided for item in items):
+        raise Unfusable(f"uses {call.name}, which does not give dense tensors", FALLBACK)
+    return returned
+
+
+def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Without a `function`, it is the method or the attribute of that name."""
+    sizes = current.trace.sizes
+    if is_random(name) or name.rstrip("_") in _IMPURE:
+        raise Unfusable(f"uses {name}, which does not fuse", f"docs/rules.md lists what does. {FALLBACK}")
+    if name in _RESHAPING:
+        return args[0].become(call(name[:-1], None, args, kwargs))
+    function = function or _named(name, bool(args) and isinstance(args[0], Value))
+    if name.endswith("_"):
+        function = _in_place(function)
+    elif name == "mm" and all(len(as_value(each).sizes) == 2 for each in args):
+        name, function = "matmul", torch.matmul
+    made, inputs, scalars = prepared(name, function, args, kwargs, False)
+    if not _keeps_pattern(name, args):
+        sizes.pin()
+    tensors = list(map(_meta, inputs))
+    returned = _tried(made, tensors, scalars)
+    outputs = listed(returned)
+    axes = {tensor.ndim for tensor in tensors}
+    if name in _ON_MATRICES and len(axes) == 1 and axes.pop() >= 2:
+        made = Function(name, function, made.arguments, made.spelling, True)
+
+    results, staged = [], list[Value]()
+    for index, output in enumerate(outputs):
+        storage = output.untyped_storage()
+        source = next((value for value, each in zip(inputs, tensors) if each.untyped_storage() is storage), None)
+        plain = not (
+            output.is_conj()
+            or output.is_neg()
+            or (source is not None and source.node.type == OTHER and not output.ndim)
+        )
+        if source is not None and output.dtype == source.dtype and plain:
+            sizes.reordered = True
+            results.append(source.through(Map(tuple(output.shape), output.stride(), int(output.storage_offset()))))
+            continue
+        sizes.pin()
+        staged = staged or apply(Stage(made, _forms(inputs), _forms(outputs)), inputs)
+        results.append(staged[index] if source is None else source.view_or_copy(staged[index]))
+    return results[0] if isinstance(returned, Tensor) else type(returned)(results)

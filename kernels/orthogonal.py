@@ -1,0 +1,58 @@
+"""Newton-Schulz iterations, which push a matrix's singular values toward one with products alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Coefficients = Sequence[Sequence[Any]]  # (a, b, c) for each step: x <- a x + b x x' x + c (x x')^2 x
+
+# The Gram matrix is computed afresh at this step, since rounding gives it negative eigenvalues, which grow.
+_RESTART = 2
+_MOST_ON_ONE_GRAM = 3
+# From this ratio of the sides on, products of Gram matrices are the cheaper.
+_OBLONG = 1.5
+
+
+def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any = 1) -> Tensor:
+    return (torch.addmm if base.ndim == 2 else torch.baddbmm)(base, left, right, beta=beta, alpha=alpha)
+
+
+def _iterate(x: Tensor, steps: Coefficients) -> Tensor:
+    """With r = x x', a step multiplies x by z = a + b r + c r^2, and so makes r into z r z.
+
+    The a is kept out of z, where it would swamp the digits of the rest.
+    """
+    gram, product = x @ x.mT, None
+    for index, (a, b, c) in enumerate(steps):
+        z = _add_product(gram, gram, gram, b, c)
+        if len(steps) == 1:
+            return _add_product(x, z, x, a)
+        if product is None:
+            product = z.clone()
+            product.diagonal(dim1=-2, dim2=-1).add_(a)
+        else:
+            product = _add_product(product, z, product, a)
+        if index + 1 < len(steps):
+            half = _add_product(gram, gram, z, a)
+            gram = _add_product(half, z, half, a)
+    return x if product is None else product @ x
+
+
+def newton_schulz(matrices: Tensor, steps: Coefficients, scale: float, eps: Any) -> Tensor:
+    """Over the last two axes. It first divides by `scale` times the Frobenius norm, or by `eps` if larger."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.flatten(0, -3) if matrices.ndim > 2 else matrices
+    # The norm of float16 values can overflow.
+    wide = torch.float32 if x.dtype == torch.float16 else None
+    norms = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=wide)
+    x = (x / (norms * scale if scale != 1 else norms).clamp(min=eps)).to(x.dtype)
+    x = x.mT if tall else x
+    oblong = x.shape[-1] >= _OBLONG * x.shape[-2]
+    starts = [0, *range(_RESTART, len(steps), _MOST_ON_ONE_GRAM)] if oblong else list(range(len(steps)))
+    for start, stop in zip(starts, [*starts[1:], len(steps)]):
+        x = _iterate(x, steps[start:stop])
+    return (x.mT if tall else x).reshape(matrices.shape)
