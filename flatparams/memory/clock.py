@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..kernels.noise import STREAM_STRIDE
+from .shards import local
 
 _clocks: Any = WeakIdKeyDictionary()
 
@@ -15,6 +18,11 @@ _clocks: Any = WeakIdKeyDictionary()
 def spaced(start: int, stream: int | None) -> int:
     """Where the counts of the `stream`-th successor of something begin."""
     return (start + (stream or 0) * STREAM_STRIDE) % (1 << 32)
+
+
+def _key(holder: nn.Module | Tensor) -> Any:
+    """Not the tensor itself: a state dict has new ones each time, and `swap_tensors` refuses weakly held ones."""
+    return local(holder).untyped_storage() if isinstance(holder, Tensor) and holder.layout is torch.strided else holder
 
 
 class Clock:
@@ -25,19 +33,24 @@ class Clock:
 
     origin: Clock | None = None
     forks = 0
+    streams: int | None = None  # of a parameter: the first stream that no optimizer has rounded it with
 
     def __init__(self, ticks: int = 0) -> None:
         self.ticks = ticks
 
     @staticmethod
-    def of(*holders: Any) -> Clock:
-        """The clock that lives as long as any of these modules, tensors or storages."""
-        clock = next(filter(None, map(_clocks.get, holders)), None) or Clock()
-        clock.attach(*holders)
-        return clock
+    def of(holder: nn.Module | Tensor) -> Clock:
+        """The clock that lives as long as this module, or as this tensor's storage."""
+        return _clocks.get(key := _key(holder)) or _clocks.setdefault(key, Clock())
 
-    def attach(self, *holders: Any) -> None:
-        _clocks.update(dict.fromkeys(holders, self))
+    def attach(self, tensor: Tensor) -> None:
+        _clocks[_key(tensor)] = self
+
+    @staticmethod
+    def hand_over(old: Tensor, new: Tensor) -> None:
+        """For a parameter that moves to new memory."""
+        if _clocks and (clock := _clocks.get(_key(old))) is not None:
+            clock.attach(new)
 
     def fork(self) -> Clock:
         child = Clock()

@@ -114,10 +114,8 @@ class Borrowed(Operand):
 
     @functools.cached_property
     def clock(self) -> Clock:
-        """That of its first tensor, which a state dict knows only by its storage."""
-        pairs = zip(self.check().segments, self.objects)
-        first = next((tensor for segment, tensor in pairs if segment.access != OPAQUE), None)
-        return Clock() if first is None else Clock.of(first, local(first).untyped_storage())
+        self.check()
+        return Clock.of(self.objects[0]) if self.objects else Clock()
 
     def tensors(self) -> Sequence[Any]:
         return list(map(local, self.objects))

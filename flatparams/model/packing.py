@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..compat import wrappers
 from ..execution.staging import copy_into
 from ..memory.alias import Alias, Link, normal_mode
+from ..memory.clock import Clock
 from ..memory.layout import OPAQUE, Layout, Segment, describe, mark_overlaps
 from ..memory.modules import Contents, ParametersOperand
 from ..memory.operand import Borrowed
@@ -76,6 +77,7 @@ def _move(
                 if not parameter.is_set_to(target):
                     copy_into(target, parameter.detach())
             for parameter, target in cluster:
+                Clock.hand_over(parameter, target)
                 parameter.data = target
                 sharers.follow(parameter)
                 freed += target.nbytes if target.is_cpu else 0

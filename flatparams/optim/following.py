@@ -45,7 +45,7 @@ class Followed:
         self._guard: _runtime.Guard | None = None
         # A layer that comes back finds its group and state, as it would with torch's optimizers.
         self._left: Any = WeakIdKeyDictionary()
-        self.gained: Any = WeakIdKeyDictionary()
+        self.gained: dict[Tensor, bool] = {}
 
     @classmethod
     def of(cls, params: Any) -> tuple[Followed, Any]:
@@ -116,7 +116,7 @@ class Followed:
         gained = [p for p in newcomers if self.whole and p not in joining and p not in forebears]
         joining |= {p: (number, None) for p, number in zip(gained, optimizer._globs.admit(optimizer, gained, names))}
 
-        self.gained.update((p, True) for p in gained)
+        self.gained = {p: True for p in (*self.gained, *gained) if p in names}
         for old in [p for p in held if p in self.names and p not in names]:
             number, entry = held.pop(old), state.pop(old, None)
             if old not in passed_on:

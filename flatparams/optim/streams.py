@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
+from ..kernels.ir import NARROW
+from ..memory.clock import Clock
 from ..tracing.keywords import STREAM
+from .bound import is_ordinary
 
-_next: Any = WeakIdKeyDictionary()  # by parameter: the first stream that has not rounded it
 _waiting = 0  # how many optimizers of one nameless parameter have been made since any optimizer began to round
 
 
@@ -28,7 +28,11 @@ def choose(groups: Iterable[dict[str, Any]], first: int) -> None:
     global _waiting
     _waiting = 0
     for group in groups:
-        unused = max((_next.get(parameter, first) for parameter in group["params"]), default=first)
+        clocks = [
+            Clock.of(parameter) for parameter in group["params"] if parameter.dtype in NARROW and is_ordinary(parameter)
+        ]
+        unused = max((first if clock.streams is None else clock.streams for clock in clocks), default=first)
         if group.get(STREAM) is None:
             group[STREAM] = unused
-        _next.update(dict.fromkeys(group["params"], max(unused, group[STREAM] + 1)))
+        for clock in clocks:
+            clock.streams = max(unused, group[STREAM] + 1)

@@ -31,6 +31,7 @@ ROUTES = {
     "result": lambda model, flat: flat.copy_((flat * 1).add_(0.001)),
     "average": lambda model, flat: flat.copy_(fp.average([model, model]).add_(0.001)),
     "parameters": lambda model, flat: fp.flatten(model.parameters()).add_(0.001),
+    "moved parameters": lambda model, flat: (flat.release(), fp.flatten(model.parameters()).add_(0.001).release()),
     "module": lambda model, flat: model.load_state_dict(fp.Snapshot(model).add_(0.001).state_dict()),
     "state dict": lambda model, flat: model.load_state_dict(fp.Vector(model.state_dict()).add_(0.001).state_dict()),
     "selection": lambda model, flat: flat.select(where=lambda *_: True).add_(0.001),
@@ -158,3 +159,21 @@ def test_seeded_noise_goes_on_changing_there():
     optimizer = fp.optim.RuleOptimizer([weight], lambda p, g: p.copy_(torch.rand_like(p)), seed=1)
     optimizer.state[weight]["step"] = 2**24 - 1
     assert len({(optimizer.step(), weight.sum().item()) for _ in range(5)}) == 5
+
+
+def test_flattening_anew_with_a_new_optimizer_each_time_adds_up():
+    model = pushed()
+    for _ in range(100):
+        fp.optim.SGD(fp.flatten(model.parameters()), lr=0.001).step()
+    assert_added_up(fp.Vector(model))
+
+
+def test_parameters_can_still_be_swapped():
+    model = pushed()
+    optimizer = fp.optim.SGD(model, lr=0.001)
+    model.append(nn.Linear(2, 2, dtype=torch.bfloat16))
+    fp.flatten(model.parameters()).add_(0.001)
+    optimizer.step()
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter)))
+    assert not fp.Vector(model).to_vector().any()
