@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import folder, roles, safetensors_file, tensorflow_files, torch_file
+from . import dcp_folder, folder, keras_files, npz_file, roles, safetensors_file, tensorflow_files, torch_file
 from .checkpoint import Checkpoint, Format
 from .parsing import start_of
 
@@ -24,6 +24,11 @@ _FOLDER: Format = folder.format_over(
 FORMATS: list[Format] = [
     safetensors_file.FORMAT,
     tensorflow_files.FORMAT,
+    tensorflow_files.SAVED_MODEL_FORMAT,
+    dcp_folder.FORMAT,
+    keras_files.FORMAT,
+    keras_files.FOLDER_FORMAT,
+    npz_file.FORMAT,
     _FOLDER,
     torch_file.FORMAT,
 ]

@@ -1,33 +1,33 @@
-"""TensorFlow checkpoints, name-based or object-based: PREFIX.index and PREFIX.data-*, through TensorFlow itself."""
+"""TensorFlow checkpoints (PREFIX.index and PREFIX.data-*) and SavedModels, through TensorFlow itself."""
 
 from __future__ import annotations
 
 import glob
-import importlib.util
-import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .checkpoint import Checkpoint, Format, Output
+from .containers import copy_folder, is_hosted, parsing
 from .entries import File, Form, Stored, dtype_name
 from .parsing import start_of
+from .replacing import SCRATCH
+from .running import is_running
+from .workers import Library, Worker
 
+_TENSORFLOW = Library("TensorFlow", "tensorflow", "tensorflow_worker")
 _PART = re.compile(r"\.(index|data-\d+-of-\d+)$")
 _OPAQUE = ("string", "variant")  # the object graph, and the state of iterators
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
-_START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+_STATE = "checkpoint"  # the file that tf.train.latest_checkpoint reads
+_VARIABLES = Path("variables", "variables")
 
 
 def prefix_of(path: Path) -> Path | None:
@@ -41,70 +41,24 @@ def files(prefix: Path) -> list[Path]:
     return [path for path in found if _PART.fullmatch(path.name.removeprefix(prefix.name))]
 
 
-def _stop(process: subprocess.Popen[str], scratch: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        with process:
-            process.kill()
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-class _Worker:
-    """The process that runs tensorflow_worker.py, for as long as a checkpoint that it read is in use."""
-
-    _running: weakref.WeakValueDictionary[int, _Worker] = weakref.WeakValueDictionary()
-
-    def __init__(self) -> None:
-        script = Path(__file__).with_name("tensorflow_worker.py")
-        self.scratch, self._lock = Path(tempfile.mkdtemp(prefix="flatparams-")), threading.Lock()
-        with (self.scratch / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(script), *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"},
-            )
-        self.stop = weakref.finalize(self, _stop, self._process, self.scratch, os.getpid())
-
-    @classmethod
-    def get(cls, path: Path) -> _Worker:
-        if not importlib.util.find_spec("tensorflow"):
-            raise ImportError(f"{path}: a TensorFlow checkpoint needs TensorFlow. Run 'pip install tensorflow'.")
-        worker = cls._running.get(os.getpid())
-        if worker is None or not worker.stop.alive:
-            worker = cls._running[os.getpid()] = cls()
-        return worker
-
-    def ask(self, path: Path, *request: Any) -> Any:
-        """Errors name `path`."""
-        assert self._process.stdin and self._process.stdout
-        with self._lock:
-            try:
-                print(json.dumps(request, default=os.path.abspath), file=self._process.stdin, flush=True)
-                line = self._process.stdout.readline()
-            except BaseException:
-                self.stop()  # its next reply would be taken for the answer to another request
-                raise
-        if not line:
-            last = (self.scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-            self.stop()
-            raise ValueError(f"{path}: TensorFlow stopped while it worked on this checkpoint ({last}).")
-        reply = json.loads(line)
-        if "error" in reply:
-            cause = " ".join(re.sub(r"\{\{.*?\}\}|\[Op:.*", "", reply["error"]).split())
-            raise ValueError(
-                f"{path}: TensorFlow could not {'write' if request[0] == 'pack' else 'read'} it ({cause})."
-            )
-        return reply["result"]
+def _plain(prefix: Path, worker: Worker) -> Path:
+    """TensorFlow takes a prefix for a pattern, so one such as run[1]/ckpt is read through links."""
+    if not re.search(r"[*?[]", str(prefix.absolute())):
+        return prefix.absolute()
+    plain = Path(tempfile.mkdtemp(dir=worker.scratch), "linked")
+    for part in files(prefix):
+        plain.with_suffix(part.suffix).symlink_to(part.absolute())
+    return plain
 
 
 class _Unpacked(File):
     """A temporary file that TensorFlow fills with a checkpoint's values when they are first read."""
 
-    def __init__(self, prefix: Path, worker: _Worker, tensors: list[tuple[str, str, int]], size: int) -> None:
+    def __init__(
+        self, prefix: Path, plain: Path, worker: Worker, tensors: list[tuple[str, str, int]], size: int
+    ) -> None:
         self.path, self.size, self.worker, self._tensors = prefix, size, worker, tensors
-        self.prefix = prefix.absolute()
+        self.prefix = plain
         self._index = File(Path(f"{prefix}.index"))
         self._file: File | None = None
 
@@ -122,20 +76,30 @@ class _Unpacked(File):
 
 class TensorFlow(Checkpoint):
     format = "tensorflow"
+    plain: Path  # the prefix to give TensorFlow
     opaque: dict[str, str]  # the dtypes of the tensors that are not numbers
 
 
-def read(prefix: Path, keys: Sequence[str] = ()) -> TensorFlow:
+class SavedModel(TensorFlow):
+    format = "savedmodel"
+
+
+def read(path: Path, keys: Sequence[str] = ()) -> TensorFlow:
+    """`path` is a prefix, or a SavedModel's folder."""
+    prefix = path / _VARIABLES if path.is_dir() else path
+    index = Path(f"{prefix}.index")
+    if not index.exists():
+        raise ValueError(f"{path}: it has no {_VARIABLES}.index. A frozen graph's constants cannot be combined.")
     for part in files(prefix):
         if part.stat().st_size or part.suffix == ".index":
             start_of(part)
-    index = Path(f"{prefix}.index")
     if not index.read_bytes().endswith(_TABLE_MAGIC):
         raise ValueError(f"{index}: it is truncated, or is not the index of a TensorFlow checkpoint.")
-    worker = _Worker.get(prefix)
-    described = worker.ask(prefix, "describe", prefix)
+    worker = Worker.get(_TENSORFLOW, prefix)
+    plain = _plain(prefix, worker)
+    described = worker.ask(prefix, "describe", plain)
     tensors, forms, size = [], {}, 0
-    for name, (dtype, shape) in described.items():
+    for name, (dtype, shape, _) in described.items():
         if dtype in _OPAQUE:
             continue
         if not isinstance(getattr(torch, dtype, None), torch.dtype) or dtype.startswith("q"):
@@ -143,22 +107,78 @@ def read(prefix: Path, keys: Sequence[str] = ()) -> TensorFlow:
         forms[name] = Form(getattr(torch, dtype), tuple(shape))
         tensors.append((name, dtype, size))
         size += forms[name].nbytes + -forms[name].nbytes % 64
-    file = _Unpacked(prefix, worker, tensors, size)
-    checkpoint = TensorFlow(prefix, {name: Stored.of(file, offset, *forms[name]) for name, _, offset in tensors})
-    checkpoint.opaque = {name: dtype for name, (dtype, _) in described.items() if dtype in _OPAQUE}
+    file = _Unpacked(prefix, plain, worker, tensors, size)
+    with parsing(prefix, "TensorFlow checkpoint"):
+        entries = {name: Stored.of(file, offset, *forms[name]) for name, _, offset in tensors}
+    checkpoint = (TensorFlow if prefix is path else SavedModel)(path, entries)
+    checkpoint.plain = plain
+    checkpoint.opaque = {name: dtype for name, (dtype, *_) in described.items() if dtype in _OPAQUE}
+    checkpoint.statistics = {name for name in forms if is_running(name) or is_running(described[name][2])}
     return checkpoint
 
 
-def write(output: Output, prefix: Path) -> list[str]:
-    worker, first = _Worker.get(prefix), output.template
+def _write_values(output: Output, prefix: Path) -> None:
+    worker, template = Worker.get(_TENSORFLOW, prefix), output.template
     values = Path(f"{prefix}.values")
     with values.open("wb") as stream:
-        for _, data in output.pieces(output.forms):
-            stream.write(data)
+        stream.writelines(data for _, data in output.pieces(output.forms))
     tensors = [(name, dtype_name(form.dtype), form.shape) for name, form in output.forms.items()]
-    worker.ask(Path(prefix.name), "pack", prefix, values, tensors, first.path, getattr(first, "opaque", {}))
+    copied = (template.plain, template.opaque) if isinstance(template, TensorFlow) else ("", {})
+    worker.ask(Path(prefix.name), "pack", prefix, values, tensors, *copied)
     values.unlink()
+
+
+def _write_state(prefix: Path, template: Checkpoint) -> list[str]:
+    """Makes the output its folder's latest checkpoint, unless that would change where the template's run resumes."""
+    scratch = next(each for each in prefix.parents if each.name.startswith(SCRATCH))
+    old = scratch.parent.joinpath(*prefix.relative_to(scratch).parts[1:]).with_name(_STATE)
+    lines = old.read_bytes().splitlines() if old.is_file() else []
+    foreign = old.exists() and not any(line.startswith(b"model_checkpoint_path:") for line in lines)
+    if foreign or (old.exists() and old.parent.samefile(template.path.parent)):
+        return [f"{old} is left as it is, so tf.train.latest_checkpoint does not give the output. Restore it by name."]
+    name = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%03o" % found[0][0], os.fsencode(prefix.name))
+    own = b'all_model_checkpoint_paths: "%s"' % name
+    kept = [line for line in lines if line.startswith(b"all_model_checkpoint_paths:") and line != own]
+    prefix.with_name(_STATE).write_bytes(b"\n".join([b'model_checkpoint_path: "%s"' % name, *kept, own, b""]))
     return []
 
 
-FORMAT = Format("tensorflow", lambda path, _: prefix_of(path), read, write, (".index",), "prefix", stale=files)
+def write(output: Output, prefix: Path) -> list[str]:
+    _write_values(output, prefix)
+    if isinstance(output.template, TensorFlow) and (graph := Path(f"{output.template.path}.meta")).is_file():
+        shutil.copyfile(graph, f"{prefix}.meta")
+    return _write_state(prefix, output.template)
+
+
+def stale(prefix: Path) -> list[Path]:
+    return [*files(prefix), *filter(Path.is_file, [Path(f"{prefix}.meta")])]
+
+
+def recognise_saved_model(path: Path, start: bytes) -> Path | None:
+    if start:
+        return path.parent if path.name in ("saved_model.pb", "saved_model.pbtxt") else None
+    return path if any(path.glob("saved_model.pb*")) and not is_hosted(path) else None
+
+
+def _of_values(folder: Path) -> list[Path]:
+    """A fingerprint has a hash of the values, and a model loads without one."""
+    return [*files(folder / _VARIABLES), *folder.glob("fingerprint.pb")]
+
+
+def write_saved_model(output: Output, path: Path) -> list[str]:
+    template = output.template
+    forms = {name: entry.form for name, entry in template.entries.items()}
+    if odd := [name for name in forms | output.forms if forms.get(name) != output.forms.get(name)]:
+        raise ValueError(
+            f"{template.path}: its graph fixes the names, shapes and dtypes of its variables, and {odd[0]!r} would "
+            "change. Leave out --dtype and --missing, or write a .safetensors file."
+        )
+    copy_folder(template.path, path, _of_values(template.path).__contains__)
+    _write_values(output, path / _VARIABLES)
+    return [f"The graph, with any constants in it, is copied from {template.path}."]
+
+
+FORMAT = Format("tensorflow", lambda path, _: prefix_of(path), read, write, (".index",), "prefix", stale=stale)
+SAVED_MODEL_FORMAT = Format(
+    "savedmodel", recognise_saved_model, read, write_saved_model, (), "folder", True, stale=_of_values
+)

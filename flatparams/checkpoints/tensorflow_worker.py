@@ -1,45 +1,46 @@
-"""A script that does all that needs TensorFlow. It answers each line of JSON on its input with one on its output.
+"""All that needs TensorFlow, as jobs for a worker: its copy of LLVM can crash beside Triton's."""
 
-It is a process of its own because TensorFlow's copy of LLVM can crash beside Triton's, and it imports nothing else.
-"""
+# mypy: disable-error-code="import-untyped, import-not-found"
 
 from __future__ import annotations
 
-import importlib
-import json
 import os
-import sys
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 _SHARD_BYTES = 256 << 20  # TensorFlow writes a shard from memory
+_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-def describe(tf: Any, prefix: str) -> dict[str, tuple[str, list[int]]]:
+def describe(prefix: str) -> dict[str, tuple[str, list[int], str]]:
+    """The dtype, the shape and the variable's own name for each key, which may be only a position in a list."""
     reader = tf.train.load_checkpoint(prefix)
-    shapes = reader.get_variable_to_shape_map()
-    return {name: (dtype.name, shapes[name]) for name, dtype in sorted(reader.get_variable_to_dtype_map().items())}
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    nodes = TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH)).nodes if _GRAPH in shapes else ()
+    names = {each.checkpoint_key: each.full_name for node in nodes for each in node.attributes}
+    return {key: (dtype.name, shapes[key], names.get(key, "")) for key, dtype in sorted(dtypes.items())}
 
 
-def _restore(tf: Any, prefix: str, name: str, dtype: str) -> Any:
-    return tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[tf.as_dtype(dtype)])[
-        0
-    ]
+def _restore(prefix: str, name: str, dtype: str) -> Any:
+    dtypes = [tf.as_dtype(dtype)]
+    return tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=dtypes)[0]
 
 
-def unpack(tf: Any, prefix: str, path: str, tensors: list[tuple[str, str, int]]) -> None:
+def unpack(prefix: str, path: str, tensors: list[tuple[str, str, int]]) -> None:
     """Writes the values of each (name, dtype, offset) to a plain file."""
     with open(path, "r+b") as stream:
         for name, dtype, offset in tensors:
             stream.seek(offset)
-            stream.write(np.asarray(_restore(tf, prefix, name, dtype)).reshape(-1).view(np.uint8).data)
+            stream.write(np.asarray(_restore(prefix, name, dtype)).reshape(-1).view(np.uint8).data)
 
 
-def pack(tf: Any, prefix: str, path: str, tensors: list[Any], source: str, copied: dict[str, str]) -> None:
+def pack(prefix: str, path: str, tensors: list[Any], source: str, copied: dict[str, str]) -> None:
     """Saves each (name, dtype, shape) that lies in turn in a plain file, and the `copied` ones of `source`."""
     shards: list[str] = []
-    held = {name: _restore(tf, source, name, dtype) for name, dtype in copied.items()}
+    held = {name: _restore(source, name, dtype) for name, dtype in copied.items()}
     size = 0
     with open(path, "rb") as stream:
         for number, (name, dtype, shape) in enumerate(tensors, 1):
@@ -58,20 +59,4 @@ def pack(tf: Any, prefix: str, path: str, tensors: list[Any], source: str, copie
     tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=prefix, delete_old_dirs=True)
 
 
-def serve() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    tf = importlib.import_module("tensorflow")
-    jobs: dict[str, Any] = {"describe": describe, "unpack": unpack, "pack": pack}
-    for line in sys.stdin:
-        job, *arguments = json.loads(line)
-        try:
-            reply = {"result": jobs[job](tf, *arguments)}
-        except Exception as error:
-            reply = {"error": getattr(error, "message", None) or str(error)}
-        print(json.dumps(reply), file=replies, flush=True)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    serve()
+JOBS = {"describe": describe, "unpack": unpack, "pack": pack}

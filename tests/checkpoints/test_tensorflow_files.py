@@ -1,11 +1,13 @@
 """TensorFlow runs in processes of its own here too, since it can crash beside Triton."""
 
 import importlib.util
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from damage import assert_damage_is_named
 from files import refused, save
 from safetensors.torch import load_file
 from support import assert_same
@@ -44,14 +46,47 @@ for step, value in ((500, 9), (1000, 1), (3000, 5)):
 RESTORE = """
 restored = objects(0)
 restored.title.assign("")
-restored.restore("mean of objects").assert_consumed()
+assert tf.train.latest_checkpoint("objects").endswith("ckpt-3000")
+restored.restore(tf.train.latest_checkpoint(".")).assert_consumed()
 assert restored.model.kernel.numpy().tolist() == [[0, 3, 6], [9, 12, 15]] and restored.model.narrow[0] == 3
 assert restored.seen == 2**24 + 5 and restored.title == "é"
 with tf.Graph().as_default(), v1.Session() as session:
     wanted = named(0)
-    v1.train.Saver().restore(session, "new/mean.ckpt")
+    v1.train.Saver().restore(session, tf.train.latest_checkpoint("new"))
     table, seen = session.run(wanted)
 assert table.tolist() == [[4, 4]] * 4 and seen == 2**24 + 5 and seen.dtype == "int32"
+with tf.Graph().as_default(), v1.Session() as session:
+    v1.train.import_meta_graph("new/mean.ckpt.meta").restore(session, "new/mean.ckpt")
+    assert session.run(v1.global_variables()[-1]) == 2**24 + 5
+"""
+LAYERS = """
+import keras, numpy as np, tensorflow as tf
+
+def model_of(value):
+    keras.utils.clear_session()
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.BatchNormalization()])
+    model.compile(keras.optimizers.Adam(), "mse")
+    model.optimizer.build(model.trainable_variables)
+    for variable in (*model.weights, *model.optimizer.variables[2:]):
+        variable.assign(np.full(variable.shape, value))
+    return model
+"""
+EXPORT = """
+for step, value in enumerate((1.0, 0.25, 0.5)):
+    model = model_of(value)
+    model.export(f"run/export-{step}", verbose=False)
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=model), "run", None).save(step)
+"""
+IMPORT = """
+x = np.array([[1, 2]], "float32")
+mean, merged = tf.saved_model.load("mean"), tf.saved_model.load("merged-export")
+assert np.allclose(mean.serve(x), model_of(0.375)(x))
+model = model_of(0)
+tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint("merged")).assert_consumed()
+assert [float(each.numpy().flat[0]) for each in model.weights] == [-0.25] * 4 + [0.375] * 2
+assert all((each.numpy() == 0.375).all() for each in model.optimizer.variables[2:])
+assert np.allclose(merged.serve(x), model(x)) and np.isfinite(model(x)).all()
+assert [path[-5:] for path in tf.train.get_checkpoint_state("merged").all_model_checkpoint_paths] == ["first", "later"]
 """
 
 
@@ -65,15 +100,16 @@ def runs(tmp_path_factory):
 @pytest.mark.slow
 @needs_tensorflow
 def test_tensorflow_restores_the_mean(runs):
-    command = [*COMMAND, "average", "objects", "--last", "2", "-o", "mean of objects"]
+    command = [*COMMAND, "average", "objects", "--last", "2", "-o", 'mean "é"']
     assert subprocess.run(command, cwd=runs, capture_output=True, check=True).stderr == b""
     inputs = [runs / "named/model.ckpt-1000.index", runs / "named/model.ckpt-3000"]
     keeps_tensorflow_running = fp.checkpoints.open(inputs[0])
     fp.checkpoints.average(inputs, runs / "new/mean.ckpt")
+    assert "latest_checkpoint" in fp.checkpoints.average(runs / "objects", runs / "objects/mean", last=2).notes[0]
     with pytest.raises(FileExistsError):
         fp.checkpoints.average(inputs, runs / "new/mean.ckpt")
     fp.checkpoints.average(inputs, runs / "new/mean.ckpt", [1, 3], force=True)
-    assert sorted(path.suffix for path in (runs / "new").iterdir()) == [".data-00000-of-00001", ".index"]
+    assert sorted(path.suffix for path in (runs / "new").iterdir()) == ["", ".data-00000-of-00001", ".index", ".meta"]
     subprocess.run([sys.executable, "-c", MODELS + RESTORE], cwd=runs, check=True)
     assert_same(keeps_tensorflow_running["table"], torch.ones(4, 2))
 
@@ -93,6 +129,26 @@ def test_formats_mix_and_damage_is_named(runs, tmp_path):
     refused([tmp_path / "mixed"], tmp_path, tmp_path / "mixed", "could not read")
     data.unlink()
     refused([tmp_path / "mixed"], tmp_path, data.name)
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_saved_models_and_variances_under_brackets(tmp_path):
+    subprocess.run([sys.executable, "-c", LAYERS + EXPORT], cwd=tmp_path, check=True)
+    run = (tmp_path / "run").rename(tmp_path / "run[1]")
+    subprocess.run([*COMMAND, "average", "run[1]/export-1", "run[1]/export-2", "-o", "mean"], cwd=tmp_path, check=True)
+    _keeps_tensorflow_running = fp.checkpoints.open(run / "ckpt-0")
+    fp.checkpoints.average([run / "ckpt-0"], run / "merged/first")
+    for name, out in (("ckpt", "merged/later"), ("export", "merged-export")):
+        base, *tunes = (run / f"{name}-{step}" for step in range(3))
+        fp.checkpoints.merge(tunes, run / out, base=base, weights=[1, 1])
+        shutil.move(run / out.partition("/")[0], tmp_path)
+    subprocess.run([sys.executable, "-c", LAYERS + IMPORT], cwd=tmp_path, check=True)
+    refused(tunes, tmp_path, "graph", "--dtype", dtype="float16")
+    for file in (run / "export-0/variables").iterdir():
+        assert_damage_is_named(run / "export-0", file, tmp_path / "out", 40)
+    shutil.rmtree(run / "export-0/variables")
+    refused([run / "export-0"], tmp_path, "export-0", "frozen")
 
 
 def test_without_tensorflow_the_error_names_it(tmp_path, monkeypatch):
