@@ -33,7 +33,7 @@ def lamb_(
         torch._foreach_addcmul_(p, updates, rates.unbind())
 
 
-@job("LAMB step", targets=(15, 30, 7, 2.5))
+@job("LAMB step", targets=(30, 35, 9, 3))
 def lamb(setting: Setting) -> Contest:
     """Both sides clip, as timm does by default."""
     peers = on_lists(setting, "foreach, fused", lamb_, lambda weights: (zeros(weights), *moments(weights)))
