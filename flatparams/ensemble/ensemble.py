@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..averaging.average import average
-from ..averaging.sources import checked_weights
+from ..averaging.average import WEIGHTED_MEAN, mean_numbers
+from ..averaging.kinds import settling
+from ..averaging.sources import checked_weights, complete
 from ..compat.dynamo import untraced
 from ..compat.layers import NoticesMoves
 from ..compat.transforms import transforms_active
@@ -28,7 +29,7 @@ from ..vectors.vector import Vector, like, snapshot_of
 from . import rows
 from .batched import Batched, in_turn
 from .members import Members
-from .mixture import Mixer
+from .mixture import Mixed, Mixer
 
 # A GPU ranks one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
 MAX_RANKED = 4096
@@ -51,7 +52,7 @@ _MIDDLE_MEAN = Routine(middle_mean, stack=1, integers_from=1, rounding="nearest"
 class _State:
     """All that is derived from the members' tensors. It is dropped when one of those is replaced or moved."""
 
-    def __init__(self, models: tuple[nn.Module, ...]) -> None:
+    def __init__(self, models: nn.ModuleList) -> None:
         self.members = Members(models)
         self.obstacle: str | None = None
         self.batched: Batched | None = None
@@ -123,11 +124,10 @@ class Ensemble(NoticesMoves):
             self._state, self._rows, self._aliases = None, None, ()
             self._flats = weakref.WeakValueDictionary(self._flats)
 
-    def _current(self, checked: int | None = None) -> _State:
-        """Looks at the first `checked` members, by default all. A kernel checks those that it reads by itself."""
+    def _current(self) -> _State:
         state = self._state
-        models: tuple[Any, ...] = tuple(self.members._modules.values())
-        if state is None or state.members.models != models or not state.members.holds(checked):
+        models: Any = self._modules["members"]
+        if state is None or state.members.container is not models or not state.members.holds():
             state = self._state = _State(models)
             # A FlatParams keeps the names that it was made with.
             kept = models if state.members.names == self._names else ()
@@ -220,13 +220,13 @@ class Ensemble(NoticesMoves):
             checked_weights(shares if shares.ndim == 1 else shares.detach().sum(1), count)
         return shares
 
-    def mixed(self, p: Any) -> Callable[..., Any]:
-        """The model whose weights are sum(p[k] * member k), as a function. Backward reaches the members and `p`.
+    def mixed(self, p: Any) -> Mixed:
+        """The model whose weights are sum(p[k] * member k), as a module. Backward reaches the members and `p`.
 
         `p` is [K] or [K, len(names)], and is used as given. Each call mixes the weights as they are then.
         """
         self._shares(p, self._current().members)
-        return functools.partial(self._call_mixed, p)
+        return Mixed(functools.partial(self._call_mixed, p), self.members)
 
     def _call_mixed(self, p: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self._current()
@@ -236,15 +236,23 @@ class Ensemble(NoticesMoves):
 
     def _combined(self, members: Members, out: Any, write: Callable[[Operand, bool], Any]) -> Any:
         lead = members.operands[0]
-        target = Owned.allocate(like(members.layout), lender=lead) if out is None else coercion.source(out)
+        target = Owned.allocate(like(members.layout), lender=lead) if out is None else complete(out, True)
+        settle = settling(target, [members.last])
         write(target, not isinstance(out, Vector))
+        if settle:
+            settle()
         return snapshot_of(target) if out is None else out  # type: ignore[arg-type]
+
+    def _run(self, routine: Routine, members: Members, numbers: list[Any], out: Any) -> Any:
+        return self._combined(
+            members, out, lambda target, exact: routine.run((target, *members.operands), numbers, exact=exact)
+        )
 
     def average(self, p: Any = None, *, out: Any = None) -> Any:
         """The weights and buffers that `mixed(p)` runs on, or the plain mean, as a Snapshot or in `out`."""
-        state = self._current(checked=1)
+        state = self._current()
         if p is None:
-            return average(list(state.members.models), out=out)
+            return self._run(WEIGHTED_MEAN, state.members, mean_numbers(state.members.count, True), out)
         mix = functools.partial(state.mixer.mix, self._shares(p, state.members))
         return self._combined(state.members, out, mix)
 
@@ -260,10 +268,7 @@ class Ensemble(NoticesMoves):
         return self._middle_mean(cut, cut, out)
 
     def _middle_mean(self, cut: int, nans: int, out: Any) -> Any:
-        members = self._current(checked=1).members
+        members = self._current().members
         if members.count > MAX_RANKED:
             raise ValueError(f"There are {members.count} members; the limit for ranking them is {MAX_RANKED}.")
-        numbers = [{"cut": cut, "count": members.count, "nans": nans}]
-        return self._combined(
-            members, out, lambda target, exact: _MIDDLE_MEAN.run((target, *members.operands), numbers, exact=exact)
-        )
+        return self._run(_MIDDLE_MEAN, members, [{"cut": cut, "count": members.count, "nans": nans}], out)

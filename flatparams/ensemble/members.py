@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _runtime
 from ..memory import modules
 from ..memory.layout import Layout
-from ..memory.operand import Borrowed
+from ..memory.operand import Borrowed, Operand, table_of
 
 
 def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
@@ -28,24 +30,46 @@ def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
             raise ValueError(f"{segment.name!r} is a parameter in only one of members 0 and {member}.")
 
 
+def fixed_table(layout: Layout, pointers: Sequence[int], watchers: Iterable[Tensor] = ()) -> _runtime.Table:
+    """A table that the runtime takes on trust. A write through it bumps the versions of `watchers` alone."""
+    return _runtime.Table(layout.forms, _runtime.Offsets([0] * len(pointers), pointers), [0], list(watchers))
+
+
+class _Checked(Operand):
+    """One member's tensors, for a kernel to read once `Members.holds` has vouched for all of them."""
+
+    def __init__(self, source: Borrowed) -> None:
+        self.layout, self.objects = source.layout, source.objects
+        self.table = fixed_table(source.layout, source.table.pointers)
+
+    def tensors(self) -> Sequence[Any]:
+        return self.objects
+
+
 class Members:
     """`weights` has every member's version of the first weight, then of the second, and so on."""
 
-    def __init__(self, models: tuple[nn.Module, ...]) -> None:
+    def __init__(self, container: nn.ModuleList) -> None:
+        models = tuple(container)
         if not models:
             raise ValueError("An Ensemble needs at least one member.")
-        self.models, self.count = models, len(models)
-        self.operands = tuple(map(modules.whole, models))
-        self.layout = layout = self.operands[0].check()
-        for member, operand in enumerate(self.operands):
+        self.container, self.models, self.count = container, models, len(models)
+        live = tuple(map(modules.whole, models))
+        self.layout = layout = live[0].check()
+        for member, operand in enumerate(live):
             if operand.check() is not layout:
                 _require_same_tensors(layout, operand.layout, member)
         if not layout.weights:
             raise ValueError("The members have no parameters.")
         layout.require_whole("Ensemble")
+        self.operands, self.last = tuple(map(_Checked, live)), live[-1]
         self.names = tuple(layout.names[index] for index in layout.weights)
         self.weights = tuple(operand.objects[index] for index in layout.weights for operand in self.operands)
-        self._tables = [operand.table for operand in self.operands]
+        # One table, since the runtime prefetches within a table, and a small member's is too short for that.
+        everything = Layout.of(chain.from_iterable(operand.layout.segments for operand in live))
+        tensors = chain.from_iterable(operand.objects for operand in live)
+        self._table = table_of(everything, tensors, modules.Contents(container).guard)
+        self._table.refresh()
         owners: dict[int, int] = {}
         for position, weight in enumerate(self.weights):
             if (earlier := owners.setdefault(id(weight), position)) != position:
@@ -54,9 +78,9 @@ class Members:
                     f"{self.names[position // self.count]!r}. Each needs its own: use copy.deepcopy."
                 )
 
-    def holds(self, checked: int | None = None) -> bool:
-        """Whether every name of the first `checked` members still points to the same tensor and memory."""
-        return all(map(_runtime.Table.refresh, self._tables[:checked]))
+    def holds(self) -> bool:
+        """Whether every name of every member still points to the same tensor and memory."""
+        return self._table.refresh()
 
     def listed(self, names: Iterable[str], tensors: Iterable[Tensor]) -> Borrowed:
         """Tensors in the order of `weights`, as one operand."""

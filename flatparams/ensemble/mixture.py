@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import compress, repeat
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..averaging import kinds
+from ..compat.dynamo import untraced
 from ..compat.transforms import dual_level, is_batched_gradient, outside_transforms, transforms_active
 from ..execution.planning import Grouping
 from ..execution.routine import Routine
@@ -119,6 +121,7 @@ class _Mix(torch.autograd.Function):
         ctx.mixer, outputs = mixer, mixer.mixed(shares)
         ctx.backward_pass = mixer.backward_pass(ctx.needs_input_grad[2:])
         flows = spaced(repeat(True) if ctx.needs_input_grad[1] else ctx.backward_pass.wanted, mixer.is_weight, False)
+        flows = map(operator.and_, flows, mixer.is_mixed())
         ctx.mark_non_differentiable(*compress(outputs, map(operator.not_, flows)))
         return tuple(outputs)
 
@@ -183,7 +186,18 @@ class Mixer:
     def mixed(self, shares: Tensor) -> list[Tensor]:
         memory, tensors = self._scratch.take()
         self.mix(shares, memory)
+        if settle := kinds.settling(memory, [self.members.last]):
+            settle()
         return tensors
+
+    def is_mixed(self) -> Iterable[bool]:
+        """For each segment, false if it is taken whole from the last member, and so does not depend on the shares."""
+        found = kinds.kinds_of(self.members.last)
+        if found is None:
+            return repeat(True)
+        with outside_transforms():
+            copied = found.from_last(kinds.reader(self.members.last))
+        return [name not in copied for name in self.members.layout.names]
 
     def backward_pass(self, needs: Sequence[bool]) -> _Backward:
         if self._backward is None or self._backward.needs != needs:
@@ -195,8 +209,9 @@ class Mixer:
         mixed = []
         segments, operands = self.members.layout.segments, self.members.operands
         columns = self.by_segment(shares).expand(len(segments), -1)
-        for segment, column, own in zip(segments, columns, zip(*(operand.objects for operand in operands))):
-            if segment.inert:
+        versions = zip(*(operand.objects for operand in operands))
+        for segment, column, own, is_mixed in zip(segments, columns, versions, self.is_mixed()):
+            if segment.inert or not is_mixed:
                 mixed.append(own[-1].clone())
                 continue
             stack = torch.stack(own).to(torch.promote_types(segment.dtype, torch.float32))
@@ -204,6 +219,11 @@ class Mixer:
             if segment.buffer:
                 total = torch.where(stack[0].isinf() & (stack == stack[0]).all(0), stack[0], total)
             mixed.append(total.to(segment.dtype))
+        if found := kinds.kinds_of(self.members.last):
+            at = self.members.layout.positions
+            values = found.recomputed(lambda name: mixed[at[name]].detach(), kinds.reader(self.members.last))
+            for name, value in values.items():
+                mixed[at[name]] = value.to(mixed[at[name]].dtype)
         return mixed
 
     def call(self, shares: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -219,3 +239,32 @@ class Mixer:
         if self.statistics.layers and (transformed or (shares.requires_grad and torch.is_grad_enabled())):
             return self._substitution.call(tensors, self.statistics.call, (self.by_segment(shares).T, args, kwargs), {})
         return self._substitution.call(tensors, model, args, kwargs)
+
+
+@untraced
+class Mixed(nn.Module):
+    """What `ens.mixed(p)` returns. It runs in the first member's mode until `train()` or `eval()` gives it its own."""
+
+    def __init__(self, call: Callable[..., Any], members: nn.ModuleList) -> None:
+        super().__init__()
+        self.training = members[0].training
+        self._call, self._lead = call, partial(members.__getitem__, 0)
+        self._own_mode = False
+
+    def train(self, mode: bool = True) -> Mixed:
+        super().train(mode)
+        self._own_mode = True
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._own_mode:
+            return self._call(*args, **kwargs)
+        lead = self._lead()
+        modes = [(module, module.training) for module in lead.modules()]
+        try:
+            # Its own method, which may keep some layers frozen.
+            lead.train(self.training)
+            return self._call(*args, **kwargs)
+        finally:
+            for module, mode in modes:
+                module.training = mode
