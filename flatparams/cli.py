@@ -95,17 +95,21 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 1000**power:.{min(power, 1)}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _weights(text: str | None) -> list[float] | None:
-    if text is None:
-        return None
+def _numbers(option: str, text: str) -> Any:
+    """A list of numbers, or JSON for values by glob and by layer."""
+    if re.search(r"\{|\[.*\[", text, re.S):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"""--{option} takes JSON, as in '{{"*mlp*": 0.5, "*": 1}}'; got {text!r} ({error}).""") from None
     listed = text.strip().strip("[]()").strip().rstrip(",;")
     separators = r"\s*[,;]\s*|\s+"
     if re.search(r"\d,\d", listed) and re.search(r";|\d\s+[-+.\d]", listed):
-        raise ValueError(f"--weights {text!r} may have decimal commas. Use points, as in 0.25,0.75.")
+        raise ValueError(f"--{option} {text!r} may have decimal commas. Use points, as in 0.25,0.75.")
     try:
         return [float(number) for number in re.split(separators, listed)]
     except ValueError:
-        raise ValueError(f"--weights takes numbers with commas between them, as in 1,2,7; got {text!r}.") from None
+        raise ValueError(f"--{option} takes numbers with commas between them, as in 1,2,7; got {text!r}.") from None
 
 
 @contextmanager
@@ -140,13 +144,18 @@ def _report(summary: Any, done: str, start: float) -> None:
     _say(f"{done} into {summary.path}: {contents}, {time.perf_counter() - start:.1f} s")
 
 
-def _write(combine: Callable[..., Any], done: str, /, inputs: list[str], weights: str | None, **options: Any) -> None:
+def _write(combine: Callable[..., Any], done: str, /, inputs: list[str] | None, **options: Any) -> None:
     """A command's options are the function's keywords."""
     start = time.perf_counter()
     if len(options.get("key") or ()) == 1:
         (options["key"],) = options["key"]
     with _one_line_errors(), _progress_bar(combine.__name__) as progress:
-        summary = combine(inputs, weights=_weights(weights), progress=progress, **options)
+        for option in ("weights", "density", "t"):
+            if options.get(option) is not None:
+                found = _numbers(option, options[option])
+                # One density is for every input, and one t for every layer.
+                options[option] = found[0] if option != "weights" and type(found) is list and not found[1:] else found
+        summary = combine(inputs or [], progress=progress, **options)
     count = _count(len(summary.inputs), "checkpoint")
     if options.get("last"):
         count += f" ({summary.inputs[0].name} to {summary.inputs[-1].name})"
@@ -199,6 +208,10 @@ def average(
     out: Out,
     weights: Weights = None,
     normalize: Annotated[bool, typer.Option(help="Divide the weights by their sum.")] = True,
+    schedule: Annotated[
+        str | None, typer.Option(metavar="linear|cosine|sqrt", help="Imitate this decay of the learning rate.")
+    ] = None,
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Cut a mean of LoRA adapters to this rank.")] = None,
     last: Last = None,
     dtype: Dtype = None,
     key: Key = None,
@@ -218,6 +231,8 @@ def average(
     Examples:
       flatparams average a.pt b.pt c.pt -o mean.pt --weights 1,2,7
       flatparams average runs/bert --last 5 -o bert-mean --dtype bfloat16
+      flatparams average runs/llama --last 8 --schedule sqrt -o annealed
+      flatparams average lora-a lora-b --rank 16 -o lora-mean
       flatparams average epoch-*.ckpt --key state_dict_ema -o mean.safetensors
     """
     _write(_library().checkpoints.average, "Averaged", **locals())
@@ -225,13 +240,27 @@ def average(
 
 @app.command(cls=_Combining)
 def merge(
-    inputs: Inputs,
     out: Out,
-    method: Annotated[str, typer.Option(metavar="NAME", help="task_arithmetic, ties, dare, dare_ties or slerp.")],
+    inputs: Annotated[list[str] | None, typer.Argument(help="Fine-tunes or LoRA adapters. None with --recipe.")] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="task_arithmetic (the default), ties, dare, dare_linear, dare_ties, model_stock, linear or slerp.",
+        ),
+    ] = None,
     base: Annotated[str | None, typer.Option(metavar="PATH", help="The model that they were tuned from.")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="FILE", help="A mergekit YAML file to run.")] = None,
     weights: Weights = None,
-    density: Annotated[float | None, typer.Option(help="The share of changes that TIES or DARE keeps.")] = None,
-    t: Annotated[float | None, typer.Option("--t", "-t", help="For SLERP: 0 is the first input, 1 the second.")] = None,
+    density: Annotated[
+        str | None, typer.Option(metavar="0.2", help="The share of changes that TIES or DARE keeps.")
+    ] = None,
+    t: Annotated[
+        str | None, typer.Option("--t", "-t", metavar="0.5", help="For SLERP: 0 is the first input, 1 the second.")
+    ] = None,
+    normalize: Annotated[
+        bool | None, typer.Option("--normalize/--no-normalize", help="Divide by the weights' sum, as mergekit does.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="For DARE. By default one is drawn and recorded.")] = None,
     last: Last = None,
     dtype: Dtype = None,
@@ -243,15 +272,19 @@ def merge(
     resumable: Resumable = None,
     force: Force = False,
 ) -> None:
-    """Merge fine-tunes by task arithmetic, TIES, DARE or SLERP.
+    """Merge fine-tunes, fold LoRA adapters into their base, or run a mergekit recipe.
+
+    --weights, --density and -t also take JSON with values by glob, as in '{"*mlp*": 0.5, "*": 1}'.
 
     \b
     Examples:
       flatparams merge math code --method ties --base pretrained --density 0.2 -o merged
       flatparams merge math code --method dare --base pretrained --weights 0.6,0.4 --seed 0 -o merged
       flatparams merge a.safetensors b.safetensors --method slerp -t 0.3 -o merged.safetensors
+      flatparams merge my-lora --base pretrained -o folded
+      flatparams merge --recipe mergekit.yml -o merged
     """
-    method = method.lower().replace("-", "_")
+    method = method and method.lower().replace("-", "_")
     _write(_library().checkpoints.merge, "Merged", **locals())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 
 from ..averaging.sources import checked_weights
 from ..compat.dynamo import untraced
+from . import schedules, stacking
+from .adapters import is_adapter
 from .combining import Globs, Job, Options, Summary
 from .computing import Mean
 from .formats import Keys, PathLike
@@ -22,6 +25,8 @@ def average(
     weights: Any = None,
     *,
     normalize: bool = True,
+    schedule: str | None = None,
+    rank: int | None = None,
     last: int | None = None,
     dtype: torch.dtype | str | None = None,
     key: Keys = None,
@@ -36,6 +41,8 @@ def average(
     """Writes the weighted mean of checkpoints of any size, as `fp.average` computes it.
 
     out: gets the first input's format, nesting and dtypes, unless its suffix names another format.
+    schedule: "linear", "cosine" or "sqrt", for weights that imitate that decay of the learning rate over the inputs.
+    rank: for LoRA adapters, cuts the result to this rank. By default its update is exactly the mean of theirs.
     last: takes this many of the newest checkpoints, in a run's folder or among `paths`. `weights` go from the oldest.
     dtype: for the output's floating tensors. Integers keep theirs, and are copied from the last input.
     key: where the weights are, in torch files that hold several sets.
@@ -50,6 +57,15 @@ def average(
     """
     options = Options(last, dtype, key, include, exclude, missing, ignore_config, resumable, force, progress)
     job = Job(paths, out, options)
+    if schedule is not None:
+        if weights is not None:
+            raise ValueError("--schedule gives the weights, so it takes no --weights beside it.")
+        weights = schedules.weights_for(schedule, job.inputs)
     weights = (1.0,) * len(job.sources) if weights is None else checked_weights(weights, len(job.sources))
     mean = Mean(weights, normalize)
-    return job.combine(lambda _: mean, {"method": "average", "weights": list(weights), "normalize": normalize})
+    recipe = {"method": "average", "weights": list(weights), "normalize": normalize, "schedule": schedule}
+    shares = [weight / (math.fsum(weights) if normalize else 1) for weight in weights]
+    # One input at its own weight is only converted, whatever kind of adapter it is.
+    if rank is not None or (shares != [1] and any(map(is_adapter, job.sources))):
+        return stacking.combine(job, lambda _: shares, rank, recipe)
+    return job.combine(lambda _: mean, recipe)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -27,7 +28,7 @@ def ramp(option: str, value: Any) -> Ramp:
     except (TypeError, ValueError, OverflowError):
         found = ()
     if not found:
-        raise ValueError(f"{option} takes a number, or a list of them by layer; got {value!r:.80}.")
+        raise ValueError(f"{option} takes a number, or a list of them by layer; got {reprlib.repr(value)}.")
     if not all(map(math.isfinite, found)):
         raise ValueError(f"The {option} must be finite; got {next(v for v in found if not math.isfinite(v))}.")
     return found
@@ -95,8 +96,9 @@ class Model:
         return any(map(self._matches(glob), self._names))
 
     @property
-    def has_layers(self) -> bool:
-        return bool(self._last)
+    def layer_counts(self) -> set[int]:
+        """How many layers each stack has."""
+        return {last + 1 for last in self._last.values()}
 
     def depth(self, name: str) -> float:
         """From 0 in a stack's first layer to 1 in its last or only one. As in mergekit, 0 outside the layers."""
@@ -118,5 +120,5 @@ class Model:
             if not self.has(glob):
                 some = ", ".join(list(self._names)[:3])
                 raise ValueError(f"{glob!r} in {option} matches no tensor. The names start with {some}.")
-            if len(values) > 1 and not self.has_layers:
+            if len(values) > 1 and not self._last:
                 raise ValueError(f"{option} has values by layer, and no name has a number, as in 'layers.0.weight'.")
