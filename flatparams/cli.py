@@ -101,7 +101,9 @@ def _numbers(option: str, text: str) -> Any:
         try:
             return json.loads(text)
         except ValueError as error:
-            raise ValueError(f"""--{option} takes JSON, as in '{{"*mlp*": 0.5, "*": 1}}'; got {text!r} ({error}).""") from None
+            raise ValueError(
+                f"""--{option} takes JSON, as in '{{"*mlp*": 0.5, "*": 1}}'; got {text!r} ({error})."""
+            ) from None
     listed = text.strip().strip("[]()").strip().rstrip(",;")
     separators = r"\s*[,;]\s*|\s+"
     if re.search(r"\d,\d", listed) and re.search(r";|\d\s+[-+.\d]", listed):

@@ -174,7 +174,9 @@ class Adapter:
 
     def update(self, pair: Pair) -> Update:
         bias = self._read(pair.bias) if pair.bias in self.entries and pair.bias != pair.up else None
-        return Update(self._read(pair.up).flatten(1), self._read(pair.down).flatten(1), self.scale(pair, self.rank(pair)), bias)
+        return Update(
+            self._read(pair.up).flatten(1), self._read(pair.down).flatten(1), self.scale(pair, self.rank(pair)), bias
+        )
 
     def configs_for(self, ranks: Mapping[Pair, int]) -> dict[str, dict[str, Any]]:
         """Its configs, for an adapter with these layers and ranks."""
@@ -182,7 +184,9 @@ class Adapter:
         for prefix, config in self.configs.items():
             pairs = [pair for pair in ranks if self.prefix(pair) == prefix]
             # A short name also matches the end of a longer one.
-            layers = {pair.layer.removeprefix(prefix): ranks[pair] for pair in sorted(pairs, key=lambda p: -len(p.layer))}
+            layers = {
+                pair.layer.removeprefix(prefix): ranks[pair] for pair in sorted(pairs, key=lambda p: -len(p.layer))
+            }
             configs[prefix] = config = dict(config)
             if layers:
                 config |= {"r": max(layers.values()), "rank_pattern": layers if len(set(layers.values())) > 1 else {}}
@@ -194,7 +198,9 @@ class Adapter:
     def metadata_for(self, ranks: Mapping[Pair, int]) -> dict[str, str]:
         metadata = dict(self.checkpoint.metadata)
         if self.configs and not self.file:
-            flat = {prefix + key: value for prefix, own in self.configs_for(ranks).items() for key, value in own.items()}
+            flat = {
+                prefix + key: value for prefix, own in self.configs_for(ranks).items() for key, value in own.items()
+            }
             metadata[DIFFUSERS_KEY] = json.dumps(flat, indent=2)
         if "ss_network_dim" in metadata:
             metadata["ss_network_dim"] = str(max(ranks.values()))
@@ -213,7 +219,9 @@ def passed(job: Job, entries: Mapping[str, Entry], template: Checkpoint) -> set[
 def rounded(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     result = values.to(dtype)
     if not result.isfinite().all() and (values.isfinite() & ~result.isfinite()).any():
-        raise ValueError(f"The result for {name!r} is beyond the range of {dtype_name(dtype)}. Choose a wider one with --dtype.")
+        raise ValueError(
+            f"The result for {name!r} is beyond the range of {dtype_name(dtype)}. Choose a wider one with --dtype."
+        )
     return result
 
 
@@ -237,7 +245,9 @@ def summed(
             for entry, weight in others:
                 values = entry.read(at * width, stop * width).view(-1, width).double()
                 if (values.isfinite() != own.isfinite()).any():
-                    raise ValueError(f"{name!r} is finite in only one of {start.path} and {entry.path}. Did a run diverge?")
+                    raise ValueError(
+                        f"{name!r} is finite in only one of {start.path} and {entry.path}. Did a run diverge?"
+                    )
                 total.add_(difference(values, own), alpha=weight)
             if product:
                 left, right = product()
@@ -252,4 +262,6 @@ def check_shapes(name: str, held: Iterable[tuple[tuple[int, ...], Path]]) -> Non
     (shape, path), *others = held
     for other, its_path in others:
         if other != shape:
-            raise ValueError(f"{name!r} is for shape {shape} in {path} and {other} in {its_path}. Are their bases the same?")
+            raise ValueError(
+                f"{name!r} is for shape {shape} in {path} and {other} in {its_path}. Are their bases the same?"
+            )

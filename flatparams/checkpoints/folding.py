@@ -26,7 +26,11 @@ _COMPONENTS = {
     r"(lora_)?(unet|transformer|diffusion_model)_": ("unet/", "transformer/", "model.diffusion_model."),
     r"(lora_te2|text_encoder_2)_": ("text_encoder_2/",),
     r"(lora_te3|text_encoder_3)_": ("text_encoder_3/",),
-    r"(lora_te1?|text_encoder)_": ("text_encoder/", "cond_stage_model.transformer.", "conditioner.embedders.0.transformer."),
+    r"(lora_te1?|text_encoder)_": (
+        "text_encoder/",
+        "cond_stage_model.transformer.",
+        "conditioner.embedders.0.transformer.",
+    ),
 }
 # These keep their projections as [in, out], in transformers' Conv1D.
 _TRANSPOSING = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -99,7 +103,10 @@ def _transposed(name: str, base: Checkpoint, form: Form, adapter: Adapter, pair:
     if pair.embedding or own != shape:
         return True
     # peft's flag tells only of the last layer that it wrapped.
-    flagged, kind = any(each.get("fan_in_fan_out") for each in adapter.configs.values()), (base.config or {}).get("model_type")
+    flagged, kind = (
+        any(each.get("fan_in_fan_out") for each in adapter.configs.values()),
+        (base.config or {}).get("model_type"),
+    )
     return len(form.shape) == 2 and (kind in _TRANSPOSING or flagged) and bool(kind is None or _CONV1D.search(name))
 
 
@@ -122,11 +129,16 @@ def _sorted(base: Checkpoint, entries: dict[str, Entry], adapters: Sequence[Adap
     def place(adapter: Adapter, *options: str) -> str:
         if found := next(filter(None, (names.find(_inner(name)) for name in options)), None):
             return found
-        raise ValueError(f"{adapter.path}: it adapts {_inner(options[0])!r}, which {base.path} lacks. Is that its base?")
+        raise ValueError(
+            f"{adapter.path}: it adapts {_inner(options[0])!r}, which {base.path} lacks. Is that its base?"
+        )
 
     for at, adapter in enumerate(adapters):
         if adapter.live:
-            raise ValueError(f"{adapter.path}: it is a model's state dict, which lacks the adapter's scale. Save the adapter with save_pretrained.")
+            raise ValueError(
+                f"{adapter.path}: it is a model's state dict, which lacks the adapter's scale. "
+                "Save the adapter with save_pretrained."
+            )
         for pair in adapter.pairs.values():
             changes[place(adapter, f"{pair.layer}.weight", f"{pair.layer}.in_proj_weight")].updates.append((at, pair))
             if pair.bias in adapter.entries:
@@ -173,7 +185,9 @@ def fold(
     @functools.lru_cache(maxsize=1)
     def product(name: str, turned: bool) -> tuple[Tensor, Tensor]:
         held, weights = changes[name].updates, factors(base.variants.get(name, name))
-        update = lora.stacked([adapters[at].update(pair)._replace(bias=None) for at, pair in held], [weights[at] for at, _ in held])
+        update = lora.stacked(
+            [adapters[at].update(pair)._replace(bias=None) for at, pair in held], [weights[at] for at, _ in held]
+        )
         return (update.down.T, update.up.T) if turned else (update.up, update.down)
 
     def bias(name: str) -> tuple[Tensor, Tensor]:
@@ -186,13 +200,21 @@ def fold(
         (updates, biases, whole), start = changes[name], before[name]
         weights = [1 / len(whole)] * len(adapters) if name in new else factors(base.variants.get(name, name))
         turned = [_transposed(name, base, start.form, adapters[at], pair) for at, pair in updates]
-        added = functools.partial(product, name, turned[0]) if updates else functools.partial(bias, name) if biases else None
+        added = (
+            functools.partial(product, name, turned[0])
+            if updates
+            else functools.partial(bias, name)
+            if biases
+            else None
+        )
         terms = [(start, 1.0), *((entry, weights[at]) for at, entry in whole)]
         own = None if name in base.variants else dtype
         entries[name] = summed(name, terms, own, added) if start.form.averaged else whole[-1][1]
     untied = _untied(base, before, entries)
     entries = {name: entry for name, entry in entries.items() if untied or name not in implied}
-    notes = [f"The base has no {name!r}, so it is the adapters'. The config is still the base's." for name in sorted(new)]
+    notes = [
+        f"The base has no {name!r}, so it is the adapters'. The config is still the base's." for name in sorted(new)
+    ]
     notes += [
         f"{each.path} does not give its scale, alpha / rank, which is taken to be 1. --weights multiplies it."
         for each in adapters
@@ -202,7 +224,9 @@ def fold(
         notes.append("The base's further sets of weights, such as an EMA, are copied without the adapter.")
     checkpoint, files = base.having(entries), {}
     if untied and base.config is not None:
-        settings = {"tie_word_embeddings": False} | dict.fromkeys(("dtype", "torch_dtype") if dtype else (), dtype and dtype_name(dtype))
+        settings = {"tie_word_embeddings": False} | dict.fromkeys(
+            ("dtype", "torch_dtype") if dtype else (), dtype and dtype_name(dtype)
+        )
         checkpoint.config = folder._updated(base.config, settings) | {"tie_word_embeddings": False}
         files["config.json"] = (json.dumps(checkpoint.config, indent=2) + "\n").encode()
         notes.append("The adapter treats the embedding and the output layer differently, so they are no longer tied.")
@@ -216,9 +240,17 @@ def _untied(base: Checkpoint, before: dict[str, Entry], after: dict[str, Entry])
         groups[entry].append(name)
     for alias, kept in base.ties.items():
         groups[before[kept]] += [] if alias in before else [alias]
-    apart = [names for names in groups.values() if len(names) > 1 and any(after.get(n, before.get(n)) is not before.get(n) for n in names)]
+    apart = [
+        names
+        for names in groups.values()
+        if len(names) > 1 and any(after.get(n, before.get(n)) is not before.get(n) for n in names)
+    ]
     for names in apart:
-        if base.config is None or any(configs.settings(base, "is_encoder_decoder")) or not any(map(pairing.HEAD.search, names)):
+        if (
+            base.config is None
+            or any(configs.settings(base, "is_encoder_decoder"))
+            or not any(map(pairing.HEAD.search, names))
+        ):
             raise ValueError(
                 f"{base.path}: it ties {' and '.join(map(repr, names))}, so an update cannot be folded into one of "
                 "them alone. Untie them in the base first."

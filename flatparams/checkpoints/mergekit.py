@@ -164,7 +164,9 @@ def _check_tokenizer(config: Mapping[str, Any], base: str) -> None:
 def _parsed(tree: Any, text: bytes, home: Path) -> Config:
     method = tree.get("merge_method") if isinstance(tree, Mapping) else "linear"
     if not isinstance(method, str) or method not in _PARAMETERS:
-        raise ValueError(f"its merge_method {reprlib.repr(method)} is not supported; choose from {', '.join(_PARAMETERS)}.")
+        raise ValueError(
+            f"its merge_method {reprlib.repr(method)} is not supported; choose from {', '.join(_PARAMETERS)}."
+        )
     config = _mapping(tree, "the recipe", (*_KEYS, "tokenizer", "tokenizer_source"))
     (sources, of_slice), takes = _sources(config), _PARAMETERS[method]
     layers, shared = _layers(sources) if "slices" in config else None, [of_slice, _parameters(config)]
@@ -188,7 +190,9 @@ def _parsed(tree: Any, text: bytes, home: Path) -> Config:
     recipe = Recipe(method, weights, density, setting("t"), normalize, None, setting("lambda"), rescale, mergekit=True)
     unused = {name for level in shared for name in level if name not in takes}
     unused |= {name for each in weighed for name in each.parameters if name not in takes or name not in _PER_MODEL}
-    notes = [f"As in mergekit, {name!r} has no effect where the recipe gives it." for name in sorted(unused - {*_NO_EFFECT})]
+    notes = [
+        f"As in mergekit, {name!r} has no effect where the recipe gives it." for name in sorted(unused - {*_NO_EFFECT})
+    ]
     models = [_located(each.model, home) for each in inputs]
     return Config(recipe, models, config.get("dtype"), config.get("out_dtype"), layers, text, notes)
 

@@ -164,7 +164,10 @@ def _by_recipe(config: mergekit.Config, out: PathLike, options: Options, seed: i
     job = Job(config.models, out, options._replace(dtype=options.dtype or config.out_dtype or cast))
     if len(job.sources) != len(config.models):
         raise ValueError("A model in a recipe is one path, not a pattern.")
-    dtypes = [{each.form.dtype for each in source.entries.values() if each.form.dtype.is_floating_point} for source in job.sources]
+    dtypes = [
+        {each.form.dtype for each in source.entries.values() if each.form.dtype.is_floating_point}
+        for source in job.sources
+    ]
     if job.dtype is None and any(each != dtypes[0] for each in dtypes):
         job.dtype = functools.reduce(torch.promote_types, (each for each in set().union(*dtypes) if each.itemsize > 1))
     if seed is not None and "seed" not in config.recipe.method.options:
@@ -176,7 +179,10 @@ def _by_recipe(config: mergekit.Config, out: PathLike, options: Options, seed: i
             f"{' and '.join(map(str, sorted(counts))) or 'no'} layers. Only slices of whole models are supported."
         )
     globs = dict.fromkeys(glob for columns in recipe.settings.values() for each in columns for glob, _ in each)
-    job.notes += [*config.notes, *(f"The filter {glob[1:-1]!r} matches no tensor." for glob in globs if not model.has(glob))]
+    job.notes += [
+        *config.notes,
+        *(f"The filter {glob[1:-1]!r} matches no tensor." for glob in globs if not model.has(glob)),
+    ]
     job.files["mergekit_config.yml"] = config.text
     recorded = recipe.described()
     if recipe.method.based and "weights" in recorded:

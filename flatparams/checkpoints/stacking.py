@@ -24,7 +24,11 @@ _MAX_RANK = 1 << 16
 def _check_alike(first: Adapter, other: Adapter) -> None:
     def naming(adapter: Adapter) -> tuple[bool, ...]:
         pair = next(iter(adapter.pairs.values()))
-        return pair.layer.startswith(PEFT_PREFIX), pair.layer.startswith("lora_"), "down" in pair.down[len(pair.layer) :]
+        return (
+            pair.layer.startswith(PEFT_PREFIX),
+            pair.layer.startswith("lora_"),
+            "down" in pair.down[len(pair.layer) :],
+        )
 
     if naming(first) != naming(other) or first.live != other.live:
         a, b = (next(iter(each.pairs)) for each in (first, other))
@@ -32,9 +36,9 @@ def _check_alike(first: Adapter, other: Adapter) -> None:
             f"{first.path} names its factors as in {a!r}, and {other.path} as in {b!r}. Convert one of them, or fold "
             "both into their base with 'flatparams merge --base'."
         )
-    a, b = (each.configs.get(PEFT_PREFIX, {}).get("task_type") for each in (first, other))
-    if a != b and not first.pairs.keys() & other.pairs.keys():
-        raise ValueError(f"{first.path} and {other.path} have no layer in common, and are for the tasks {a} and {b}.")
+    own, its = (each.configs.get(PEFT_PREFIX, {}).get("task_type") for each in (first, other))
+    if own != its and not first.pairs.keys() & other.pairs.keys():
+        raise ValueError(f"{first.path} and {other.path} have no layer in common, and are for {own} and {its}.")
 
 
 def _exact_rank(pair: Pair, shares: Sequence[Share]) -> int:
@@ -45,8 +49,10 @@ def _exact_rank(pair: Pair, shares: Sequence[Share]) -> int:
     return sum(map(len, downs))
 
 
-def _layer(job: Job, lead: Adapter, pair: Pair, shares: Sequence[Share], rank: int, made: Callable[..., Any]) -> dict[str, Entry]:
-    """One layer's tensors in the output. Its alpha stays, so equal adapters at equal weights keep their factors' bits."""
+def _layer(
+    job: Job, lead: Adapter, pair: Pair, shares: Sequence[Share], rank: int, made: Callable[..., Any]
+) -> dict[str, Entry]:
+    """One layer's tensors in the output. Its alpha stays, so like adapters at equal weights keep their bits."""
     holders = [adapter for adapter, _ in shares]
     like = lead if pair.down in lead.pairs else holders[0]
     ups, downs = ([each.entries[name].form for each in holders] for name in (pair.up, pair.down))
@@ -79,7 +85,7 @@ def _factors(pair: Pair, shares: Sequence[Share], rank: int, scale: float) -> tu
 
 
 def _whole(name: str, shares: Sequence[Share], dtype: torch.dtype | None) -> Entry:
-    """The mean of a tensor that replaces the base's, such as a head. Weights that add or subtract mean nothing for it."""
+    """The mean of a tensor that replaces the base's, such as a head, whether adapters are added or subtracted."""
     row, weights = [adapter.entries[name] for adapter, _ in shares], [weight for _, weight in shares]
     check_shapes(name, ((entry.form.shape, entry.path) for entry in row))
     weights = weights if abs(sum(weights) - 1) < 1e-9 or min(weights) > 0 else [1.0] * len(weights)
@@ -96,7 +102,10 @@ def combine(job: Job, factors: Factors, rank: int | None, recipe: Mapping[str, A
     if rank is not None and (type(rank) is not int or not 0 < rank <= _MAX_RANK):
         raise ValueError(f"--rank needs a whole number from 1 to {_MAX_RANK}; got {rank!r}.")
     if job.options.resumable or job.options.missing != "error":
-        raise ValueError("--resumable and --missing are not for adapters: their factors change, and a layer that one lacks counts as no update.")
+        raise ValueError(
+            "--resumable and --missing are not for adapters: their factors change, "
+            "and a layer that one lacks counts as no update."
+        )
     job.options = job.options._replace(resumable=False)
     adapters = list(map(Adapter, job.sources))
     lead = next(each for each in adapters if each.checkpoint is job.template)
@@ -131,7 +140,9 @@ def _describe(job: Job, lead: Adapter, ranks: Mapping[Pair, int]) -> None:
     has_room = format.kind == "folder" if lead.file else not lead.configs or format.name == "safetensors"
     if ranks != own and (lead.live or not has_room):
         cause = "is a model's state dict" if lead.live else "has a config, for which this output has no place"
-        remedy = "" if lead.live else " Or give the inputs and the output peft's folders, or diffusers' safetensors files."
+        remedy = (
+            "" if lead.live else " Or give the inputs and the output peft's folders, or diffusers' safetensors files."
+        )
         raise ValueError(
             f"{lead.path}: it {cause}, so an exact mean, of rank {max(ranks.values())}, would not load where it does. "
             f"--rank {max(own.values())} gives the best fit at its own rank.{remedy}"

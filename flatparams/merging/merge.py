@@ -17,8 +17,6 @@ from ..vectors.vector import snapshot_of
 from .recipe import Recipe, model_of
 from .settings import Model
 
-METHODS = ("task_arithmetic", "ties", "dare", "dare_ties", "slerp")
-
 
 def _fitted(recipe: Recipe, model: Model, target: Operand, updates: Sequence[Updates]) -> dict[str, Tensor]:
     """LoRA factors for the merge of these updates, of which a base's are first."""

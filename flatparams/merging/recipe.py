@@ -109,7 +109,11 @@ class Recipe(NamedTuple):
         found = {"weights": weights, "density": density, "t": settings.as_given(self.t)}
         found |= {"normalize": self.normalize, "seed": self.seed}
         own = {"lambda": settings.as_given(self.scale), "rescale": self.rescale, "mergekit": True}
-        return {"method": self.name} | {option: found[option] for option in self.method.options} | (own if self.mergekit else {})
+        return (
+            {"method": self.name}
+            | {option: found[option] for option in self.method.options}
+            | (own if self.mergekit else {})
+        )
 
     def values(self, model: Model, names: Sequence[str | None]) -> Values:
         """For the tensors of these names. None stands for one that is not computed."""

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import flatparams as fp
 from bench.files import COMMAND, run
 from flatparams.cli import app
-from flatparams.merging.merge import METHODS
+from flatparams.merging.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
 

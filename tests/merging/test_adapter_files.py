@@ -92,7 +92,9 @@ def test_a_frozen_factor_is_not_stacked_and_an_excluded_layer_is_the_templates()
     result = loaded("out")
     assert result.peft_config["default"].r == 2
     assert_close(updates(result), mean_update(models, [1, 1]) | {"square": updates(models[0])["square"]})
-    assert_close(result.base_model.model.wide.lora_B.default.bias, (first.lora_B.default.bias + second.lora_B.default.bias) / 2)
+    assert_close(
+        result.base_model.model.wide.lora_B.default.bias, (first.lora_B.default.bias + second.lora_B.default.bias) / 2
+    )
 
 
 def test_folding_is_merge_and_unload():
@@ -106,7 +108,8 @@ def test_folding_is_merge_and_unload():
 
 
 @pytest.mark.parametrize(
-    "options", [{"weights": {"wide*": [1, -2], "*": 0.5}}, {"method": "ties", "density": 0.5}, {"method": "model_stock"}]
+    "options",
+    [{"weights": {"wide*": [1, -2], "*": 0.5}}, {"method": "ties", "density": 0.5}, {"method": "model_stock"}],
 )
 def test_a_merge_of_adapters_is_that_of_their_fine_tunes(options):
     base, models = base_model().state_dict(), [adapted(), adapted(r=3, target_modules=["wide"])]
@@ -156,7 +159,11 @@ def test_kohyas_files_are_averaged_and_folded():
     assert_close(kohya_updates(load_file("mean.safetensors")), {name: (a[name] + b[name]) / 2 for name in a})
     with safe_open("mean.safetensors", "pt") as file:
         assert file.metadata()["ss_network_dim"] == "5"
-    names = ["model.diffusion_model.up_blocks.0.to_q", "model.diffusion_model.conv_in", "cond_stage_model.transformer.text_model.fc1"]
+    names = [
+        "model.diffusion_model.up_blocks.0.to_q",
+        "model.diffusion_model.conv_in",
+        "cond_stage_model.transformer.text_model.fc1",
+    ]
     base = {f"{name}.weight": torch.randn(update.shape) for name, update in zip(names, b.values())}
     save_file(base, "base.safetensors")
     run("merge", "1.safetensors", "--base", "base.safetensors", "--weights", "0.5", "-o", "out.safetensors")
@@ -214,7 +221,9 @@ def test_bad_input_is_refused(tmp_path):
     diverged = adapted()
     diverged.base_model.model.wide.lora_B.default.weight.data[0] = torch.inf
     a, b, headed, bad, edited = saved(adapted(), adapted(), adapted(modules_to_save=["head"]), diverged, adapted())
-    (config := tmp_path / edited / "adapter_config.json").write_text(json.dumps(json.loads(config.read_text()) | {"r": 4}))
+    (config := tmp_path / edited / "adapter_config.json").write_text(
+        json.dumps(json.loads(config.read_text()) | {"r": 4})
+    )
     base = base_model().state_dict()
     files = {
         "kohya": kohya(2, 1.0),

@@ -1,6 +1,7 @@
 """Recipes against float64 formulas, and against mergekit itself where that is installed."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,10 @@ def test_the_command_runs_ties_with_mergekits_defaults(states):
     assert (done.exit_code, done.stderr) == (0, "")
     for name, value in load_file("out/model.safetensors").items():
         assert_near(value, base[name] + elected(torch.stack([a[name], b[name]]) - base[name], [0.6, 0.2], True))
-    assert Path("out/LICENSE").read_text() == "base" and Path("out/mergekit_config.yml").read_text() == Path("r.yml").read_text()
+    assert (
+        Path("out/LICENSE").read_text() == "base"
+        and Path("out/mergekit_config.yml").read_text() == Path("r.yml").read_text()
+    )
 
 
 def test_filters_gradients_and_levels(states):
@@ -115,7 +119,9 @@ def test_dtype_rounds_the_inputs_and_out_dtype_the_result(states):
     result = merged(f"merge_method: linear\n{TWO}\ndtype: bfloat16\nout_dtype: float32")
     for name, value in result.items():
         assert_near(value, 0.75 * a[name].bfloat16().double() + 0.25 * b[name].bfloat16().double())
-    assert_same(merged(f"merge_method: linear\n{TWO}\ndtype: bfloat16")["lm_head.weight"], result["lm_head.weight"].bfloat16())
+    assert_same(
+        merged(f"merge_method: linear\n{TWO}\ndtype: bfloat16")["lm_head.weight"], result["lm_head.weight"].bfloat16()
+    )
 
 
 SLICE = "{sources: [{model: a, layer_range: [0, %d]}, {model: b, layer_range: [%d, %d]}], parameters: {weight: 1}}"
@@ -163,12 +169,13 @@ VARIED = """
     models:
       - {model: a, parameters: {weight: [{filter: mlp, value: [0.1, 0.9, 0.4]}, {value: 0.5}], density: [0.7, 0, 1]}}
       - {model: b, parameters: {weight: 0.3, density: [{filter: attn, value: 0.03}]}}
-      - {model: c, parameters: {weight: [-0.2, 0.6]}}
+      - {model: c, parameters: {weight: [-0.2, 0.7]}}
 """
 RECIPES = [
     f"merge_method: linear\n{TWO}",
     f"merge_method: linear\n{BASED}\nparameters: {{weight: [0.1, 1], normalize: false}}",
-    "{merge_method: slerp, base_model: a, models: [{model: b}], parameters: {t: [{filter: attn, value: [0, 0.5, 1.2]}, {value: [0.3, 0.8]}]}}",
+    "{merge_method: slerp, base_model: a, models: [{model: b}], "
+    "parameters: {t: [{filter: attn, value: [0, 0.5, 1.2]}, {value: [0.3, 0.8]}]}}",
     "{merge_method: slerp, base_model: base, models: [{model: a}], parameters: {t: 0.3}}",
     "{merge_method: model_stock, base_model: base, models: [{model: a}, {model: b}, {model: c}]}",
     f"merge_method: dare_ties\n{BASED}",
@@ -182,20 +189,34 @@ RECIPES = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "t5"])
 def test_deterministic_recipes_give_mergekits_outputs(architecture):
     theirs, transformers = pytest.importorskip("mergekit.merge"), pytest.importorskip("transformers")
-    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 5, "num_attention_heads": 2, "intermediate_size": 24}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(architecture, **sizes))
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 2,
+        "intermediate_size": 24,
+    }
+    kind = transformers.AutoModelForCausalLM
+    if architecture == "t5":
+        kind = transformers.AutoModelForSeq2SeqLM
+        sizes |= {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 3, "d_ff": 8, "d_kv": 4}
+    model = kind.from_config(transformers.AutoConfig.for_model(architecture, **sizes))
     model.save_pretrained("base")
     # Changes with a part in common, and in the norms so small that mergekit's floor under a cosine matters.
     for name in "abc":
         for key, parameter in model.named_parameters():
             parameter.data += torch.randn_like(parameter) * (1e-4 if "ln_f" in key else 0.01)
         model.double().save_pretrained(name)
-    for text in RECIPES:
+    for recipe in RECIPES:
+        # mergekit remembers a model by its name.
+        text = re.sub(r"(?<=model: )", f"{Path.cwd()}/", recipe)
         options = theirs.MergeOptions(copy_tokenizer=False, write_model_card=False, quiet=True)
         theirs.run_merge(theirs.MergeConfiguration.model_validate(yaml.safe_load(text)), "theirs", options)
         merged(text)
-        ours, expected = (type(model).from_pretrained(name).state_dict() for name in ("out", "theirs"))
+        ours, expected = (
+            type(model).from_pretrained(name, dtype=torch.float64).state_dict() for name in ("out", "theirs")
+        )
         torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-7, msg=lambda said, text=text: f"{text}\n{said}")

@@ -19,7 +19,9 @@ def trained(rate, steps):
     return path
 
 
-@pytest.mark.parametrize("steps", [range(125, 500, 50), [125, 150, 175, 200, 300, 400, 450, 475]], ids=["even", "uneven"])
+@pytest.mark.parametrize(
+    "steps", [range(125, 500, 50), [125, 150, 175, 200, 300, 400, 450, 475]], ids=["even", "uneven"]
+)
 @pytest.mark.parametrize("schedule", DECAYS)
 def test_the_mean_lands_where_a_run_with_that_decay_does(tmp_path, schedule, steps):
     constant = trained(lambda _: 1, 500)
