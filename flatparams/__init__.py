@@ -20,6 +20,7 @@ from .vectors.vector import Snapshot, Vector
 if TYPE_CHECKING:
     from . import checkpoints, distributed, optim
     from .averaging.batchnorm import update_bn
+    from .averaging.posthoc import posthoc_ema
     from .averaging.soup import greedy_soup
     from .averaging.swa import SWA
     from .ensemble.ensemble import Ensemble
@@ -47,6 +48,7 @@ __all__ = [
     "merge",
     "optim",
     "orthogonalize",
+    "posthoc_ema",
     "prune_",
     "rule",
     "shared",
@@ -62,6 +64,7 @@ _MODULES = {
     "SWA": ".averaging.swa",
     "greedy_soup": ".averaging.soup",
     "merge": ".merging.merge",
+    "posthoc_ema": ".averaging.posthoc",
     "prune_": ".vectors.pruning",
     "update_bn": ".averaging.batchnorm",
 }

@@ -65,7 +65,7 @@ class State(Operand):
             if segments[-1].whole_shape != blank.whole_shape:
                 raise ValueError(
                     f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, "
-                    f"not {blank.whole_shape}. If the parameter was resized, `del optimizer.state[p]` starts it anew."
+                    f"not {blank.whole_shape}. `del optimizer.state[p]` starts it anew."
                 )
         self.layout = Layout.of(mark_overlaps(segments, self.objects))
         self.table = table_of(self.layout, self.objects, versioned=self.versioned)
@@ -144,6 +144,20 @@ class Bound:
     @property
     def clips(self) -> bool:
         return any(group.get("max_grad_norm") is not None for group in self.groups)
+
+    def resized(self) -> bool:
+        return [s.whole_shape for s in self.parameters.check().segments] != [
+            s.whole_shape for s in self.layout.segments
+        ]
+
+    def forget_resized(self) -> None:
+        """A parameter that was resized in place starts anew, unless its state has been resized too."""
+        for parameter, segment in zip(self.parameters.objects, self.layout.segments):
+            if parameter.shape != segment.whole_shape and (entry := self.state.get(parameter)):
+                blanks = (self._blanks[key] for key in self.keys if key in entry)
+                shapes = (blank.segments[blank.positions[segment.name]].whole_shape for blank in blanks)
+                if list(shapes) == [entry[key].shape for key in self.keys if key in entry]:
+                    del self.state[parameter]
 
     def wanted_back(self) -> bool:
         return any(map(operator.is_not, map(_grad, self.left_out), itertools.repeat(None)))
@@ -234,6 +248,7 @@ class Bound:
         It starts as `fp.state` says, or else as `initial(key, group)`.
         """
         if self.parameters.check() is not self.layout:
+            self.forget_resized()
             self.describe_parameters()
         early = {key: [*wanted.get(key, ()), *wanted.get("step", ())] for key in self.description.from_weights}
         made = [self._make(key, sorted(set(indices)), initial) for key, indices in {**wanted, **early}.items()]

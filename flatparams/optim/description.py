@@ -14,7 +14,6 @@ from ..memory.layout import DIRECT, OPAQUE, Segment, describe
 from ..memory.operand import dense
 from ..memory.shards import is_dtensor, local
 from ..rules.rule import Rule
-from ..rules.state import State, marked
 
 Group = Mapping[str, Any]
 # What a function can do with a tensor and not learn its values.
@@ -80,8 +79,8 @@ def _placed(value: Tensor, parameter: Any) -> Tensor:
 
 class Description:
     def __init__(self, rule: Rule) -> None:
-        self.declared = marked(rule.keywords, State)
-        self.keys = [*(parameter.name for parameter in rule.positional[2 : rule.vectors]), *self.declared]
+        self.declared = rule.states
+        self.keys = rule.tensors[2:]
         self.singles = frozenset(self.keys[position - 2] for position in rule.singles)
         self.options = sorted({"state_dtype"}.union(*(each.options for each in self.declared.values())))
         # State that starts from the weights must be made at a parameter's first step, even if it is used later.

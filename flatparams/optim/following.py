@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _runtime
 from ..memory.layout import plain_name
-from ..memory.modules import Contents
+from ..memory.modules import Contents, never
 from ..model.params import FlatParams
 
 # The names of each parameter. A tied one has several.
@@ -71,7 +71,8 @@ class Followed:
             layers = _layers(self.module, names)
             self._follow(optimizer, names, layers, set(claimed))
             self.names, self.layers = names, layers
-            optimizer._bound = None
+            if optimizer._bound:
+                optimizer._bound.guard = never()
         self._guard = contents.guard
 
     def _forebears(self, names: Names, layers: Mapping[str, nn.Module]) -> dict[Tensor, tuple[Tensor, bool]]:

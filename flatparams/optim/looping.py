@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,6 @@ from ..rules.rule import Rule
 from ..tracing.keywords import STREAM
 from . import norms, sharing
 from .bound import Bound
-from .step import result_of, tensor_names
 
 
 def step(rule: Rule, bound: Bound, initial: Callable[[str, Mapping[str, Any]], float]) -> Any:
@@ -36,7 +34,7 @@ def step(rule: Rule, bound: Bound, initial: Callable[[str, Mapping[str, Any]], f
         torch.clear_autocast_cache()
     for key, value in shared.items():
         bound.groups[0][key].copy_(value)
-    return _collected(layout, {index: value for index, value in returned.items() if value is not None})
+    return fallback.collected(layout, {index: value for index, value in returned.items() if value is not None})
 
 
 def _shared_after(rule: Rule, bound: Bound, active: list[int]) -> dict[str, Tensor]:
@@ -59,25 +57,5 @@ def _once(rule: Rule, bound: Bound, index: int, take: Callable[[Tensor], Tensor]
         assert bound.norms is not None
         gradient = gradient * (group["max_grad_norm"] / (bound.norms.clipped + 1e-6)).clamp(max=1)
     count, shared = int(state["step"]) + 1, {key: group[key].clone() for key in bound.shared}
-    row = [parameter, gradient, *map(state.get, bound.keys)]
-    tensors = {key: None if each is None else take(each) for key, each in zip(tensor_names(rule), row)} | shared
-    keywords = {key: value for key, value in (group | {"step": count} | tensors).items() if key in rule.keywords}
-    present = {key: each for key, each in tensors.items() if each is not None}
-    body = _ByName(rule.__wrapped__, **{key: value for key, value in keywords.items() if key not in present})
-    body.names, clock = list(present), Clock(spaced(count << 8, group.get(STREAM)))
-    with fallback.seeded(group.get("seed"), f"{count} {name}", parameter.device):
-        return fallback.run_widened(body, name, list(present.values()), group["rounding"], clock), shared
-
-
-class _ByName(functools.partial[Any]):
-    names: list[str]
-
-    def __call__(self, /, *tensors: Any, **_: Any) -> Any:
-        return result_of(super().__call__(*tensors[:2], **dict(zip(self.names[2:], tensors[2:]))), tensors)
-
-
-def _collected(layout: Any, returned: dict[int, Any]) -> Any:
-    sample = next(iter(returned.values()), None)
-    if isinstance(sample, (tuple, list)):
-        return tuple(fallback._collect(layout, dict(zip(returned, column))) for column in zip(*returned.values()))
-    return None if sample is None else fallback._collect(layout, returned)
+    row = [None if each is None else take(each) for each in (parameter, gradient, *map(state.get, bound.keys))]
+    return rule.run_once(name, row, group | shared, Clock(spaced(count << 8, group.get(STREAM))), count), shared

@@ -17,7 +17,6 @@ from ..compat.dynamo import untraced
 from ..kernels.ir import NARROW
 from ..model.gradient import assign
 from ..rules.rule import Rule
-from ..rules.state import Shared, marked
 from . import loading, options, streams
 from .bound import Bound, require_real
 from .description import Description
@@ -62,7 +61,7 @@ class RuleOptimizer(Stepping):
     state_dtype: by default the parameter's, or float32 if that is 16-bit.
     max_grad_norm: clips across all groups that set it as `clip_grad_norm_` does, and leaves `p.grad` alone.
     skip_nonfinite: a step whose gradient norm is not finite changes nothing, and adds one to `skipped`.
-    ema: an EMA or a list of them, updated in the same kernel.
+    ema: an EMA, an SWA or a list of them, updated in the same kernel.
     seed: fixes the noise of a rule that draws some.
 
     >>> def sign_descent(p, g, *, lr=0.5):
@@ -96,8 +95,7 @@ class RuleOptimizer(Stepping):
             raise TypeError(
                 f"rule {rule.__name__!r} must take the parameter, the gradient and its state, then `*` and keywords."
             )
-        own = {name: value for name, value in rule.keywords.items() if name not in ("step", *self._keys)}
-        defaults = options.COMMON | own | {name: each.value for name, each in marked(own, Shared).items()}
+        defaults = options.COMMON | {name: value for name, value in rule.keywords.items() if name != "step"}
         for name in hyperparameters.keys() - defaults.keys() - options.ACCEPTED - self._other_options():
             raise TypeError(f"{type(self).__name__} with rule {rule.__name__!r} has no hyperparameter {name!r}.")
         for name in set(self._description.options) - defaults.keys() - hyperparameters.keys():
@@ -116,7 +114,7 @@ class RuleOptimizer(Stepping):
     def _prepare(self) -> None:
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
         self._description = Description(self.rule)
-        self._keys, self._shared = self._description.keys, tuple(marked(self.rule.keywords, Shared))
+        self._keys, self._shared = self._description.keys, tuple(self.rule.shared)
         self._bound = None
 
     # What a subclass may override
@@ -168,8 +166,11 @@ class RuleOptimizer(Stepping):
             or bound.state is not self.state
             or bound.groups is not self.param_groups
             or not bound.guard.holds()
+            or bound.layout is not bound.parameters.layout
             or (bound.left_out and bound.wanted_back())
         ):
+            if bound is not None:
+                bound.forget_resized()
             bound = self._bound = Bound(self)
             self._agree_on_noise(bound)
             if bound.layout.narrow:
@@ -214,7 +215,7 @@ class RuleOptimizer(Stepping):
         if not self.state and wrappers.stored_keys() is not None:
             self._create_state()
         saved = _plain(torch.optim.Optimizer.state_dict)(self)
-        numbers = {key: _number(self.param_groups[0][key], self.rule.keywords[key].value) for key in self._shared}
+        numbers = {key: _number(self.param_groups[0][key], first) for key, first in self.rule.shared.items()}
         if self.skip_nonfinite:
             numbers["skipped"] = int(self.skipped)
         for group in saved["param_groups"]:

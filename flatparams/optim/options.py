@@ -40,7 +40,7 @@ def check_common(group: Mapping[str, Any]) -> None:
             _require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")
     lr, dtype, limit = group.get("lr", 0), group.get("state_dtype"), group.get("max_grad_norm")
     _require(not isinstance(lr, torch.Tensor) or lr.numel() == 1, "lr", lr, "a number or a tensor of one element")
-    _require(lr is None or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
+    _require(lr is None or callable(lr) or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
     _require(
         group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'"
     )

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..averaging.tracked import ema_update
 from ..execution.routine import Routine
-from ..rules.rule import Rule
-from ..rules.state import Shared, State, marked
-from ..tracing.errors import FALLBACK, RuleError
+from ..rules.rule import Rule, result_of
 from ..tracing.functions import total
 from ..tracing.trace import EXTRA, Trace
 from ..tracing.values import as_value
@@ -47,16 +44,6 @@ def clipped(g: Any, max_norm: Any, norm: Any = None) -> Any:
     return g * torch.clamp(max_norm / (norm + 1e-6), max=1)
 
 
-def tensor_names(rule: Rule) -> list[str]:
-    return [*(parameter.name for parameter in rule.positional[: rule.vectors]), *marked(rule.keywords, State)]
-
-
-def result_of(returned: Any, arguments: Sequence[Any]) -> Any:
-    """`lambda p, g: p.sub_(g)` returns its argument only in passing."""
-    items = returned if isinstance(returned, (tuple, list)) else [returned]
-    return None if all(item is None or any(item is each for each in arguments) for item in items) else returned
-
-
 class Step(Routine):
     """Its operands are the rule's tensors, the counts if they lie on the device, the reports, and the EMAs.
 
@@ -67,14 +54,12 @@ class Step(Routine):
 
     def __init__(self, rule: Rule, form: Form) -> None:
         self.rule, self.form = rule, form
-        self.tensors, self.shared = tensor_names(rule), list(marked(rule.keywords, Shared))
+        self.tensors, self.shared = rule.tensors, list(rule.shared)
         self.reports = len(self.tensors) + form.device_counts
         first_ema = self.reports + 1 + len(self.shared)
         self.emas = range(first_ema, first_ema + form.emas)
-        if form.free:
-            raise RuleError(f"rule {rule.__name__!r} has state of another shape. {FALLBACK}")
         singles = [*rule.singles, *range(len(self.tensors), first_ema)]
-        super().__init__(rule.__wrapped__, singles=singles, optional=self.emas)
+        super().__init__(rule.__wrapped__, singles=singles, optional=self.emas, free=map(self.tensors.index, form.free))
 
     def skips(self, trace: Trace) -> bool:
         return trace.absent[1] and all(trace.absent[position] for position in self.emas)

@@ -156,15 +156,19 @@ class Stepping(Stepper):
         except MustWait:
             self._waits, self._bound = True, None
             self._step()
-        except BaseException:
+        except BaseException as error:
             for ema in emas:
                 ema._interrupted()
-            raise
+            # State of another shape than its parameter is refused before any write.
+            if type(error) is not ValueError or not bound.resized():
+                raise
+            self._step()
         return loss
 
     def _rows(self, bound: Bound, adds: bool) -> tuple[Bound, dict[int, float]]:
         """What to step, and with `adds`, the sparse gradients that are left out of it, to be added with a factor."""
         if bound.sparse and bound.parameters.check() is not bound.layout:
+            bound.forget_resized()
             bound.describe_parameters()
         chosen, factors = [], {}
         for index in sorted(bound.sparse):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,20 +34,25 @@ def seeded(seed: int | None, stream: str, device: torch.device) -> Iterator[None
         yield
 
 
-def run_widened(body: functools.partial[Any], name: str, tensors: Sequence[Tensor], rounding: str, clock: Clock) -> Any:
-    """Calls `body` on one parameter's tensors, computing on float32 copies of 16-bit ones, and stores what changed."""
+def run_widened(
+    body: Callable[[], Any], function: FunctionType, name: str, tensors: Sequence[Tensor], rounding: str, clock: Clock
+) -> Any:
+    """Calls `body`, computing on float32 copies of those of a parameter's tensors that are 16-bit, and stores changes.
+
+    `function` is the rule that `body` calls.
+    """
     # As in a kernel, a sparse gradient reads as its dense form, and a Vector passed twice is one tensor.
     dense = [tensor.detach().to_dense() for tensor in tensors]
     keys = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in dense]
     targets = dict(zip(keys, dense))
     narrow = [key for key, tensor in targets.items() if tensor.dtype in NARROW]
-    narrow = [] if narrow and has_a_branch_for_16_bits(cast(FunctionType, body.func)) else narrow
+    narrow = [] if narrow and has_a_branch_for_16_bits(function) else narrow
     wide = {key: tensor.float() if key in narrow else tensor.detach() for key, tensor in targets.items()}
     copies = {id(tensor): wide[key] for tensor, key in zip(tensors, keys)}
     token = looping.set(True)
     try:
         with torch.no_grad(), Redirected(copies, map(wide.__getitem__, narrow)):
-            returned = body(*tensors)
+            returned = body()
     finally:
         looping.reset(token)
     for target, value in zip(targets.values(), wide.values()):
@@ -62,18 +66,21 @@ def run_widened(body: functools.partial[Any], name: str, tensors: Sequence[Tenso
     return copies.get(id(returned), returned)
 
 
-def each_parameter(body: Callable[[int, str, Sequence[Tensor]], Any], operands: Sequence[Operand]) -> Any:
+def each_parameter(
+    body: Callable[[int, str, Sequence[Any]], Any], operands: Sequence[Operand], free: Container[int]
+) -> Any:
     """Calls `body(index, name, tensors)` for each parameter, and returns what a fused rule would."""
     lead = operands[0].check()
     lead.require_whole("a rule that runs as a plain loop", "Write it so that it fuses.")
     columns = []
-    for operand in operands:
-        entries, tensors = lead.pair(operand.check()), operand.tensors()
-        columns.append([tensors[entry] for entry in entries])
+    for position, operand in enumerate(operands):
+        layout, tensors = operand.check(), operand.tensors()
+        entries = [layout.find(s.name, *s.aliases) for s in lead.segments] if position in free else lead.pair(layout)
+        columns.append([None if entry is None else tensors[entry] for entry in entries])
     returned = {}
     try:
         for index, (segment, row) in enumerate(zip(lead.segments, zip(*columns))):
-            if not segment.inert and all(tensor is not None for tensor in row):
+            if not segment.inert and all(tensor is not None or at in free for at, tensor in enumerate(row)):
                 before = list(map(_version, row))
                 returned[index] = body(index, segment.name, row)
                 for operand, tensor, version in zip(operands, row, before):
@@ -81,14 +88,19 @@ def each_parameter(body: Callable[[int, str, Sequence[Tensor]], Any], operands: 
                         operand.table.touch()
     finally:
         torch.clear_autocast_cache()
+    return collected(lead, returned)
+
+
+def collected(lead: Layout, returned: Mapping[int, Any]) -> Any:
+    """What the runs of the loop returned, by the parameter's index, in the form that a fused rule gives."""
     sample = next(iter(returned.values()), None)
     if isinstance(sample, (tuple, list)):
         return tuple(_collect(lead, dict(zip(returned, column))) for column in zip(*returned.values()))
     return None if sample is None else _collect(lead, returned)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def _collect(lead: Layout, values: dict[int, Any]) -> Tensor | Owned:

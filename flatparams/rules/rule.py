@@ -19,11 +19,13 @@ from ..execution.routine import Routine
 from ..memory.layout import Layout
 from ..memory.operand import Operand
 from ..memory.owned import Owned
+from ..recent import Recent
 from ..tracing.errors import RuleError
 from ..tracing.keywords import GLOBBED
 from ..tracing.values import Value
 from ..vectors.coercion import Addressed, gather
 from . import fallback
+from .state import Shared, State, require_fitting
 
 _GRAD_MODE_FILE = torch.no_grad()(lambda: None).__code__.co_filename
 
@@ -47,6 +49,12 @@ def _is_per_parameter(annotation: Any, function: FunctionType) -> bool:
             aliases = re.findall(r"\bPerParameter\s+as\s+(\w+)|(\w+)\s*(?::.*)?=\s*[\w.]*\bPerParameter\b", source)
             return any(name in pair for pair in aliases for name in re.findall(r"\w+", annotation))
     return "PerParameter" in str(getattr(annotation, "__value__", annotation))
+
+
+def result_of(returned: Any, arguments: Sequence[Any]) -> Any:
+    """What an optimizer keeps. `lambda p, g: p.sub_(g)` returns its argument only in passing."""
+    items = returned if isinstance(returned, (tuple, list)) else [returned]
+    return None if all(item is None or any(item is each for each in arguments) for item in items) else returned
 
 
 def per_parameter(
@@ -90,16 +98,47 @@ class Rule:
         self.fallback = fallback
         self.positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty}
+        self.states = {name: default for name, default in self.keywords.items() if type(default) is State}
+        self.shared = {name: default.value for name, default in self.keywords.items() if type(default) is Shared}
+        self.keywords = {name: default for name, default in self.keywords.items() if name not in self.states}
+        self.keywords |= self.shared
         self.vectors = sum(p.default is p.empty for p in self.positional)
+        self.tensors = [*(p.name for p in self.positional[: self.vectors]), *self.states]
         self._most = math.inf if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(self.positional)
+        self._most = max(self._most, len(self.tensors))
         marked = (_is_per_parameter(parameter.annotation, function) for parameter in self.positional[2 : self.vectors])
         self.singles = [position for position, single in enumerate(marked, 2) if single]
         self._accepted = _RESERVED.union(self.keywords)
         self._glob_defaults = {name: value for name, value in self.keywords.items() if type(value) is dict}
-        self.routine = Routine(function, skip=True)
+        self._free = range(self.vectors, len(self.tensors))
+        self._fitting: Recent[Hashable, bool] = Recent(16)
+        self.routine = self._new_routine()
         # By the keywords that hold globs, since a returned value that uses one of those differs between parameters.
         self._globbed: dict[tuple[str, ...], Routine] = {}
         self.derived: dict[Hashable, Any] = {}  # what others make of the rule, which must not outlive it
+
+    def _new_routine(self) -> Routine:
+        return Routine(self.__wrapped__, skip=True, names=self.tensors if self.states else None, free=self._free)
+
+    def _with_state(self, vectors: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """The Vectors of a call, with those for `fp.state` after the others, however they were passed."""
+        if self.shared:
+            raise TypeError(
+                f"rule {self.__name__!r} keeps {min(self.shared)!r} with fp.shared, which needs an optimizer. "
+                "Give the rule to fp.optim.RuleOptimizer."
+            )
+        vectors = (*vectors, *(keywords.pop(name) for name in self.tensors[len(vectors) :] if name in keywords))
+        if len(vectors) != len(self.tensors):
+            raise TypeError(f"rule {self.__name__!r} takes a Vector for each of {self.tensors}; got {len(vectors)}.")
+        return vectors
+
+    def _check_state(self, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> None:
+        lead, keywords = operands[0].check(), {**self.keywords, **keywords}
+        for (name, declared), operand in zip(self.states.items(), operands[self.vectors :]):
+            key = name, lead, operand.check(), repr([keywords[option] for option in declared.options])
+            if key not in self._fitting:
+                require_fitting(name, declared, lead, operand.layout, keywords)
+                self._fitting[key] = True
 
     def __repr__(self) -> str:
         return f"<rule {self.__name__}>"
@@ -115,6 +154,8 @@ class Rule:
             raise TypeError(
                 f"The first argument of rule {self.__name__!r} is a Vector, such as fp.flatten(model); got {given}."
             )
+        if self.states or self.shared:
+            vectors = self._with_state(vectors, keywords)
         if not self.vectors <= len(vectors) <= self._most:
             raise TypeError(
                 f"rule {self.__name__!r} takes {self.vectors} Vectors; got {len(vectors)}. "
@@ -123,6 +164,8 @@ class Rule:
         if not self._accepted.issuperset(keywords):
             raise TypeError(f"rule {self.__name__!r} has no keyword {min(keywords.keys() - self._accepted)!r}.")
         operands = gather(vectors[0], vectors[1:])
+        if self.states:
+            self._check_state(operands, keywords)
         if not self._glob_defaults and dict not in map(type, keywords.values()):
             return self.routine, operands, [keywords], None
         keywords = self._glob_defaults | keywords
@@ -138,7 +181,7 @@ class Rule:
         grouping, combinations = layout.derived(("globs", *((name, *value) for name, value in globs.items())), group)
         keywords[GLOBBED] = names = tuple(globs)
         if names not in self._globbed:
-            self._globbed[names] = Routine(self.__wrapped__, skip=True)
+            self._globbed[names] = self._new_routine()
         numbers = [keywords | {name: globs[name][glob] for name, glob in zip(globs, row)} for row in combinations]
         return self._globbed[names], operands, numbers, grouping
 
@@ -173,18 +216,25 @@ class Rule:
     def run_once(
         self, name: str, tensors: Sequence[Any], given: Mapping[str, Any], clock: Any, step: int | None = None
     ) -> Any:
-        """The rule's meaning on one parameter, in plain PyTorch."""
+        """The rule's meaning on one parameter, in plain PyTorch. `step` is given by an optimizer."""
         keywords = {key: value for key, value in given.items() if key in self.keywords}
         keywords |= {"step": step} if step is not None and "step" in self.keywords else {}
+        leading = self.vectors if self.states else len(tensors)
+        keywords.update(zip(self.states, tensors[leading:]))
+
+        def body() -> Any:
+            returned = self.__wrapped__(*tensors[:leading], **keywords)
+            return returned if step is None else result_of(returned, [*tensors, *map(keywords.get, self.shared)])
+
+        present, rounding = [each for each in tensors if each is not None], given.get("rounding", "stochastic")
         with fallback.seeded(given.get("seed"), f"{step} {name}", tensors[0].device):
-            body = functools.partial(self.__wrapped__, **keywords)
-            return fallback.run_widened(body, name, tensors, given.get("rounding", "stochastic"), clock)
+            return fallback.run_widened(body, self.__wrapped__, name, present, rounding, clock)
 
     def _loop(self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None) -> Any:
         def body(index: int, name: str, row: Sequence[Tensor]) -> Any:
             return self.run_once(name, row, numbers[grouping.indices[index] if grouping else 0], operands[0].clock)
 
-        return fallback.each_parameter(body, operands)
+        return fallback.each_parameter(body, operands, self._free)
 
 
 @overload

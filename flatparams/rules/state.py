@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
+import torch
+
+from ..memory.layout import Layout
 
 
 class State(NamedTuple):
@@ -66,5 +68,17 @@ def shared(value: float) -> Any:
     return Shared(value)
 
 
-def marked(defaults: Mapping[str, Any], kind: type[T]) -> dict[str, T]:
-    return {name: default for name, default in defaults.items() if type(default) is kind}
+def require_fitting(key: str, declared: State, lead: Layout, given: Layout, keywords: Mapping[str, Any]) -> None:
+    """A Vector of state has a tensor of the right shape for each parameter with such state, and for no other."""
+    shapes: dict[tuple[int, ...], tuple[int, ...] | None] = {}
+    for segment in (lead.segments[index] for index in lead.weights):
+        if segment.whole_shape not in shapes:
+            with torch.random.fork_rng([]), torch.no_grad():
+                like = torch.ones(segment.whole_shape, device="cpu")
+                first = declared.init(like, **{option: keywords[option] for option in declared.options})
+            shapes[segment.whole_shape] = None if first is None else tuple(torch.as_tensor(first).shape)
+        index, expected = given.find(segment.name, *segment.aliases), shapes[segment.whole_shape]
+        found = None if index is None else given.segments[index].whole_shape
+        if found != expected:
+            has, needs = ("no tensor" if shape is None else f"shape {shape}" for shape in (found, expected))
+            raise ValueError(f"The Vector for {key!r} has {has} for {segment.name!r}, where fp.state gives {needs}.")

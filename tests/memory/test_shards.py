@@ -1,5 +1,6 @@
 """FSDP2 and other DTensors, against the same model unsharded."""
 
+# ruff: noqa: B008
 import contextlib
 import copy
 import functools
@@ -424,6 +425,55 @@ def test_a_run_saved_on_three_ranks_resumes_on_two(tmp_path):
     ranks(2).run(_resumable, tmp_path, True, range(3, 6))
 
 
+def factored(
+    p,
+    g,
+    row=fp.state(lambda p: p.new_ones(len(p), 1) if p.ndim > 1 else None),
+    column=fp.state(lambda p: p.square().mean(0, keepdim=True) + 1 if p.ndim > 1 else None),
+    start=fp.state(torch.clone, exact=True),
+    squares=fp.shared(1.0),
+):
+    squares += fp.total(g * g)
+    if row is not None:
+        g = g / (row.lerp_(g.square().mean(1, True), 0.5) * column.lerp_(g.square().mean(0, True), 0.5)).sqrt()
+    p -= 0.1 * (g + p - start) / squares
+
+
+def _resumable_with_declared_state(directory, load, steps):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model, plain = sharded(), network()
+    optimizer, unbroken = (fp.optim.RuleOptimizer(each, factored, max_grad_norm=0.5) for each in (model, plain))
+    if load:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+        dcp.load(state, checkpoint_id=directory)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    train(model, optimizer, steps)
+    train(plain, unbroken, range(steps.stop))
+    assert_all_near(model, plain, steps=steps.stop)
+    assert_near(optimizer.grad_norm, unbroken.grad_norm, steps=steps.stop)
+    if not load:
+        dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=directory)
+
+
+def test_state_of_other_shapes_saved_on_three_ranks_resumes_on_two(tmp_path):
+    ranks(3).run(_resumable_with_declared_state, tmp_path, False, range(2))
+    ranks(2).run(_resumable_with_declared_state, tmp_path, True, range(2, 4))
+
+
+@pytest.mark.parametrize("in_kernel", [False, True])
+@on_ranks(3)
+def test_a_nan_on_one_rank_skips_the_step_on_all(in_kernel):
+    model, plain = pair()
+    if dist.get_rank() == 1:
+        model[0].grad.to_local()[0, 0] = math.nan
+    optimizer = fp.optim.AdamW(model, skip_nonfinite=True, capturable=in_kernel)
+    optimizer.step()
+    assert optimizer.skipped == 1
+    assert_same(whole(model), whole(plain))
+
+
 @on_ranks(3)
 def test_state_dicts_of_shards_move_between_torch_and_here():
     model, plain = sharded(), network()
@@ -458,14 +508,14 @@ def test_a_whole_checkpoint_loads_into_shards_through_torchs_helper_only():
 
 
 @fp.rule(fallback=True)
-def by_rows(p, g):
-    p -= g - g.mean(dim=0)
+def by_sign(p, g):
+    p -= g if g.sum() > 0 else -g
 
 
 REFUSED = {
     "Muon": lambda model, flat: fp.optim.Muon(flat.select("0")),
-    "a plain loop": lambda model, flat: by_rows(flat, flat.grad),
-    "an optimizer's plain loop": lambda model, flat: fp.optim.RuleOptimizer(model, by_rows).step(),
+    "a plain loop": lambda model, flat: by_sign(flat, flat.grad),
+    "an optimizer's plain loop": lambda model, flat: fp.optim.RuleOptimizer(model, by_sign).step(),
     "tensor": lambda model, flat: flat.tensor,
     "a copy's tensor": lambda model, flat: flat.clone().tensor,
     "the gradients' tensor": lambda model, flat: flat.grad.tensor,

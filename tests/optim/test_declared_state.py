@@ -46,8 +46,7 @@ def anchored(p, g, start=fp.state(torch.clone, exact=True), *, speed=fp.state(la
 
 def plain_loop(function, model, steps):
     rule = fp.rule(function)
-    declared = {name: default for name, default in rule.keywords.items() if hasattr(default, "init")}
-    states = [{name: each.init(p.detach()) for name, each in declared.items()} for p in model]
+    states = [{name: each.init(p.detach()) for name, each in rule.states.items()} for p in model]
     for p, state in zip(model, states):
         state.update({name: torch.tensor(value) for name, value in state.items() if isinstance(value, float)})
         state.update({each.name: torch.zeros_like(p) for each in rule.positional[2 : rule.vectors]})
@@ -76,7 +75,7 @@ def looped(function):
     return fp.rule(body, fallback=True)
 
 
-@pytest.mark.parametrize("form", [lambda function: fp.rule(function, fallback=True), looped], ids=["fused", "loop"])
+@pytest.mark.parametrize("form", [fp.rule, looped], ids=["fused", "loop"])
 @pytest.mark.parametrize("function", [factored, preconditioned, anchored])
 def test_state_of_any_shape_is_stepped_saved_and_loaded(function, form):
     ours, theirs = twins(*SHAPES)
@@ -122,7 +121,7 @@ def test_state_is_made_only_where_it_is_used():
 
 def test_state_that_does_not_fit_is_refused():
     model = bag(*SHAPES)
-    rule = fp.rule(factored, fallback=True)
+    rule = fp.rule(factored)
     train([(model, optimizer := fp.optim.RuleOptimizer(model, rule))], [0])
     saved, before = copy.deepcopy(optimizer.state_dict()), state_of(model)
     saved["state"][0]["row"] = torch.zeros(3)
@@ -221,3 +220,23 @@ def test_a_shared_value_that_is_rebound_is_an_error():
     model = bag((3,))
     with pytest.raises(fp.RuleError, match="assigns to 'd'"):
         train([(model, fp.optim.RuleOptimizer(model, forgetful))], [0])
+
+
+@pytest.mark.parametrize("form", [fp.rule, looped], ids=["fused", "loop"])
+def test_a_rule_with_state_runs_on_vectors(form):
+    ours, theirs = twins(*SHAPES)
+    flat, rule = fp.flatten(ours), form(factored)
+    row, column = (
+        fp.Vector({n: init(p) for n, p in ours.named_parameters() if p.ndim > 1}) for init in (rows, columns)
+    )
+    for step in range(2):
+        give_gradients(ours, seed=step)
+        rule(flat, flat.grad, row, column=column)
+    assert_near(row["2"], plain_loop(factored, theirs, 2)[2]["row"])
+    assert_agree("", ours, theirs, 4)
+    with pytest.raises(ValueError, match=r"'row' has shape \(1, 5\) for '0', where fp.state gives shape \(3, 1\)"):
+        rule(flat, flat.grad, column, row)
+    with pytest.raises(TypeError, match="a Vector for each of"):
+        rule(flat, flat.grad)
+    with pytest.raises(TypeError, match="needs an optimizer"):
+        fp.rule(by_its_norm)(flat, flat.grad)

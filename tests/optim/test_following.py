@@ -172,3 +172,32 @@ def test_a_state_dict_pairs_by_name():
 def test_globs_without_names_say_what_to_give():
     with pytest.raises(ValueError, match='"params": model'):
         fp.optim.AdamW(mlp().parameters(), weight_decay={"*.bias": 0.0, "*": 0.1})
+
+
+@pytest.mark.parametrize(("name", "sparse"), [("SGD", False), ("Adam", False), ("SparseAdam", True)])
+def test_a_weight_that_is_resized_in_place_starts_anew(name, sparse):
+    table = nn.Embedding(4, 2, sparse=sparse)
+    optimizer = getattr(fp.optim, name)(table, lr=0.5)
+    for rows in (4, 6):
+        table.weight.data, table.weight.grad = torch.ones(rows, 2), None
+        table(torch.tensor([rows - 1])).sum().backward()
+        optimizer.step()
+    assert_near(table.weight[:, 0], torch.tensor([1, 1, 1, 1, 1, 0.5]))
+    assert optimizer.state[table.weight]["step"] == 1
+
+
+def test_state_that_is_resized_with_its_weight_is_kept():
+    table = nn.Embedding(4, 2)
+    state = stepped(table, optimizer := fp.optim.SGD(table, momentum=0.5)).state[table.weight]
+    table.weight.data, state["momentum_buffer"] = torch.ones(6, 2), torch.ones(6, 2)
+    stepped(table, optimizer)
+    assert_same(optimizer.state[table.weight]["momentum_buffer"], table.weight.grad + 0.5)
+
+
+def test_globs_reach_the_optimizer_through_the_trainer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model, arguments = mlp(), transformers.TrainingArguments(tmp_path, use_cpu=True)
+    keywords = {"params": model, "lr": 1e-4, "weight_decay": {"*.bias": 0.0, "*": 0.1}}
+    trainer = transformers.Trainer(model, arguments, optimizer_cls_and_kwargs=(fp.optim.AdamW, keywords))
+    found = [(group["weight_decay"], group["params"][0].ndim) for group in trainer.create_optimizer().param_groups]
+    assert found == [(0.1, 2), (0.0, 1)]

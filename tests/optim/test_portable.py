@@ -97,6 +97,16 @@ def test_a_checkpoint_with_the_keys_of_release_0_1_opens_whole(tmp_path):
     assert_same(list(second.state.values()), list(first.state.values()))
 
 
+def test_an_optimizer_can_be_given_to_the_checkpoint_as_it_is(tmp_path):
+    ours, theirs = twins()
+    first, second = fp.optim.Adam(ours, skip_nonfinite=True), fp.optim.Adam(theirs)
+    train([(ours, first)], [0])
+    dcp.save({"optimizer": first}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": second}, checkpoint_id=tmp_path)
+    assert second.skip_nonfinite
+    assert_same(list(second.state.values()), list(first.state.values()))
+
+
 def test_a_checkpoint_of_another_optimizer_is_refused(tmp_path):
     model, _ = twins()
     saved = get_optimizer_state_dict(model, fp.optim.Adamax(model))

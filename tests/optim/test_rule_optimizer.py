@@ -63,7 +63,7 @@ def test_noise_differs_by_step_and_repeats_by_seed(on):
 def test_a_rule_that_does_not_fuse_can_run_as_a_loop():
     @fp.rule(fallback=True)
     def centred(p, g, m, *, lr=0.1, step):
-        m += g - g.mean(dim=0)
+        m += g - g.mean(dim=0) if g.any() else 0
         p -= lr / step * m
 
     ours, theirs = twins()
@@ -129,3 +129,10 @@ def test_a_total_spans_the_groups():
 def test_a_rule_with_the_wrong_arguments_is_refused(rule):
     with pytest.raises(TypeError, match="must take the parameter, the gradient"):
         fp.optim.RuleOptimizer(mlp(), rule)
+
+
+def test_a_loop_takes_a_function_for_its_rate():
+    model = bag((2,))
+    rule = fp.rule(lambda p, g, *, lr, step: p.fill_(lr(step)), fallback=True)
+    train([(model, fp.optim.RuleOptimizer(model, rule, lr=lambda step: 10.0 * step))], range(2))
+    assert model[0].tolist() == [20, 20]

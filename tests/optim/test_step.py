@@ -16,7 +16,7 @@ def fused(p, g):
 
 @fp.rule(fallback=True)
 def looped(p, g):
-    p -= g[None].sum(dim=0)
+    p -= g if g.any() else 0
 
 
 @pytest.mark.parametrize("rule", [fused, looped])
