@@ -34,7 +34,8 @@ def _average(setting: Setting, given: str) -> Contest:
     means = {name: zeros(lists[0]) for name in forms}
     check = same_update(lambda: _floats(out), *(mean.copy for mean in means.values()))
     size, peers = sum(tensor.nbytes for tensor in lists[0]), bound(forms, lambda name: (means[name], lists))
-    return Contest(lambda: fp.average(sources, out=out), peers, check, 8 * size, size, False)
+    lora = "factors" if setting.name == "lora" else None
+    return Contest(lambda: fp.average(sources, out=out, lora=lora), peers, check, 8 * size, size, False)
 
 
 job("average of 8", targets=(5, 10, 2.5, 1.5))(functools.partial(_average, given="modules"))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..compat import fsdp
 from ..execution.routine import Routine
+from ..memory.alias import normal_mode
 from ..memory.layout import Layout
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
@@ -74,6 +75,8 @@ class Parts:
         plain = (tensor for tensor in getattr(model, "skipped", {}).values() if type(tensor) is nn.Parameter)
         self.tensors = (*model.objects, *plain)
         saved = {*self.positions, *map(id, self.frozen.objects if self.frozen and self.copies_frozen else ())}
+        # New memory would end the sharing.
+        saved -= {id(model.objects[index]) for index, _, _ in model.layout.sharers}
         self.unsaved = tuple(tensor for tensor in self.tensors if id(tensor) not in saved)
         self.leaves = tuple(tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter))
 
@@ -137,7 +140,8 @@ class Aside:
         parts = self.parts
         try:
             if parts.model.table is not parts.table or not parts.table.refresh():
-                self._undo_moves()
+                with normal_mode():
+                    self._undo_moves()
         finally:
             copy(parts.written, self.own)
         if parts.frozen is None:

@@ -14,6 +14,8 @@ from ..vectors.vector import Snapshot
 from . import power
 from .average import average
 from .ema import EMA
+from .kinds import reader
+from .sources import complete
 from .tracked import require_count
 
 _PATHS = (str, os.PathLike)
@@ -118,12 +120,14 @@ def recombined(saved: list[Saved], sigma_rel: float, count: int | None) -> Snaps
     # What is not averaged comes from the last source, so that is the nearest one.
     saved.sort(key=lambda each: (-abs(each.count - count), -abs(each.sigma_rel - width), each.count, each.sigma_rel))
     shares = power.shares([(each.count, each.sigma_rel) for each in saved], (count, width))
-    result = average((each.weights() for each in saved), shares)
+    sources, on_disk = (each.weights() for each in saved), any(isinstance(each.given, _PATHS) for each in saved)
+    result = average(sources if on_disk else list(sources), shares, lora="factors")
     # Some shares are negative, and a variance must not be.
     nearest = saved[-1].weights()
-    for name, values in result.state_dict().items():
-        if name.endswith("running_var"):
-            values.copy_(torch.where(values < 0, nearest[name].to(values.device), values))
+    read = reader(complete(result))
+    for name in (name for name in nearest if name.endswith("running_var")):
+        values = read(name)
+        values.copy_(torch.where(values < 0, nearest[name].to(values.device), values))
     return result
 
 
@@ -142,7 +146,7 @@ def posthoc_ema(states: Iterable[Any], sigma_rel: float, *, count: int | None = 
     ...     for ema in emas:
     ...         ema.update()
     ...         states += [ema.state_dict()] if step % 10 == 0 else []
-    >>> round(fp.averaging.posthoc.posthoc_ema(states, sigma_rel=0.15)["weight"].item())
+    >>> round(fp.posthoc_ema(states, sigma_rel=0.15)["weight"].item())
     83
     """
     if isinstance(states, (Mapping, *_PATHS)):

@@ -52,6 +52,14 @@ def test_a_change_is_undone(name):
     assert_same(ema.weights, average)
 
 
+def test_a_cast_in_inference_mode_leaves_trainable_weights_that_share_as_before():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(2)))
+    model[1].weight.data = model[0].weight.data
+    with torch.inference_mode(), fp.EMA(model).applied():
+        model.half()
+    assert model[1].weight.is_set_to(model[0].weight) and not model[0].bias.is_inference()
+
+
 def test_large_frozen_weights_are_not_copied_so_a_write_raises(monkeypatch):
     monkeypatch.setattr(aside, "_FROZEN_BYTES", 0)
     model, ema = trained()
@@ -135,7 +143,7 @@ def test_ctrl_c_anywhere_in_a_soup_restores_the_model():
 
 
 @pytest.mark.parametrize("kind", [lambda model: fp.EMA(model, lambda count: 1 - 1 / count), fp.SWA])
-@pytest.mark.parametrize("fused", [False])
+@pytest.mark.parametrize("fused", [False, True])
 def test_ctrl_c_anywhere_in_an_update_counts_it_if_it_was_made(kind, fused):
     model = nn.BatchNorm1d(1).double()
     average, samples = kind(model), []

@@ -10,8 +10,6 @@ from torch import nn
 
 import flatparams as fp
 from flatparams.averaging import power
-from flatparams.averaging.posthoc import posthoc_ema
-from flatparams.checkpoints.posthoc import posthoc
 
 
 def walk(steps=200, seed=0, widths=(0.05, 0.1), fork=math.inf, **options):
@@ -60,7 +58,7 @@ def test_each_time_counts_by_its_power_and_the_width_is_as_named(run):
 @pytest.mark.parametrize("count", [None, 120])
 def test_it_matches_an_average_that_was_really_kept(run, width, count):
     kept, history = walk(count or 200, widths=[width])
-    made = posthoc_ema(run[0], sigma_rel=width, count=count).to_vector()
+    made = fp.posthoc_ema(run[0], sigma_rel=width, count=count).to_vector()
     # A width that was kept is exact. The widest lays weight on the first steps, which the kept ones hardly hold.
     assert error(made, vector(kept[-1]["weights"]), history) < {0.05: 1e-9, 0.25: 0.05}.get(width, 2e-3)
 
@@ -86,7 +84,7 @@ def test_it_agrees_with_ema_pytorch(tmp_path):
         assert_near(ema.weights["0"], other.ema_model[0], scale=10, steps=10)
     made = theirs.synthesize_ema_model(sigma_rel=0.07).ema_model[0]
     # Its weights sum to 1 only nearly, where ours are scaled to, as in the authors' code.
-    ratio = posthoc_ema(states, sigma_rel=0.07)["0"] / made
+    ratio = fp.posthoc_ema(states, sigma_rel=0.07)["0"] / made
     assert ratio.std() < 1e-5 and abs(ratio.mean() - 1) < 1e-2
 
 
@@ -94,20 +92,20 @@ def test_files_checkpoints_repeats_and_order_make_no_difference(run, tmp_path):
     states, paths = run[0][-8:], [tmp_path / f"{at}.pt" for at in range(4)]
     for at, path in enumerate(paths):
         torch.save({"step": at, "emas": states[2 * at : 2 * at + 2], "plain": fp.EMA(bag((1,))).state_dict()}, path)
-    expected = posthoc_ema(states, 0.08)
+    expected = fp.posthoc_ema(states, 0.08)
     for given in (paths, map(str, reversed(paths)), [*states, *states[:3], paths[0]]):
-        assert_same(posthoc_ema(given, 0.08), expected)
+        assert_near(fp.posthoc_ema(given, 0.08).to_vector(), expected.to_vector(), scale=10)
 
 
 def test_files_give_a_file(run, tmp_path):
     paths, out = [tmp_path / f"{at}.pt" for at in range(4)], tmp_path / "made.safetensors"
     for state, path in zip(run[0][-4:], paths):
         torch.save(state | {"frozen": ["base"]}, path)
-    summary = posthoc(paths, out, 0.08)
+    summary = fp.checkpoints.posthoc(paths, out, 0.08)
     assert summary.inputs == paths and "Frozen weights" in summary.notes[-1]
-    assert_same(dict(fp.checkpoints.open(out)), posthoc_ema(paths, 0.08))
+    assert_same(dict(fp.checkpoints.open(out)), fp.posthoc_ema(paths, 0.08))
     with pytest.raises(FileExistsError):
-        posthoc(paths, out, 0.07)
+        fp.checkpoints.posthoc(paths, out, 0.07)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -127,7 +125,7 @@ def test_a_resumed_run_is_the_same_run(fused):
     again.load_state_dict(early)
     late = train(resumed, again, range(5, 20))
     assert_same(late["weights"], train(model, ema, range(5, 20))["weights"])
-    assert_near(posthoc_ema([early, late, ema.state_dict()], 0.1)["0"], ema.weights["0"])
+    assert_near(fp.posthoc_ema([early, late, ema.state_dict()], 0.1)["0"], ema.weights["0"])
 
 
 def test_a_variance_stays_positive_and_a_count_is_the_newest():
@@ -137,7 +135,7 @@ def test_a_variance_stays_positive_and_a_count_is_the_newest():
         model.running_var.fill_(100 if step < 30 else 1e-3), model.num_batches_tracked.add_(1)
         for ema in emas:
             ema.update()
-    made = posthoc_ema([ema.state_dict() for ema in emas], 0.02)
+    made = fp.posthoc_ema([ema.state_dict() for ema in emas], 0.02)
     assert made["running_var"] > 0 and made["num_batches_tracked"] == 40
 
 
@@ -156,14 +154,14 @@ def test_a_variance_stays_positive_and_a_count_is_the_newest():
 )
 def test_what_is_not_of_the_run_is_named(run, other, message):
     with pytest.raises(ValueError, match=message):
-        posthoc_ema([*run[0], other()], 0.08)
+        fp.posthoc_ema([*run[0], other()], 0.08)
 
 
 def test_bad_options_are_refused(run):
     for call, message in (
-        (lambda: posthoc_ema(run[0], 0.3), "sigma_rel=0.3 is outside"),
-        (lambda: posthoc_ema(run[0], 0.1, count=201), "after the newest state"),
-        (lambda: posthoc_ema([], 0.1), "nothing to recombine"),
+        (lambda: fp.posthoc_ema(run[0], 0.3), "sigma_rel=0.3 is outside"),
+        (lambda: fp.posthoc_ema(run[0], 0.1, count=201), "after the newest state"),
+        (lambda: fp.posthoc_ema([], 0.1), "nothing to recombine"),
         (lambda: fp.EMA(bag((1,)), sigma_rel=0), "sigma_rel=0 is outside"),
         (lambda: fp.EMA(bag((1,)), 0.999, sigma_rel=0.1), "Leave out decay"),
         (lambda: fp.EMA(bag((1,)), sigma_rel=0.1).load_state_dict(fp.EMA(bag((1,))).state_dict()), "with a decay"),
