@@ -45,7 +45,7 @@ def power_update(setting: Setting) -> Contest:
 
 @job("post-hoc EMA of 8")
 def posthoc(setting: Setting) -> Contest:
-    """From states in memory to new tensors. The peer solves for the shares as we do, checks nothing and sums in float32."""
+    """From states in memory to new tensors. The peer has our shares, checks nothing and sums in float32."""
     model, states = setting.model(), []
     flat, emas = flat_of(model, setting), [fp.EMA(model, sigma_rel=width) for width in (0.05, 0.1)]
     for step in range(1, 21):

@@ -17,6 +17,7 @@ from ..versioning import Format
 from . import power
 from .aside import opened
 from .fusing import Fusable
+from .lineage import pinned_part
 from .tracked import require_uncaptured
 
 _DEFAULT_DECAY = 0.999
@@ -110,7 +111,9 @@ class EMA(Fusable):
 
     def _advance(self) -> None:
         if self.decay is None and _is_milestone(*divmod(self.calls + 1 - self.start, self.every)):
-            mark = float(_FINGERPRINT.run((self._current,), NO_NUMBERS))
+            # Buffers may change between the updates of two averages.
+            weights = pinned_part(self._current, self._current.check().weights)
+            mark = float(_FINGERPRINT.run((weights,), NO_NUMBERS)) if weights.objects else 0.0
             vars(self).update(calls=self.calls + 1, _trail=(*self._trail, mark))
         else:
             self.calls += 1

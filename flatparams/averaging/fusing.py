@@ -10,8 +10,9 @@ from ..compat.dynamo import untraced
 from ..memory.layout import Layout
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
+from .following import grouping_of, new_marker
 from .lineage import pinned_part
-from .tracked import COPIED, UPDATE, Tracked, grouping_of, new_marker
+from .tracked import COPIED, UPDATE, Tracked
 
 
 class _Fused(Owned):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -12,25 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dynamo import untraced
-from ..execution.planning import Grouping
 from ..execution.routine import Routine
-from ..memory.alias import normal_mode
 from ..memory.layout import Layout, plain_name
-from ..memory.operand import Borrowed, Operand
+from ..memory.operand import Operand
 from ..memory.owned import Owned
 from ..memory.shards import local
 from ..model.params import FlatParams
-from ..vectors.vector import Snapshot, snapshot_of, widened
+from ..vectors.vector import Snapshot, snapshot_of
 from ..versioning import Format
 from . import kinds
 from .aside import Aside, Parts, copy, opened, set_aside
-from .frozen import Frozen
-from .lineage import Changed, Held, Lineage, Live, carried_block, pinned_part
+from .following import Following
+from .lineage import Changed, Lineage, Live, pinned_part
 from .sources import complete
 
-_requires_grad = operator.attrgetter("requires_grad")
-# Frozen weights on a GPU are sampled at one update in this many, since the host has to wait for that.
-_SAMPLE_EVERY = 64
 COPIED = {"weight": 1.0}
 
 
@@ -53,16 +47,9 @@ def require_uncaptured(what: str) -> None:
         raise RuntimeError(f"{what} changes from call to call, and a CUDA graph would repeat one. Update outside it.")
 
 
-def new_marker(operand: Any) -> Tensor:
-    """A tensor whose version counts the kernels that have written to the operand."""
-    with normal_mode():
-        operand.watchers.append(marker := torch.empty(0, device="cpu"))
-    return marker
-
-
 @untraced
-class Tracked:
-    """A frozen weight is its own average, so it is left out until it is unfrozen or written to."""
+class Tracked(Following):
+    """Updates the average, lends it to the model, and saves it."""
 
     _format: ClassVar[Format]
     _transient: ClassVar[tuple[str, ...]] = (
@@ -70,7 +57,6 @@ class Tracked:
         *("_cached", "_held", "_copied", "_grouping", "_spectral"),
     )
     start = 0
-    _lineage: Lineage | None = None
 
     def __init__(self, model: Any, device: Any, every: int, start: int) -> None:
         if not isinstance(model, (nn.Module, FlatParams)):
@@ -82,121 +68,10 @@ class Tracked:
         self._attach(Owned.allocate(Layout.of(())))
         self._track()
 
-    def _attach(self, memory: Owned) -> None:
-        source: Any = self._source
-        module: Any = source if isinstance(source, nn.Module) else getattr(source._weights, "module", None)
-        self._module = module
-        self._model: Borrowed = Live(source) if isinstance(source, nn.Module) else source._whole or source._weights
-        # This also has the weights that a FlatParams leaves out.
-        self._whole_model = self._model if module is None or module is source else Live(module, lenient=True)
-        self._current = self._model  # the tensors that have an average
-        self._memory, self._marker = memory, new_marker(memory)
-        self._tables: Any = None
-        self._held: Held | None = None  # the same, for updates
-        self._frozen: Frozen | None = None
-        self._began: Any = None  # the calls before the update under way, a marker, its version then, and any Split
-        self._cached: dict[str, Any] = {}
-        self._copied: Collection[int] = ()
-        self._grouping: Grouping | None = None
-        self._spectral: kinds.Kinds | None = None
-
     @property
     def count(self) -> int:
         """How many updates have entered the average."""
         return max(self.calls - self.start, 0) // self.every
-
-    # Which tensors have an average
-
-    def _track(self, woken: Collection[int] = (), saved: Operand | None = None) -> None:
-        """Gives an average to the buffers, the trainable weights, those that had one, and those with ids in `woken`.
-
-        Each goes on from its predecessor's, or from that of its name in `saved`. The memory follows the model to
-        another device, dtype or memory format.
-        """
-        model, old, frozen = self._model, saved or self._memory, self._frozen
-        segments, lineage = model.check().segments, Lineage.of(model)
-        earlier = lineage if saved or self._lineage is None else self._lineage
-        predecessors = lineage.predecessors(earlier)
-        before = frozen.before if frozen and not saved else {}
-        calm = frozen and not frozen.stirred(sample=True)
-        woken = {*woken, *before, *map(id, frozen.written().values() if frozen and not (saved or calm) else ())}
-        everything = self._source is not self._module or not any(map(_requires_grad, model.objects))
-        chosen: dict[int, int | None] = {}  # for each of the model's segments that gets an average, its old one
-        for index, (segment, tensor) in enumerate(zip(segments, model.objects)):
-            names = (segment.name, *segment.aliases)
-            entry = old.layout.find(*(names if earlier is lineage else filter(None, map(predecessors.get, names))))
-            # An inference tensor counts no writes.
-            changes = segment.buffer or tensor.requires_grad or tensor.is_inference()
-            if everything or changes or entry is not None or id(tensor) in woken:
-                chosen[index] = entry
-        layout = Layout.of(segments[index] for index in chosen).fresh(widened, self._device, pinned=True)
-        same = layout is old.layout and list(chosen.values()) == list(range(len(chosen)))
-        memory = self._memory if layout is self._memory.layout and (same or saved) else Owned.allocate(layout)
-        if memory is not old:
-            self._fill(memory, old, chosen, before, lineage, earlier)
-        others = tuple(index for index in range(len(segments)) if index not in chosen)
-        current = pinned_part(model, tuple(chosen)) if others else model
-        state: dict[str, Any] = {"_lineage": lineage, "_current": current, "_tables": (model.table, current.table)}
-        state["_held"] = Held(current, model.guard or current.guard)
-        named = {name: id(model.named[name]) for name in model.keys(others)}
-        if not (frozen and calm and named == {name: id(tensor) for name, tensor in frozen.part.named.items()}):
-            state["_frozen"] = Frozen(pinned_part(model, others), self._device) if others else None
-        state |= {"_memory": memory, "_marker": self._marker if memory is self._memory else new_marker(memory)}
-        kept = {key: value for key, value in self._cached.items() if key == "weights" and memory is self._memory}
-        vars(self).update(state | self._sorted_out(layout), _cached=kept)
-
-    def _fill(
-        self,
-        memory: Owned,
-        old: Operand,
-        chosen: Mapping[int, int | None],
-        before: Mapping[int, Tensor],
-        lineage: Lineage,
-        earlier: Lineage,
-    ) -> None:
-        values, blocks, read = {}, [], kinds.reader(old)
-        for segment, (index, entry) in zip(memory.layout.segments, chosen.items()):
-            tensor = self._model.objects[index]
-            start = before.get(id(tensor), tensor) if entry is None else read(name := old.layout.names[entry])
-            values[segment.name] = start if start.shape == tensor.shape else tensor
-            if start.shape != tensor.shape and entry is not None and not (segment.buffer or segment.shard):
-                block = carried_block(start, earlier.tensors.get(name, tensor), tensor, lineage.owners[segment.name])
-                blocks += [] if block is None else [(segment.name, block, start)]
-        if values:
-            copy(memory, Borrowed(values))
-        for name, block, start in blocks:
-            kinds.reader(memory)(name)[block] = start[block]
-
-    def _sorted_out(self, layout: Layout) -> dict[str, Any]:
-        """The attributes that say which tensors an update copies."""
-        self._whole_model.check()
-        found = kinds.kinds_of(self._whole_model)
-        if found is None:
-            return {"_copied": (), "_grouping": None, "_spectral": None}
-        found = kinds.within(found, layout)
-        names = found.from_last(kinds.reader(self._whole_model))
-        names += [name for each in found.spectral for name in (each.u, each.v)]
-        copied = {index for index in map(layout.find, names) if index is not None}
-        return {
-            "_copied": copied,
-            "_grouping": grouping_of(layout, copied),
-            "_spectral": found if found.spectral else None,
-        }
-
-    def _refresh(self, thorough: bool = False) -> None:
-        """Takes in what has changed about the model. Unless `thorough`, a kernel has yet to check its tensors."""
-        model, frozen = self._model, self._frozen
-        if (
-            (model.table, self._current.table) != self._tables
-            or not (model.table.refresh() if thorough else model.guard is None or model.guard.holds())
-            or (frozen and frozen.stirred(frozen.on_host or (not thorough and self._may_wait())))
-        ) and not any(aside.holder is self for aside in opened):
-            self._track()
-
-    def _may_wait(self) -> bool:
-        return not (
-            self.calls % _SAMPLE_EVERY or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        )
 
     # Updating
 
@@ -403,8 +278,3 @@ class Tracked:
         vars(self).update(state)
         self._lineage = Lineage(*state["_lineage"]) if state.get("_lineage") else None
         self._attach(state["_memory"]._whole)
-
-
-def grouping_of(layout: Layout, copied: Collection[int]) -> Grouping | None:
-    indices = tuple(int(index in copied) for index in range(len(layout.segments)))
-    return layout.derived(("groups", indices), lambda: Grouping(indices)) if any(indices) else None

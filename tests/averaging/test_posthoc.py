@@ -135,6 +135,7 @@ def test_a_variance_stays_positive_and_a_count_is_the_newest():
         model.running_var.fill_(100 if step < 30 else 1e-3), model.num_batches_tracked.add_(1)
         for ema in emas:
             ema.update()
+            model.running_mean += 1
     made = fp.posthoc_ema([ema.state_dict() for ema in emas], 0.02)
     assert made["running_var"] > 0 and made["num_batches_tracked"] == 40
 
