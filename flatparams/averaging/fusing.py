@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..compat.dynamo import untraced
@@ -135,5 +135,26 @@ class Fusable(Tracked):
                 split.update_rest(self._next_weight())
             self._advance()
 
+    def _await_verdict(self) -> None:
+        """With `skip_nonfinite` on a GPU, the host learns late whether the last step counts."""
+        if self._optimizer and (optimizer := self._optimizer()) is not None:
+            optimizer._settle()
+
+    @property
+    def count(self) -> int:
+        """How many updates have entered the average."""
+        self._await_verdict()
+        return max(self.calls - self.start, 0) // self.every
+
+    def _progress(self) -> dict[str, Any]:
+        self._await_verdict()
+        return super()._progress()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the model first. If the state was saved inside `applied()`, this gives it its own values back."""
+        self._await_verdict()
+        super().load_state_dict(state)
+
     def __getstate__(self) -> dict[str, Any]:
+        self._await_verdict()
         return super().__getstate__() | {"_optimizer": None}

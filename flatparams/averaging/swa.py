@@ -68,9 +68,11 @@ class SWA(Fusable):
 
     def reset(self) -> None:
         """Forgets every sample and call."""
+        self._await_verdict()
         self.calls, self.total, self._began = 0, 0.0, None
 
     def _average(self) -> Owned:
+        self._await_verdict()
         if not (self.total or (self.start and self.calls)):
             raise RuntimeError("This SWA has no sample yet, so there is no average. Call update() first.")
         return super()._average()

@@ -68,11 +68,6 @@ class Tracked(Following):
         self._attach(Owned.allocate(Layout.of(())))
         self._track()
 
-    @property
-    def count(self) -> int:
-        """How many updates have entered the average."""
-        return max(self.calls - self.start, 0) // self.every
-
     # Updating
 
     def _asides(self) -> list[Aside]:
