@@ -23,6 +23,7 @@ from .parsing import MAX_DEPTH
 # Less than this is copied even so, which costs less than a mapping.
 _MAPPED_BYTES = 1 << 20
 _COPIED_ELEMENTS = 1 << 22
+_DERIVED_ELEMENTS = 1 << 19
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 _PRIVATE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
 if sys.platform == "linux":
@@ -164,6 +165,13 @@ class Derived(Entry):
         first = start // width
         values = self._rows(first, -(-stop // width)).reshape(-1)
         return values[start - first * width : stop - first * width].to(self.form.dtype).contiguous()
+
+    def fill(self, start: int, out: Tensor) -> Tensor:
+        """A few rows at a time, since the allocator keeps much of the memory that large temporaries have had."""
+        step = max(_DERIVED_ELEMENTS, 8 * math.prod(self.form.shape[1:]))
+        for at in range(0, len(out), step):
+            out[at : at + step] = self.read(start + at, start + min(at + step, len(out)))
+        return out
 
 
 @dataclass(frozen=True)

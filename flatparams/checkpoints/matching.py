@@ -51,6 +51,7 @@ def _refuse_packed(checkpoint: Checkpoint) -> None:
         form = entry.form
         packed = form.dtype.itemsize == 1 if form.averaged else len(form.shape) > 1 and _PACKED_INTEGERS.search(name)
         if packed or _QUANTIZER_STATE.search(name):
+            remedy += f" --exclude '{name.rpartition('/')[0]}/*' copies this file." if "/" in name else ""
             raise ValueError(f"{checkpoint.path}: {name!r} ({dtype_name(form.dtype)}) is quantized. {remedy}")
     if any(configs.settings(checkpoint, "quantization_config")):
         raise ValueError(f"{checkpoint.path}: its config says that it is quantized. {remedy}")
@@ -166,12 +167,15 @@ def match(
     sources: Sequence[Checkpoint], base: Checkpoint | None, lead: int, choice: Choice, weights: Sequence[float]
 ) -> Matched:
     """`lead` is the template's number among the sources. `weights` serve the tokens that only some of them have."""
-    template, count = sources[lead], len(sources)
+    template, count, notes = sources[lead], len(sources), []
     checkpoints = [pairing.aligned(source, template) for source in sources]
     tuned = base is not None and configs.same_architecture(base, template)
     if base is not None:
         base = pairing.aligned(base, template, is_base=True)
-        checkpoints.append(base := _without_unused(base, checkpoints) if tuned else base)
+        whole, base = base, _without_unused(base, checkpoints) if tuned else base
+        checkpoints.append(base)
+        if left := [name for name in whole if name not in base and not pairing.CONSTANT.search(name)]:
+            notes.append(f"Only the base has these, which are left out: {listing(map(repr, left), 3)}.")
     # The template goes first, so that the names have its order and its spelling.
     order = [lead, *(at for at in range(len(checkpoints)) if at != lead)]
     paired = pairing.pair([checkpoints[at] for at in order])
@@ -188,7 +192,7 @@ def match(
         if len(checkpoints) > 1:
             _refuse_factors(used)
     untied = _untied(combined, checkpoints, lead)
-    notes = tokens.pair_rows(combined, checkpoints, lead, weights)
+    notes += tokens.pair_rows(combined, checkpoints, lead, weights)
     heads = _new_heads(combined, base) if base is not None and tuned else set()
     tensors: dict[str, Match] = {}
     lacking, dropped = list[str](), list[str]()

@@ -120,18 +120,17 @@ class _Table:
         values = _gathered(entry, self.rows[at][first:last])
         if not len(tokens := (~self.own[at][first:last]).nonzero()[:, 0]):
             return values
-        values, filled = values.double(), self._mean(tokens + first)
+        filled = self._mean(tokens + first)
         if self.unbased is not None and (base := self.entries[-1]):
             based = _gathered(base, self.rows[-1][tokens + first]).double()
             filled = torch.where(self.unbased[tokens + first, None], filled, based)
-        return values.index_copy_(0, tokens, filled)
+        return values.index_copy_(0, tokens, filled.to(values.dtype))
 
     def entry(self, at: int, like: Entry) -> Entry | None:
         entry, rows, whole = self.entries[at], self.rows[at], bool(self.own[at].all())
         if entry is None or (whole and entry.form.shape == like.form.shape and bool((rows.diff() == 1).all())):
             return entry
-        # A mean that is filled in must not be rounded before the result is.
-        form = Form(entry.form.dtype if whole else torch.float64, like.form.shape)
+        form = Form(entry.form.dtype, like.form.shape)
         if _shape(like) != like.form.shape:
             return Derived(form, entry.path, lambda *_: self._slice(at, entry, 0, len(rows)))
         return Derived(form, entry.path, functools.partial(self._slice, at, entry))

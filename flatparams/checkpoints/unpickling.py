@@ -59,6 +59,10 @@ class Call:
         call.callee = self
         return call
 
+    def __repr__(self) -> str:
+        """The same in every file, since a key of a dict, such as an enum's member, is part of its tensors' names."""
+        return f"{self.name}({', '.join(repr(each) for each in self.args if isinstance(each, (str, int)))})"
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
