@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from ..averaging.lora import is_factor
@@ -104,10 +105,12 @@ def _lacking(names: Sequence[str], cells: Mapping[str, Cells], checkpoints: Sequ
     entries = cells[names[0]]
     like, holder = next((entry.form, each.path) for entry, each in zip(entries, checkpoints) if entry)
     others = f" Not all inputs have {listing(map(repr, names[1:]), 3)} either." if names[1:] else ""
+    untranslated = configs.same_architecture(checkpoints[0], checkpoints[-1]) and not find_spec("transformers")
+    hint = " If it has an older name for it, 'pip install transformers' lets that be translated." * untranslated
     return ValueError(
         f"{checkpoints[entries.index(None)].path}: it lacks {names[0]!r}, which {holder} has with shape {like.shape}."
         f"{others} --missing keep takes such weights from the inputs that have them, --missing drop leaves them out, "
-        "and --exclude GLOB keeps the template's."
+        f"and --exclude GLOB keeps the template's.{hint}"
     )
 
 

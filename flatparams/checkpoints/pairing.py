@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ..memory.layout import plain_name
 from . import configs, renaming
@@ -65,8 +65,9 @@ def _in_sets(other: Checkpoint, template: Checkpoint, is_base: bool) -> Checkpoi
     return other.having(entries)
 
 
-def _reprefixed(other: Checkpoint, wanted: Container[str], firsts: set[str]) -> Checkpoint:
+def _reprefixed(other: Checkpoint, wanted: set[str]) -> Checkpoint:
     """transformers loads a bare model into one with a head, and the reverse, by adding or dropping "bert." or such."""
+    firsts = {name.partition(".")[0] for name in wanted}
     votes: collections.Counter[tuple[str, str]] = collections.Counter()
     for name in map(plain_name, other):
         first, _, rest = name.partition(".")
@@ -81,20 +82,29 @@ def _reprefixed(other: Checkpoint, wanted: Container[str], firsts: set[str]) -> 
     return other.having({names[name]: entry for name, entry in other.entries.items()})
 
 
+def _is_misspelt(other: Checkpoint, wanted: set[str]) -> bool:
+    """Whether it has names of its own, and lacks more than a head or a constant."""
+    had = set(map(plain_name, other.main()))
+    modules = set(map(module_of, had))
+    lacked = (name for name in wanted - had if "/" not in name and not CONSTANT.search(name))
+    return bool(had - wanted) and any(module_of(name) in modules or re.search(r"\.\d+\.", name) for name in lacked)
+
+
+def _respelt(other: Checkpoint, template: Checkpoint) -> Checkpoint:
+    """The cheapest way that works is taken, since importing transformers takes seconds."""
+    wanted = set(map(plain_name, template.main()))
+    if not _is_misspelt(found := _reprefixed(other, wanted), wanted):
+        return found
+    if not _is_misspelt(modern := _reprefixed(renaming.modernised(other), wanted), wanted):
+        return modern
+    return renaming.as_in(other, template) or found
+
+
 def aligned(other: Checkpoint, template: Checkpoint, is_base: bool = False) -> Checkpoint:
     """`other` under the template's names, as far as they are another spelling of its own."""
     if other is template or other.entries.keys() == template.entries.keys():
         return other
-    if configs.same_architecture(other, template):
-        wanted = set(map(plain_name, template.main()))
-        prefixed = _reprefixed(other, wanted, {name.partition(".")[0] for name in wanted})
-        had = set(map(plain_name, prefixed.main()))
-        modules = set(map(module_of, had))
-        # Importing transformers takes seconds, and a new head or a stale mask does not need it.
-        lacked = [name for name in wanted - had if "/" not in name and not CONSTANT.search(name)]
-        renamed = had - wanted and any(module_of(name) in modules or re.search(r"\.\d+\.", name) for name in lacked)
-        other = (renamed and renaming.as_in(other, template)) or prefixed
-    return _in_sets(other, template, is_base)
+    return _in_sets(_respelt(other, template) if configs.same_architecture(other, template) else other, template, is_base)
 
 
 def module_of(name: str) -> str:

@@ -141,6 +141,16 @@ def as_loaded(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def modernised(checkpoint: Checkpoint) -> Checkpoint:
+    """Without the spellings that every model once had, such as LayerNorm.gamma. It spares 130 MB of `as_in`'s imports."""
+    if _known(checkpoint.config):
+        with _transformers():
+            rename = importlib.import_module("transformers.core_model_loading").rename_source_key
+            rules = importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("legacy")
+            return checkpoint.having({rename(name, rules, [])[0]: entry for name, entry in checkpoint.entries.items()})
+    return checkpoint
+
+
 def as_in(other: Checkpoint, template: Checkpoint) -> Checkpoint | None:
     """`other` with the template's name for each tensor that the template's model would load it into."""
     if template.config and _known(template.config):
