@@ -195,6 +195,8 @@ def _root(
 ) -> None:
     """Average, merge, compare and inspect checkpoints of any size. No pickled code is run.
 
+    It reads safetensors, torch, Hugging Face, diffusers, DCP, Keras, TensorFlow and NumPy checkpoints.
+
     \b
     Examples:
       flatparams average a.safetensors b.safetensors -o mean.safetensors

@@ -115,7 +115,7 @@ def _merge(method: str, base: Path, tunes: Sequence[Path]) -> list[Any]:
 def memory(folder: Path, base: Path, tunes: list[Path]) -> None:
     cases: dict[str, Sequence[Any]] = {}
     for count in (2, 4, 20):
-        # Each mention of a file is mapped on its own, and so counts as resident on its own.
+        # Each mention of a file is read on its own, and so counts as resident on its own.
         inputs = (tunes * 5)[:count]
         cases[f"safetensors, average of {count}"] = ["average", *inputs]
         cases[f"safetensors, TIES of {count}"] = _merge("ties", base, inputs)

@@ -11,7 +11,7 @@ from .checkpoint import Checkpoint, Clearing, Format, Output
 from .formats import PathLike
 from .replacing import SCRATCH, aside, taken
 
-_UNWRITTEN = (".gguf", ".h5", ".keras", ".msgpack", ".npz", ".onnx", ".pkl", ".tflite")
+_UNWRITTEN = (".gguf", ".msgpack", ".onnx", ".pkl", ".tflite")
 
 
 def _format(path: Path, template: Checkpoint) -> Format:

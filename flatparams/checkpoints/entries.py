@@ -40,6 +40,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 class File:
     """The bytes that tensors lie in. It is open only while it is read, so any number of files can be inputs."""
 
+    leased = False  # whether it is `held`
+
     def __init__(self, path: Path) -> None:
         self.path, self._location = path, path.absolute()
         self._stamp = self._stamp_of(path.stat())
@@ -86,21 +88,21 @@ class File:
         return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
 
     @contextmanager
-    def held(self) -> Iterator[bool]:
-        """Makes any process that opens the file to write wait for the block's end, and says whether it could.
+    def held(self) -> Iterator[None]:
+        """Makes any process that opens the file to write wait for the block's end, if it can.
 
-        Linux grants such a lease to a file's owner. Mapping is then safe, and halves the time of an average.
+        Linux grants such a lease to a file's owner. Mapping is then safe, and an average is 1.6x faster.
         """
         with ExitStack() as stack:
-            leased = False
             if sys.platform == "linux" and self.on_disk:
                 with suppress(OSError):
                     stream = stack.enter_context(self._location.open("rb", buffering=0))
                     # The holder is told of a writer by a signal. The default one would end this process.
                     fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
                     fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                    leased = True
-            yield leased
+                    stack.callback(setattr, self, "leased", False)
+                    self.leased = True
+            yield
 
 
 class Form(NamedTuple):
@@ -218,9 +220,9 @@ class Stored(Entry):
         return out
 
     def mapped(self, start: int, stop: int) -> Tensor | None:
-        """What `read` gives, without a copy, if the range lies in order."""
+        """What `read` gives, without a copy, if the range lies in order in a file that is held."""
         size = self.form.dtype.itemsize
-        if self.strides != contiguous_strides(self.form.shape):
+        if self.strides != contiguous_strides(self.form.shape) or not self.file.leased:
             return None
         return self._typed(self.file.map(self.offset + start * size, (stop - start) * size))
 

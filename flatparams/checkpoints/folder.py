@@ -213,6 +213,7 @@ class Folder(Checkpoint):
         self.components = [Path(prefix) for prefix in survey.main if prefix and (self.path / prefix).is_dir()]
         for prefix, part in self.parts.items():
             self.ties |= {prefix + name: prefix + kept for name, kept in part.checkpoint.ties.items()}
+            self.statistics |= {prefix + name for name in part.checkpoint.statistics}
             if prefix in survey.main:
                 continue
             self.beside |= {prefix + name for name in part.checkpoint}

@@ -45,8 +45,8 @@ def _members(run: Path) -> list[Path]:
 
 def _numbers(name: str) -> list[tuple[str, int]]:
     """Each whole number, with the word before it."""
-    found = []
-    for number in _NUMBER.finditer(name := name.lower()):
+    found, name = [], name.lower().removesuffix(formats.suffix_of(Path(name)))  # ".h5" has one too
+    for number in _NUMBER.finditer(name):
         if not number["decimal"]:
             word = _WORD.search(name[: number.start()])
             found.append((word[1] if word else "", int(number[0])))

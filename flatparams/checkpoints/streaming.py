@@ -75,7 +75,15 @@ def as_real(values: Tensor) -> Tensor:
 
 
 def read(entry: Entry, piece: Piece) -> Tensor:
-    return as_real(entry.read(piece.start, piece.stop))
+    """Within `lent`, the result must not outlive the block."""
+    return _values(entry, piece.start, piece.stop, None)
+
+
+def _values(entry: Entry, start: int, stop: int, out: Tensor | None) -> Tensor:
+    found = entry.mapped(start, stop) if isinstance(entry, Stored) else None
+    if found is None:
+        found = entry.read(start, stop) if out is None else entry.fill(start, out)
+    return as_real(found)
 
 
 @contextmanager
@@ -83,13 +91,9 @@ def lent(reads: Sequence[tuple[Entry, int, Tensor]]) -> Iterator[list[Tensor]]:
     """What `Entry.fill` gives for each entry, start and buffer, for the length of the block."""
     with ExitStack() as stack:
         files = list(dict.fromkeys(entry.file for entry, *_ in reads if isinstance(entry, Stored)))
-        held = {file for file in files[:_HELD_FILES] if stack.enter_context(file.held())}
-
-        def values(entry: Entry, start: int, out: Tensor) -> Tensor:
-            found = entry.mapped(start, start + len(out)) if isinstance(entry, Stored) and entry.file in held else None
-            return as_real(entry.fill(start, out) if found is None else found)
-
-        yield [values(*each) for each in reads]
+        for file in files[:_HELD_FILES]:
+            stack.enter_context(file.held())
+        yield [_values(entry, start, start + len(out), out) for entry, start, out in reads]
 
 
 def operand(pieces: Sequence[Piece], values: Sequence[Tensor]) -> Operand:

@@ -37,7 +37,7 @@ def _listed(folder: Path) -> Vocabulary | None:
     if (path := folder / "vocab.txt").is_file():
         check_header(path.stat().st_size, path)
         with path.open(encoding="utf-8-sig") as lines:
-            return {line.removesuffix("\n"): number for number, line in enumerate(lines)}
+            return {token: number for number, line in enumerate(lines) if (token := line.rstrip())}
     for path in filter(Path.is_file, map(folder.joinpath, _PIECES)):
         try:
             pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(str(path))

@@ -41,9 +41,10 @@ def picked(folder, names, count=2):
         ("epoch1_iter900.pt epoch2_iter100.pt epoch1_iter100.pt", "epoch1_iter900.pt epoch2_iter100.pt"),
         ("ckpt_acc91_ep3.pt ckpt_acc90_ep5.pt ckpt_acc95_ep1.pt", "ckpt_acc91_ep3.pt ckpt_acc90_ep5.pt"),
         ("m_acc91_3.pt m_acc90_5.pt m_acc95_1.pt", "m_acc91_3.pt m_acc90_5.pt"),
+        ("epoch-9.weights.h5 epoch-10.weights.h5 best.weights.h5", "epoch-9.weights.h5 epoch-10.weights.h5"),
         ("s9/unet/diffusion_pytorch_model.bin s10/model.safetensors s11/notes.txt", "s9 s10"),
     ],
-    ids=["Trainer", "Lightning", "metrics", "fairseq", "loop", "TensorFlow", "in epochs", "ep", "acc", "diffusers"],
+    ids=["Trainer", "Lightning", "metrics", "fairseq", "loop", "TensorFlow", "in epochs", "ep", "acc", "h5", "unet"],
 )
 def test_the_newest_by_step(tmp_path, names, expected):
     assert picked(tmp_path, names) == expected

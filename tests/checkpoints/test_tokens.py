@@ -24,7 +24,7 @@ def model(path, tokens, padding=0, style="tokenizer.json"):
     texts = {
         "tokenizer.json": json.dumps({"model": {"vocab": [[t, 0.0] for t in tokens[:-1]]}, "added_tokens": added}),
         "vocab.json": json.dumps(vocabulary),
-        "vocab.txt": "".join(f"{token}\r\n" for token in tokens),
+        "vocab.txt": "".join(f"{token} \r\n" for token in [*tokens, ""]),
     }
     (path / style).write_text(texts[style], encoding="utf-8", newline="")
     return {name: dict(zip(tokens, values.double())) for name, values in state.items()}
