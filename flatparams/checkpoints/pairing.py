@@ -104,7 +104,9 @@ def aligned(other: Checkpoint, template: Checkpoint, is_base: bool = False) -> C
     """`other` under the template's names, as far as they are another spelling of its own."""
     if other is template or other.entries.keys() == template.entries.keys():
         return other
-    return _in_sets(_respelt(other, template) if configs.same_architecture(other, template) else other, template, is_base)
+    return _in_sets(
+        _respelt(other, template) if configs.same_architecture(other, template) else other, template, is_base
+    )
 
 
 def module_of(name: str) -> str:

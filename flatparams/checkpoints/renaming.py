@@ -142,11 +142,13 @@ def as_loaded(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def modernised(checkpoint: Checkpoint) -> Checkpoint:
-    """Without the spellings that every model once had, such as LayerNorm.gamma. It spares 130 MB of `as_in`'s imports."""
+    """Without the spellings that every model once had, such as LayerNorm.gamma. `as_in` imports 130 MB more."""
     if _known(checkpoint.config):
         with _transformers():
             rename = importlib.import_module("transformers.core_model_loading").rename_source_key
-            rules = importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("legacy")
+            rules = importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(
+                "legacy"
+            )
             return checkpoint.having({rename(name, rules, [])[0]: entry for name, entry in checkpoint.entries.items()})
     return checkpoint
 
