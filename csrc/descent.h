@@ -46,15 +46,16 @@ class Descent {
     char* passing = nullptr;  // the scratch that ends with this run, then at `spare` each strand's partial results
     int64_t spare = 0, bytes = 0, offset = 0, member = 0, work = 0;
     int64_t largest = 0;  // the elements of its longest sweep that has several strands
-    bool alone = true;
+    bool alone = true, revisits = false;  // the latter: whether it passes over its elements more than once
 
     int64_t count(const Sweep& sweep) const { return sweep.count < 0 ? record[kCount] : sweep.count; }
   };
   char* array(const Job& job, const Route& route) const;
   // `own` is the thread's memory: a tile for each route, a record, and the scratch of a job that it runs alone.
-  void run_strand(const Job& job, const Sweep& sweep, int64_t strand, char* own) const;
+  void run_strand(const Job& job, const Sweep& sweep, int64_t strand, char* spare, char* own) const;
   void run_strands(const Job& job, size_t step, int64_t first, int64_t last, char* own) const;
-  void combine(const Job& job, const Sweep& sweep) const;
+  int64_t spare_bytes(const Job& job, const Sweep& sweep) const;
+  void combine(const Job& job, size_t step) const;
   void run_alone(Job& job, char* own) const;
   void run_wave(const Job* const* begin, const Job* const* end, int64_t thread, int64_t threads, char* own) const;
 

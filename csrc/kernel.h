@@ -30,7 +30,12 @@ struct Sweep {
   int64_t count = -1;  // negative if the code takes the segment's own record, and so has no routes
   int64_t origin = 0;
   int64_t strand = kBlock;  // the elements that one thread takes at a time
+  // How many sweeps from this one on a strand goes through at once, or zero if an earlier one counts this one.
+  size_t chain = 1;
+  bool by_rows = false;  // whether the code follows the routes by itself, along their last two axes
   std::vector<Route> routes = {};
+  // Every other chain takes its strands backwards, and so starts with what the last one left in cache.
+  bool backwards = false;
 
   int64_t strands(int64_t elements) const { return code.cost && elements ? (elements + strand - 1) / strand : 1; }
 };

@@ -124,13 +124,14 @@ Pass pass_from(const PassRow& row) {
   return {reinterpret_cast<PassFunction>(std::get<0>(row)), std::get<1>(row), std::get<2>(row)};
 }
 
-using SweepRow = std::tuple<PassRow, int64_t, int64_t, int64_t, std::vector<Route>>;
+using SweepRow = std::tuple<PassRow, int64_t, int64_t, int64_t, size_t, bool, std::vector<Route>>;
 
 void follow(Kernel& kernel, const std::vector<SweepRow>& rows, std::vector<size_t> bounds,
             const std::vector<std::pair<int64_t, bool>>& arrays) {
   std::vector<Sweep> sweeps;
   std::vector<Scratch> scratch;
-  for (auto& [code, count, origin, strand, routes] : rows) sweeps.push_back({pass_from(code), count, origin, strand, routes});
+  for (auto& [code, count, origin, strand, chain, by_rows, routes] : rows)
+    sweeps.push_back({pass_from(code), count, origin, strand, chain, by_rows, routes});
   for (auto [bytes, kept] : arrays) scratch.push_back({bytes, kept});
   kernel.follow(std::move(sweeps), std::move(bounds), std::move(scratch));
 }
@@ -173,7 +174,7 @@ NB_MODULE(_runtime, m) {
       .def_ro("pointers", &Table::pointers);
 
   using Sizes = const std::vector<int64_t>&;
-  nb::class_<Route>(m, "Route").def(nb::init<int, int, int, int, int64_t, Sizes, Sizes, int64_t, bool>());
+  nb::class_<Route>(m, "Route").def(nb::init<int, int, int, int, int64_t, Sizes, Sizes, int64_t, int64_t>());
   nb::class_<Kernel>(m, "Kernel")
       .def("__init__", [](Kernel* self, int64_t id, const std::vector<PassRow>& passes, uint64_t uses,
                           uint64_t writes, int slots, bool returns) {

@@ -19,74 +19,30 @@ namespace {
 // Along fewer elements than this, a loop costs more than a strided access along another axis.
 constexpr int64_t kShortLine = 8;
 
-template <class T>
-struct Lanes {
-  static constexpr int kCount = 64 / sizeof(T);
-  typedef T Whole __attribute__((vector_size(64), aligned(sizeof(T)), may_alias));
-  typedef T Half __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
-  typedef T Quarter __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
-};
-
-// `into` takes in `x`, as a number or lane by lane. A maximum keeps NaN.
-template <int kMove, class T, class U>
-INLINE void absorb(T& into, const U& x) {
-  if constexpr (kMove == kRead || kMove == kWrite) {
-    into = x;
-  } else if constexpr (kMove == kAdd) {
-    into += x;
-  } else {
-    into = x > into ? x : into;
-    into = x != x ? x : into;
-  }
+// A maximum keeps NaN.
+template <int kMove, class T>
+INLINE void absorb(T& into, T x) {
+  if constexpr (kMove == kAdd) into += x;
+  else if constexpr (kMove == kMaximize) into = (x > into) | (x != x) ? x : into;
+  else into = x;
 }
 
 template <int kMove, class T>
-INLINE void collapse(T& into, const T* tile, int64_t count) {
-  using L = Lanes<T>;
-  int64_t i = 0;
-  if (count >= L::kCount) {
-    auto* vectors = reinterpret_cast<const typename L::Whole*>(tile);
-    int64_t whole = count / L::kCount, next = 1;
-    typename L::Whole lanes = vectors[0];
-    if (whole >= 2) {
-      typename L::Whole others = vectors[next++];
-      for (; next + 1 < whole; next += 2) absorb<kMove>(lanes, vectors[next]), absorb<kMove>(others, vectors[next + 1]);
-      absorb<kMove>(lanes, others);
-    }
-    if (next < whole) absorb<kMove>(lanes, vectors[next]);
-    typename L::Half halves[2];
-    std::memcpy(halves, &lanes, sizeof lanes);
-    absorb<kMove>(halves[0], halves[1]);
-    typename L::Quarter quarters[2];
-    std::memcpy(quarters, halves, sizeof quarters);
-    absorb<kMove>(quarters[0], quarters[1]);
-    T last = quarters[0][0];
-    for (int lane = 1; lane < L::kCount / 4; ++lane) absorb<kMove>(last, T(quarters[0][lane]));
-    absorb<kMove>(into, last);
-    i = whole * L::kCount;
-  }
-  if (i == count) return;
-  T rest = tile[i];
-  while (++i < count) absorb<kMove>(rest, tile[i]);
-  absorb<kMove>(into, rest);
+INLINE void in_step(T* __restrict into, const T* __restrict from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) absorb<kMove>(into[i], from[i]);
+}
+
+template <int kMove, class T>
+INLINE void collapse(T& into, T* tile, int64_t count) {
+  for (; count > kShortLine; count -= count / 2) in_step<kMove>(tile, tile + (count - count / 2), count / 2);
+  T whole = tile[0];
+  for (int64_t i = 1; i < count; ++i) absorb<kMove>(whole, tile[i]);
+  absorb<kMove>(into, whole);
 }
 
 struct Side {
   int64_t size, stride, step;  // in the array, and in the tile
 };
-
-template <int kMove, class T>
-INLINE void in_step(T* __restrict into, const T* __restrict from, int64_t count) {
-  using L = Lanes<T>;
-  int64_t i = 0;
-  for (; i + L::kCount <= count; i += L::kCount) {
-    typename L::Whole* target = reinterpret_cast<typename L::Whole*>(into + i);
-    typename L::Whole lanes = *target, others = *reinterpret_cast<const typename L::Whole*>(from + i);
-    absorb<kMove>(lanes, others);
-    *target = lanes;
-  }
-  for (; i < count; ++i) absorb<kMove>(into[i], from[i]);
-}
 
 template <int kMove, class T>
 INLINE void move_box(T* array, T* tile, Side a, Side b, Side line) {
@@ -164,9 +120,9 @@ FOR_EACH_ISA void move_any(int move, int itemsize, const Route::Axis* axes, size
 }  // namespace
 
 Route::Route(int move, int operand, int scratch, int itemsize, int64_t offset, const std::vector<int64_t>& sizes,
-             const std::vector<int64_t>& strides, int64_t outputs, bool shared)
+             const std::vector<int64_t>& strides, int64_t outputs, int64_t slab)
     : move(move), operand(operand), scratch(scratch), itemsize(itemsize), offset(offset), axes(sizes.size()),
-      outputs(outputs), shared(shared) {
+      outputs(outputs), slab(slab) {
   if (sizes.size() != strides.size()) throw std::invalid_argument("one stride per size");
   if (reduces() && sizes.empty()) throw std::invalid_argument("a reduction needs sizes");
   int64_t inner = 1;

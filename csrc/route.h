@@ -18,9 +18,11 @@ struct Route {
 
   // `sizes` is empty if the array lies in step with the walk. Offsets and strides count elements.
   Route(int move, int operand, int scratch, int itemsize, int64_t offset, const std::vector<int64_t>& sizes,
-        const std::vector<int64_t>& strides, int64_t outputs, bool shared);
+        const std::vector<int64_t>& strides, int64_t outputs, int64_t slab);
 
   bool reduces() const { return move >= kAdd; }
+  // Whether several strands reduce into the same outputs.
+  bool shared() const { return reduces() && !slab; }
   // Moves the walk's elements from `start` on between `tile` and `array`.
   void carry(char* array, char* tile, int64_t start, int64_t count) const;
   // Sets outputs to the reduction's identity.
@@ -32,7 +34,7 @@ struct Route {
   int64_t offset;
   std::vector<Axis> axes;
   int64_t outputs;  // of a reduction
-  bool shared;      // whether several strands reduce into one output. If not, each has an equal share, in order.
+  int64_t slab;     // the elements of the walk that have an equal share of those to themselves, or zero
 };
 
 }  // namespace flatparams

@@ -79,7 +79,7 @@ class Route:
         sizes: Sequence[int],
         strides: Sequence[int],
         outputs: int,
-        shared: bool,
+        slab: int,
         /,
     ) -> None: ...
 
@@ -99,7 +99,7 @@ class Kernel:
     ) -> None: ...
     def follow(
         self,
-        sweeps: Sequence[tuple[_Pass, int, int, int, Sequence[Route]]],
+        sweeps: Sequence[tuple[_Pass, int, int, int, int, bool, Sequence[Route]]],
         bounds: Sequence[int],
         scratch: Sequence[tuple[int, bool]],
         /,

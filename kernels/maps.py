@@ -78,3 +78,10 @@ class Map(NamedTuple):
         if groups is None or len(groups[0]) > 1:
             return None
         return Map.of([*(groups[0] or [(1, 0)]), *groups[1]], self.offset)
+
+    def within_rows(self, rows: int, length: int) -> bool:
+        """Whether, with the walk cut into that many rows, row i lies in row i of an array with rows of that length."""
+        map = self.by_rows(rows) if self.numel and not self.numel % rows else None
+        if map is None:
+            return False
+        return map.strides[0] == length and map.offset + sum((size - 1) * stride for size, stride in map.axes[1:]) < length

@@ -24,7 +24,8 @@ from .ops import ELEMENT
 from .schedule import Pass, Reduction, reloads, storable
 from .stages import Stage
 
-_MOVES = {"sum": "add", "max": "maximize"}
+KINDS = {"add": "sum", "maximize": "max"}  # of the moves that reduce
+_MOVES = {kind: move for move, kind in KINDS.items()}
 _MADE_EARLIER = ("view", "along", "output", "reduce", "total")
 
 
@@ -65,7 +66,7 @@ class Route(NamedTuple):
 
     @property
     def reduces(self) -> bool:
-        return self.move in _MOVES.values()
+        return self.move in KINDS
 
 
 class Sweep(NamedTuple):

@@ -50,8 +50,7 @@ class _Splitter:
             rows = self.rows.get(value.attr.position, 0)
             maps = frozenset([Map.dense([self.program.counts[value.attr.position]])])
         elif value.op == "view":
-            by_rows = value.attr.map.by_rows(rows) if rows and _divides(rows, value.attr.map.numel) else None
-            stays = by_rows and not value.attr.whole and _within_rows(by_rows, value.attr.count // rows)
+            stays = rows and not value.attr.whole and value.attr.map.within_rows(rows, value.attr.count // rows)
             rows, maps = rows if stays else 0, frozenset([value.attr.map])
         elif value.op == "along":
             rows, maps = (
@@ -70,16 +69,6 @@ class _Splitter:
         elif rows and old.op != "stage":
             args = [self.conformed(arg, rows) for arg in args]
         return self.note(rebuilt(old, args))
-
-
-def _divides(rows: int, count: int) -> bool:
-    return count > 0 and count % rows == 0
-
-
-def _within_rows(map: Map, length: int) -> bool:
-    """Whether row i of the walk lies in row i of an array with rows of that length."""
-    reach = map.offset + sum((size - 1) * stride for size, stride in map.axes[1:])
-    return map.strides[0] == length and reach < length
 
 
 def split(program: Program, rows: Sequence[int]) -> tuple[Program, dict[Node | int, int]]:

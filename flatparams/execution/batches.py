@@ -76,6 +76,12 @@ class Course(NamedTuple):
         ends = {run.stop: [array for array, last in enumerate(lasts) if last in run] for each in runs for run in each}
         return cls(script, team, shape, largest, runs, ends, list(itertools.accumulate(sweeps, initial=0)))
 
+    @property
+    def rows(self) -> int:
+        """The parameter's first size, on this rank."""
+        whole = self.shape[0] if self.shape else 1
+        return len(self.team.share(whole)) if self.team else whole
+
     def batches(self, segments: Sequence[int], device: torch.device) -> Iterator[list[int]]:
         fitting = (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // max(self.largest, 1)
         count = min(_MOST_BATCHES, -(-len(segments) // max(fitting, 1)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..kernels.cpu import engine as cpu
+from ..kernels.cpu.sweeps import walk_of
 from ..kernels.cuda import engine as cuda
 from ..kernels.cuda import sweeps
 from ..kernels.ir import Port
@@ -50,10 +51,10 @@ def _steps(script: Script) -> Iterable[str]:
             yield f"pass over {step.domain.count} elements: reads {reads}; writes {writes}; {reductions} reductions"
 
 
-def _sweep_code(plan: Plan, sweep: Sweep, engine: str) -> Iterable[str]:
+def _sweep_code(sweep: Sweep, engine: str) -> Iterable[str]:
     if engine == "cuda":
         return [sweeps.source(part.work, part.tiling).text for part in sweeps.parts(sweep)]
-    return _code(plan, sweep.work, engine)
+    return [cpu.source(sweep.work, cpu.current_target(), walk_of(sweep).rows or cpu.Stack())] if engine == "cpu" else ()
 
 
 def report(plan: Plan) -> str:
@@ -75,7 +76,7 @@ def report(plan: Plan) -> str:
             count = f"{stages} stage{'' if stages == 1 else 's'}"
             lines.append(f"{place.engine} engine on {place.device}, for shape {course.shape}: {count}")
             lines += [f"  {step}" for step in _steps(course.script)]
-            listings += [text for sweep in course.script.sweeps for text in _sweep_code(plan, sweep, place.engine)]
+            listings += [text for sweep in course.script.sweeps for text in _sweep_code(sweep, place.engine)]
     if plan.staged:
         lines.append(f"{len(plan.staged)} tensors are copied first, such as {plan.staged[0].form.name!r}")
     return "\n\n".join(["\n".join(lines), *dict.fromkeys(listings)])

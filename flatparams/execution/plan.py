@@ -113,7 +113,7 @@ class Plan:
             bool(program.results),
         )
         if course and place.engine == "cpu":
-            code = sweeps.follow(kernel, course.script)
+            code = sweeps.follow(kernel, course.script, course.rows)
         self.compiled[identity] = Compiled(passes, place, written, code, course)
         return kernel
 

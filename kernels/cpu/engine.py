@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .. import lowering, noise, rounding
 from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
+from .rows import Rows, RowSource
 from .stacks import Stack, StackSource
 
 # Instruction sets that FLATPARAMS_CPU can force on x86-64, as LLVM names them.
@@ -82,9 +83,11 @@ def _registers(work: Pass, cpu: Target) -> int:
     return 4 if work.has("fold") or several else 2
 
 
-def source(work: Pass, cpu: Target, stack: Stack) -> str:
+def source(work: Pass, cpu: Target, form: Stack | Rows) -> str:
     work = _lowered(work, cpu)
-    return StackSource(work, cpu.lanes * _registers(work, cpu), stack).render("kernel")
+    if isinstance(form, Rows):
+        return RowSource(work, 2 * cpu.lanes, form).render("kernel")
+    return StackSource(work, cpu.lanes * _registers(work, cpu), form).render("kernel")
 
 
 def _machine(cpu: Target) -> Any:
@@ -95,8 +98,8 @@ def _machine(cpu: Target) -> Any:
     )
 
 
-def _module(work: Pass, cpu: Target, stack: Stack) -> Any:
-    module = _llvm().parse_assembly(source(work, cpu, stack))
+def _module(work: Pass, cpu: Target, form: Stack | Rows) -> Any:
+    module = _llvm().parse_assembly(source(work, cpu, form))
     module.triple = cpu.triple
     module.verify()
     return module
@@ -114,9 +117,9 @@ class Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def compile_pass(work: Pass, cpu: Target, stack: Stack) -> Compiled:
+def compile_pass(work: Pass, cpu: Target, form: Stack | Rows) -> Compiled:
     with _lock:
-        code = _llvm().create_mcjit_compiler(_module(work, cpu, stack), _machine(cpu))
+        code = _llvm().create_mcjit_compiler(_module(work, cpu, form), _machine(cpu))
         code.finalize_object()
         address = code.get_function_address("kernel")
     operations = sum(

@@ -32,7 +32,7 @@ INSTRUCTIONS = {
     "shr": (None, "lshr"),
 }
 INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt"}
-_IDENTITY = {"sum": 0.0, "max": float("-inf")}
+IDENTITY = {"sum": 0.0, "max": float("-inf")}
 CACHE_LINE = 64
 # In elements. Aligning the stores costs one more partial tile.
 _WORTH_ALIGNING = 256
@@ -52,7 +52,7 @@ class CpuSource(Builder):
         for reduction in self.work.reductions:
             value = results.get(reduction)
             if value is None:
-                identity = self._const(const(_IDENTITY[reduction.kind], F64))
+                identity = self._const(const(IDENTITY[reduction.kind], F64))
                 value = self._do(f"select i1 {first}, double {self.emit(reduction.value)}, double {identity}")
             self._say(f"store double {value}, ptr {self._offset('%partials', F64, reduction.slot)}")
         for port, raw in self.work.stores:
@@ -87,7 +87,7 @@ class CpuSource(Builder):
         shift, self.streamed = self._alignment(stores)
         first, end = self._do(f"sub i64 %start, {shift}"), self._do("add i64 %start, %count")
         sums = [
-            (llvm_type(r.value.type, self.width), self._wide(const(_IDENTITY[r.kind], r.value.type), self.width))
+            (llvm_type(r.value.type, self.width), self._wide(const(IDENTITY[r.kind], r.value.type), self.width))
             for r in reductions
         ]
         self.extent = first, end
@@ -147,12 +147,7 @@ class CpuSource(Builder):
         updated = []
         for reduction, (type, old) in zip(reductions, sums):
             term = self._wide(reduction.value, self.width)
-            if reduction.kind == "sum":
-                new = self._do(f"fadd {type} {old}, {term}")
-            else:
-                new = self._call(
-                    type, f"maximum.{overload(reduction.value.type, self.width)}", (type, old), (type, term)
-                )
+            new = self._merged(reduction.kind, reduction.value.type, self.width, old, term)
             if self.mask:
                 new = self._do(f"select <{self.width} x i1> {self.mask}, {type} {new}, {type} {old}")
             updated.append((type, new))
@@ -178,22 +173,27 @@ class CpuSource(Builder):
         else:
             plain()
 
-    def _horizontal(self, reduction: Reduction, lanes: str) -> str:
+    def _merged(self, kind: str, type: str, width: int, a: str, b: str) -> str:
+        vector = llvm_type(type, width)
+        if kind == "sum":
+            return self._do(f"fadd {vector} {a}, {b}")
+        return self._call(vector, f"maximum.{overload(type, width)}", (vector, a), (vector, b))
+
+    def _collapsed(self, kind: str, type: str, lanes: str) -> str:
         width = self.width
-        if reduction.value.type == F32:
-            lanes = self._do(f"fpext {llvm_type(F32, width)} {lanes} to {llvm_type(F64, width)}")
         while width > 1:
-            whole, width = llvm_type(F64, width), width // 2
-            half = llvm_type(F64, width)
+            whole, width = llvm_type(type, width), width // 2
             a, b = (
                 self._do(f"shufflevector {whole} {lanes}, {whole} poison, {lane_numbers(range(start, start + width))}")
                 for start in (0, width)
             )
-            if reduction.kind == "sum":
-                lanes = self._do(f"fadd {half} {a}, {b}")
-            else:
-                lanes = self._call(half, f"maximum.{overload(F64, width)}", (half, a), (half, b))
-        return self._do(f"extractelement <1 x double> {lanes}, i32 0")
+            lanes = self._merged(kind, type, width, a, b)
+        return self._do(f"extractelement {llvm_type(type, 1)} {lanes}, i32 0")
+
+    def _horizontal(self, reduction: Reduction, lanes: str) -> str:
+        if reduction.value.type == F32:
+            lanes = self._do(f"fpext {llvm_type(F32, self.width)} {lanes} to {llvm_type(F64, self.width)}")
+        return self._collapsed(reduction.kind, F64, lanes)
 
     # Ops
 
@@ -253,15 +253,18 @@ class CpuSource(Builder):
         return self._load(self._pointer(value.attr.position), value.type, 0)
 
     def _read(self, value: Node) -> str:
-        type, operand = llvm_type(value.type, self.width), value.attr.position
+        operand = value.attr.position
         pointer = self._pointer(self.emit(value.args[0] + operand)) if value.args else self.pointers[operand]
-        address = self._offset(pointer, value.type, self.position)
+        return self._loaded(pointer, value.type, stacked=bool(value.args))
+
+    def _loaded(self, pointer: str, raw: str, stacked: bool = False) -> str:
+        type, address = llvm_type(raw, self.width), self._offset(pointer, raw, self.position)
         if self.mask:
             mask = llvm_type(BOOL, self.width), self.mask
             arguments = ("ptr", address), ("i32", "1"), mask, (type, "zeroinitializer")
-            return self._call(type, f"masked.load.{overload(value.type, self.width)}.p0", *arguments)
-        if value.args:
-            self._prefetch(address, self.width * BITS[value.type] // 8)
+            return self._call(type, f"masked.load.{overload(raw, self.width)}.p0", *arguments)
+        if stacked:
+            self._prefetch(address, self.width * BITS[raw] // 8)
         return self._do(f"load {type}, ptr {address}, align 1")
 
     def _prefetch(self, address: str, size: int) -> None:

@@ -20,7 +20,7 @@ from ..ir import F64, I32, I64, Node, const
 from ..maps import Axis, Map
 from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
-from ..script import Sweep
+from ..script import KINDS, Sweep
 from . import engine
 from .source import IDENTITY, TYPES, PassSource, collapse, merge
 
@@ -28,7 +28,6 @@ _TILE, _WARPS = 1024, 8
 # Programs that keep an H100 busy. A reduction with fewer bands of results than this is cut along its terms too.
 _PROGRAMS = 1024
 _FEWEST_TURNS = 8
-_KINDS = {"add": "sum", "maximize": "max"}
 
 
 class Reach(NamedTuple):
@@ -192,7 +191,7 @@ def _part(sweep: Sweep, work: Pass, along: Map | None) -> Part:
     for route in sweep.routes:
         map = route.map or Map((), ())
         own = ([axis for axis in map.axes if axis[1]] or [(1, 0)]) if route.reduces else [] if map.in_step else map.axes
-        reaches.append(Reach(route.port.position if route.port else -1, len(own), _KINDS.get(route.move, "")))
+        reaches.append(Reach(route.port.position if route.port else -1, len(own), KINDS.get(route.move, "")))
         numbers += [map.offset, *flat(own)]
     reach = max(
         [count, *(r.map.offset + sum(size * stride for size, stride in r.map.axes) for r in sweep.routes if r.map)]
