@@ -84,4 +84,6 @@ class Map(NamedTuple):
         map = self.by_rows(rows) if self.numel and not self.numel % rows else None
         if map is None:
             return False
-        return map.strides[0] == length and map.offset + sum((size - 1) * stride for size, stride in map.axes[1:]) < length
+        return (
+            map.strides[0] == length and map.offset + sum((size - 1) * stride for size, stride in map.axes[1:]) < length
+        )

@@ -59,7 +59,9 @@ def _columns(p: Tensor) -> Tensor | None:
     return p.new_zeros(*p.shape[:-2], 1, p.shape[-1]) if p.ndim > 1 else None
 
 
-def factored(p: Tensor, g: Tensor, row: Any = fp.state(_rows), column: Any = fp.state(_columns), *, lr: float = LR) -> None:
+def factored(
+    p: Tensor, g: Tensor, row: Any = fp.state(_rows), column: Any = fp.state(_columns), *, lr: float = LR
+) -> None:
     if row is not None:
         row.lerp_(g.square().mean(-1, keepdim=True), 0.01)
         column.lerp_(g.square().mean(-2, keepdim=True), 0.01)

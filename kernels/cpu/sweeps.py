@@ -143,6 +143,8 @@ def follow(kernel: _runtime.Kernel, script: Script, rows: int) -> list[engine.Co
             settings = count, sweep.origin, strand, 0 if index else len(chain), walk.rows is not None
             described.append(((*code[-1][:2], sweep.work.slots), *settings, _routes(sweep, walk, script, slabs)))
     passes = [[bisect.bisect_right(script.bounds, step) for step in life] for life in script.lifetimes()]
-    scratch = [(domain.count * dtype.itemsize, first != last) for (domain, dtype), (first, last) in zip(script.arrays, passes)]
+    scratch = [
+        (domain.count * dtype.itemsize, first != last) for (domain, dtype), (first, last) in zip(script.arrays, passes)
+    ]
     kernel.follow(described, script.bounds if len(code) == len(script.steps) else [0] * len(script.bounds), scratch)
     return code

@@ -1,5 +1,6 @@
 """Reductions along axes, broadcasts, views and stages mean what they do in the plain loop, on every engine."""
 
+import os
 import random
 
 import pytest
@@ -62,6 +63,12 @@ def test_axes_fuse(on, source):
     operands = lying([(7, 6, 3, 3), (6, 2, 3, 5)], torch.channels_last, device=on)
     assert "copied first" not in rule.explain(*operands)
     assert_means_its_loop(rule, operands, steps=4)
+
+
+@pytest.mark.parametrize("source", FUSED)
+def test_axes_over_many_strands(source):
+    shapes = [(301, 70), (130, 41, 3, 3), (3, 17000), (9, 50, 90), (5000, 9)]
+    assert_means_its_loop(written(source), lying(shapes, dtype=torch.float64), steps=2000)
 
 
 @pytest.mark.parametrize("source", STAGED)
@@ -142,14 +149,15 @@ def random_value(rng, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(4 if INTERPRETED else 12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 4 if INTERPRETED else 12))))
 def test_random_rules(on, seed):
     rng = random.Random(seed)
     lines = [f"{rng.choice('pm')}.{rng.choice(['add_', 'mul_'])}(({random_value(rng, 2)}) + 0)" for _ in range(3)]
     shapes = [tuple(rng.choice([1, 2, 3, 4, 6, 17]) for _ in range(rng.choice([2, 2, 3, 4]))) for _ in range(3)]
+    shapes += [] if INTERPRETED else [(rng.randrange(150, 300), *rng.choice([(97,), (24, 3, 3), (5, 16)]))]
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
     operands = lying([*shapes, shapes[0]], layout, dtype=torch.float64, device=on)
-    assert_means_its_loop(written(";; ".join([*lines, "return p.mean(0).amax()"])), operands, steps=1000)
+    assert_means_its_loop(written(";; ".join([*lines, "return p.mean(0).amax()"])), operands, steps=10**5)
 
 
 def test_the_result_does_not_depend_on_the_threads():
