@@ -155,7 +155,14 @@ def _like(template: TorchFile, output: Output, storages: dict[str, Storage]) -> 
         name = None if id(call) in made else names.get(template.contents.tensor(call))  # type: ignore[arg-type]
         return call if name is None else new(name, call)
 
+    places: dict[tuple[int, Any], str] = {}
     for name, leaf in leaves.items():
+        first = places.setdefault((id(leaf.holder), leaf.key), name)
+        if storages.get(first) != storages.get(name):
+            raise ValueError(
+                f"{template.path}: {first!r} and {name!r} are one tensor of one object there, and differ in another "
+                "input. Give that input first, or write a .safetensors file."
+            )
         if name not in storages:
             edits.setdefault(id(leaf.holder), {})[leaf.key] = pickling.DROPPED
         elif storages[name] != storages[names[leaf.entry]]:

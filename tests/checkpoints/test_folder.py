@@ -227,3 +227,16 @@ def test_a_damaged_folder_is_combined_or_refused_in_one_line(tmp_path):
         except (ValueError, OSError) as error:
             assert str(tmp_path) in str(error) and "\n" not in str(error)
         file.write_text(whole)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_folder_whose_weights_are_a_distributed_checkpoint(tmp_path):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    contents, loaded = states(2), {"model": states(1)[0], "lr": torch.zeros(1)}
+    for step, state in enumerate(contents):
+        dcp.save({"model": state}, checkpoint_id=tmp_path / f"checkpoint-{step}/pytorch_model_fsdp_0")
+        dcp.save({"lr": torch.tensor([step + 1.0])}, checkpoint_id=tmp_path / f"checkpoint-{step}/optimizer_0")
+    out = fp.checkpoints.average(tmp_path, tmp_path / "out", last=2).path
+    for key, sub in (("model", "pytorch_model_fsdp_0"), ("lr", "optimizer_0")):
+        dcp.load({key: loaded[key]}, checkpoint_id=out / sub)
+    assert_same(loaded, {"model": mean(contents), "lr": torch.tensor([2.0])})

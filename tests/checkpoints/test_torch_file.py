@@ -158,6 +158,18 @@ def test_a_tie_in_the_template_alone_is_undone(tmp_path):
         assert_same(loaded, mean([tied.state_dict(), untied.state_dict()]))
 
 
+def test_a_module_that_is_used_twice_cannot_be_given_two_results(tmp_path):
+    layer = torch.nn.Linear(2, 2)
+    models = [torch.nn.Sequential(layer, layer), torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))]
+    refused(save_all(models, tmp_path, ".pt"), tmp_path, "'0.weight' and '1.weight'", "Give that input first")
+
+
+def test_torchscript_is_refused_by_name(tmp_path):
+    with zipfile.ZipFile(save({"w": torch.ones(1)}, tmp_path / "in.pt"), "a") as archive:
+        archive.writestr("in/constants.pkl", pickle.dumps(()))
+    refused([tmp_path / "in.pt"], tmp_path, "TorchScript", "torch.jit.load(path).state_dict()")
+
+
 def test_a_bare_tensor(tmp_path):
     paths = save_all([torch.tensor([1.0, 2.0]), torch.tensor([3.0, 6.0])], tmp_path, ".pt")
     assert_same(torch.load(fp.checkpoints.average(paths, tmp_path / "out.pt").path), torch.tensor([2.0, 4.0]))
