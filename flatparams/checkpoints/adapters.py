@@ -90,8 +90,9 @@ class Adapter:
     """One file's or folder's updates, and the whole tensors that it has beside them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.path, self.entries = checkpoint, checkpoint.path, checkpoint.main().entries
-        self.file = _peft_file(checkpoint)
+        self.checkpoint, self.path, self.file = checkpoint, checkpoint.path, _peft_file(checkpoint)
+        # peft's folders keep further adapters in subfolders, each with a config of its own.
+        self.entries = (checkpoint.main() if self.file else checkpoint).entries
         self.configs = self._configs()  # peft's, by what starts the names of their layers
         for config in self.configs.values():
             _check(config, self.path)

@@ -55,11 +55,13 @@ def add_changes(
     elects: bool = False,
     normalize: bool | None = None,
     gain: Any = None,
+    divides: bool = False,
 ) -> None:
     """out <- base + gain * a combination of the sources' changes from it.
 
     Task arithmetic (Ilharco et al., 2023) sums them. TIES (Yadav et al., 2023) keeps the largest of each source and
-    averages those that agree in sign. DARE (Yu et al., 2024) keeps a random share. `boost` scales what is kept.
+    averages those that agree in sign. DARE (Yu et al., 2024) keeps a random share. `boost` scales what is kept;
+    `divides` divides the whole by a density that the sources share, so that changes which cancel do so exactly.
     """
     if cut is None and seeds is None:
         changes = difference(sources.double(), base.double())
@@ -67,7 +69,8 @@ def add_changes(
         changes = _kept(difference(sources, base), cut, seeds, density)
     changes = changes if boost is None else changes * boost
     change = _elected(changes, weights, normalize) if elects else (weights * changes).sum(0)
-    out.copy_(base + (change if gain is None else change * gain))
+    change = change if gain is None else change * gain
+    out.copy_(base + (change / density if divides else change))
 
 
 def masses(

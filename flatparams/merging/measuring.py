@@ -33,7 +33,8 @@ class Whole(NamedTuple):
         """`density` has a column for each source, and one row or a row for each tensor."""
         assert self.base
         layout = self.out.check()
-        each: Any = density.expand(len(layout.segments), -1).numpy().ravel()
+        each: Any = density.numpy()
+        each = each.ravel() if len(each) > 1 else each.repeat(len(layout.segments), 0).ravel()
         return ranks.cut_each(layout, self.sources, self.base, each)
 
     def sums(self, routine: Routine, inputs: Inputs, numbers: Mapping[str, Any]) -> Tensor:

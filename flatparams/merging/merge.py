@@ -80,10 +80,9 @@ def merge(
             yielded += [updates_of(lora, readable(source))] if lora else []
         sources = copies
     sources = list(sources)
-    options = {"weights": weights, "density": density, "t": t, "normalize": normalize, "seed": seed}
-    recipe = Recipe.of(method, len(sources), base is not None, **options)
+    recipe = Recipe.of(method, len(sources), base is not None, weights, density, t, normalize, seed)
     target, operands, exact = combining(sources if base is None else [base, *sources], out)
-    settle, model = kinds.settling(target, operands), model_of(operands[0].check())
+    settle, model = kinds.settling(target, operands), model_of(operands[-1].layout)
     updates = read_updates(lora, target, operands)
     fitted = updates and _fitted(recipe, model, target, updates[: len(updates) - len(yielded)] + yielded)
     recipe.apply(model, target, None if base is None else operands[0], operands[-len(sources) :], exact=exact)

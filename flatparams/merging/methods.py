@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import sys
@@ -35,17 +36,13 @@ class Values(NamedTuple):
     mergekit: bool  # whether to follow it where its corner cases depart from the papers'
 
 
-def _nothing(values: Values, tensors: Tensors) -> Numbers:
-    return {}
-
-
 class Method(NamedTuple):
     options: tuple[str, ...]
     routine: Routine
     # The routine's keywords for weights, and those for running statistics.
     numbers: Callable[[Values], tuple[Numbers, Numbers]]
-    # More keywords for weights, which depend on the values of whole tensors.
-    measure: Callable[[Values, Tensors], Numbers] = _nothing
+    # More keywords for weights, which depend on the seed or on the values of whole tensors.
+    measure: Callable[[Values, Tensors], Numbers] | None = None
     sources: range = range(1, sys.maxsize)
     based: bool = True
     # If the result is a weighted sum of the inputs: the table of their factors, with the base's first.
@@ -58,6 +55,12 @@ def _each(table: Tensor) -> Spread:
 
 def _all(column: Tensor) -> Spread:
     return Spread(column, members=False)
+
+
+def _number(column: Tensor) -> Spread | float:
+    """A plain number, if that says as much."""
+    values = column.unique()
+    return values.item() if len(values) == 1 else _all(column)
 
 
 def _sum(table: Tensor) -> Tensor:
@@ -94,24 +97,26 @@ def _summed_factors(values: Values) -> Tensor:
 
 def _electing(values: Values) -> tuple[Numbers, Numbers]:
     numbers = {"weights": _each(values.weights), "elects": True, "normalize": values.normalize}
-    return numbers | {"gain": _all(values.scale)}, _within_inputs(_shares(values))
+    return numbers | {"gain": None if (values.scale == 1).all() else _number(values.scale)}, _within_inputs(
+        _shares(values)
+    )
 
 
-def _seeds(values: Values) -> list[tuple[int, int]]:
-    generator = random.Random(values.seed % (1 << 64))
-    return [split_seed(generator.getrandbits(64)) for _ in range(values.weights.shape[1])]
+@functools.lru_cache(maxsize=64)
+def _seeds(seed: int, count: int) -> tuple[list[tuple[int, int]], tuple[Spread, ...]]:
+    """Each source's, and the same as the rule takes them."""
+    generator = random.Random(seed % (1 << 64))
+    seeds = [split_seed(generator.getrandbits(64)) for _ in range(count)]
+    return seeds, tuple(_each(torch.tensor([half], dtype=torch.float64, device="cpu")) for half in zip(*seeds))
 
 
 def _dropping(combine: Callable[[Values], tuple[Numbers, Numbers]]) -> Callable[[Values], tuple[Numbers, Numbers]]:
     def numbers(values: Values) -> tuple[Numbers, Numbers]:
         own, statistics = combine(values)
-        halves = values.weights.new_tensor(_seeds(values)).T
-        own |= {"seeds": tuple(_each(half[None]) for half in halves), "density": _each(values.density)}
+        shared = bool((values.density == values.density[:, :1]).all())
+        own["density"] = _number(values.density[:, :1]) if shared else _each(values.density)
         if values.rescale is None:
-            # What the densities have in common is divided out last, so that changes which cancel do so exactly.
-            most = values.density.amax(1, keepdim=True)
-            own["gain"] = _all((own["gain"].values if "gain" in own else 1) / most)
-            own["boost"] = None if (values.density == most).all() else _each(most / values.density)
+            own |= {"divides": True} if shared else {"boost": _each(1 / values.density)}
         return own, statistics
 
     return numbers
@@ -136,10 +141,11 @@ def _measure_ties(values: Values, tensors: Tensors) -> Numbers:
 
 
 def _measure_dare(values: Values, tensors: Tensors) -> Numbers:
+    seeds, halves = _seeds(values.seed, values.weights.shape[1])
     if not values.rescale:
-        return {}
-    columns = zip(_seeds(values), values.density.split(1, 1))
-    return _restored(tensors, _MASSES_DRAWN, [{"seeds": seeds, "density": _all(each)} for seeds, each in columns])
+        return {"seeds": halves}
+    keeps = [{"seeds": own, "density": _all(each)} for own, each in zip(seeds, values.density.split(1, 1))]
+    return {"seeds": halves} | _restored(tensors, _MASSES_DRAWN, keeps)
 
 
 # Model Stock

@@ -21,6 +21,8 @@ from .settings import Model, Setting
 _DEFAULTS = {"weights": 1.0, "density": 0.2, "t": 0.5}
 # A state dict does not say which of its tensors are buffers.
 _STATISTICS = ("running_mean", "running_var")
+_OPTIONS = ("weights", "density", "t", "normalize", "seed")
+_PLAIN = frozenset({int, float, bool, type(None)})
 _ONE = settings.setting("", 1)
 
 
@@ -61,29 +63,25 @@ class Recipe(NamedTuple):
     rescale: bool | None = None
     mergekit: bool = False
 
-    @classmethod
-    def of(cls, name: str, count: int, has_base: bool, **options: Any) -> Recipe:
+    @staticmethod
+    def of(
+        name: str,
+        count: int,
+        has_base: bool,
+        weights: Any = None,
+        density: Any = None,
+        t: Any = None,
+        normalize: bool | None = None,
+        seed: int | None = None,
+    ) -> Recipe:
         """From `fp.merge`'s arguments."""
-        takes = method_named(name).options
-        given = {option: value for option, value in options.items() if value is not None}
-        for option in given:
-            if option not in takes:
-                others = f"its options are {', '.join(takes)}" if takes else "it has no options"
-                raise ValueError(f"The method {name!r} has no {option}; {others}.")
-        check_inputs(name, count, has_base)
-        given = _DEFAULTS | given
-        weights, density = (settings.per_source(option, given[option], count) for option in ("weights", "density"))
-        t = settings.setting("t", given["t"])
-        for value in numbers_in(*density):
-            if not 0 < value <= 1:
-                raise ValueError(f"density={value} is outside (0, 1]. It is the share of the changes that is kept.")
-        for value in numbers_in(t):
-            if not 0 <= value <= 1:
-                raise ValueError(f"t={value} is outside [0, 1], the way from the first source to the second.")
-        if (normalize := given.get("normalize")) not in (None, True, False):
-            raise ValueError(f"normalize takes True, False or None; got {normalize!r}.")
-        recipe = cls(name, weights, density, t, None if normalize is None else bool(normalize))
-        return recipe.seeded(given.get("seed"))
+        if type(weights) in (list, tuple):
+            kinds, weights = map(type, (*weights, density, t, normalize)), tuple(weights)
+        else:
+            kinds = map(type, (weights, density, t, normalize))
+        # Checking takes longer than the merge of a small model.
+        checked = _remembered if _PLAIN.issuperset(kinds) else _checked
+        return checked(name, count, has_base, weights, density, t, normalize, None if seed is None else 0).seeded(seed)
 
     def seeded(self, seed: int | None) -> Recipe:
         """With a seed, if the method needs one."""
@@ -130,7 +128,7 @@ class Recipe(NamedTuple):
 
     def measure(self, model: Model, name: str, pieces: Pieces) -> Numbers:
         """What `apply` must know of one whole tensor, to merge it a piece at a time."""
-        return self.method.measure(self.values(model, [name]), pieces)
+        return self.method.measure(self.values(model, [name]), pieces) if self.method.measure else {}
 
     def apply(
         self,
@@ -142,13 +140,42 @@ class Recipe(NamedTuple):
         exact: bool = False,
     ) -> None:
         """With `exact`, no source may have names that `out` lacks."""
-        layout = out.check()
-        values, for_weights, for_statistics = _numbers(self, model, layout)
-        if measured is None:
-            measured = self.method.measure(values, Whole(out, base, sources))
+        # A new seed at each call must not miss the cache.
+        unseeded, method = self if self.seed is None else self._replace(seed=None), self.method
+        values, numbers, grouping = _prepared(unseeded, model, out.check())
+        if measured is None and method.measure:
+            measured = method.measure(
+                values._replace(seed=self.seed) if self.seed else values, Whole(out, base, sources)
+            )
         operands = (out, *sources) if base is None else (out, base, *sources)
-        grouping = layout.derived(("statistics", model.statistics), lambda: _grouping(layout, model))
-        self.method.routine.run(operands, [{**for_weights, **measured}, for_statistics], grouping, exact=exact)
+        method.routine.run(
+            operands, [{**numbers[0], **measured}, numbers[1]] if measured else numbers, grouping, exact=exact
+        )
+
+
+def _checked(name: str, count: int, has_base: bool, *options: Any) -> Recipe:
+    takes = method_named(name).options
+    given = {option: value for option, value in zip(_OPTIONS, options) if value is not None}
+    for option in given:
+        if option not in takes:
+            others = f"its options are {', '.join(takes)}" if takes else "it has no options"
+            raise ValueError(f"The method {name!r} has no {option}; {others}.")
+    check_inputs(name, count, has_base)
+    given = _DEFAULTS | given
+    weights, density = (settings.per_source(option, given[option], count) for option in ("weights", "density"))
+    t = settings.setting("t", given["t"])
+    for value in numbers_in(*density):
+        if not 0 < value <= 1:
+            raise ValueError(f"density={value} is outside (0, 1]. It is the share of the changes that is kept.")
+    for value in numbers_in(t):
+        if not 0 <= value <= 1:
+            raise ValueError(f"t={value} is outside [0, 1], the way from the first source to the second.")
+    if (normalize := given.get("normalize")) not in (None, True, False):
+        raise ValueError(f"normalize takes True, False or None; got {normalize!r}.")
+    return Recipe(name, weights, density, t, None if normalize is None else bool(normalize))
+
+
+_remembered = functools.lru_cache(maxsize=64)(_checked)
 
 
 def model_of(layout: Layout) -> Model:
@@ -165,10 +192,11 @@ def _check(recipe: Recipe, model: Model) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _numbers(recipe: Recipe, model: Model, layout: Layout) -> tuple[Values, Numbers, Numbers]:
+def _prepared(recipe: Recipe, model: Model, layout: Layout) -> tuple[Values, list[Numbers], Grouping]:
     names = layout.derived("computed names", lambda: [None if each.inert else each.name for each in layout.segments])
     values = recipe.values(model, names)
-    return values, *recipe.method.numbers(values)
+    grouping = layout.derived(("statistics", model.statistics), lambda: _grouping(layout, model))
+    return values, list(recipe.method.numbers(values)), grouping
 
 
 def _grouping(layout: Layout, model: Model) -> Grouping:
