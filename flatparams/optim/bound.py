@@ -131,6 +131,7 @@ class Bound:
         self.parameters = Borrowed(named)
         self.sparse: set[int] = set()
         self.gradients = Gradients(self.parameters, self.sparse if optimizer.takes_sparse else None)
+        self.may_clip = any(group.get("max_grad_norm") is not None for group in self.groups)
         self.skips = any(group.get("skip_nonfinite") for group in self.groups)
         self.careful = self.skips or optimizer._measures  # whether the norm is measured before the step
         self.device_counts = any(group.get("capturable") for group in self.groups)
@@ -143,7 +144,7 @@ class Bound:
 
     @property
     def clips(self) -> bool:
-        return any(group.get("max_grad_norm") is not None for group in self.groups)
+        return self.may_clip and any(group.get("max_grad_norm") is not None for group in self.groups)
 
     def resized(self) -> bool:
         return [s.whole_shape for s in self.parameters.check().segments] != [
@@ -186,7 +187,7 @@ class Bound:
             [single(s, widened(s.dtype)) for s in segments],
             *[[single(s, exact) for s in segments]] * len(self.shared),
         ]
-        self.reports = [Report(Layout.of(each)) for each in reports]
+        self.reports = [Report(Layout.of(each)) for each in reports[not self.may_clip :]]
         sharing.unify(self.groups, self.shared, segments[0].device if segments else _CPU)
         self.read_state()
 
@@ -239,6 +240,8 @@ class Bound:
         )
         whole = [self.groups, *(group["params"] for group in self.groups), self.state, *self.state.values()]
         keys = ("params", "capturable", "skip_nonfinite", *self.description.options, *self.shared)
+        # A limit may change at every step, and only its first appearance needs another operand.
+        keys += () if self.may_clip else ("max_grad_norm",)
         watched = [(group, [key for key in keys if key in group]) for group in self.groups]
         self.guard = _runtime.Guard(whole, watched, None)
 

@@ -42,7 +42,7 @@ class Followed:
     def __init__(self, module: nn.Module | None, names: Names, layers: Mapping[str, nn.Module], whole: bool) -> None:
         """`whole`: the optimizer is for all of the module, and so for the parameters that it gains."""
         self.module, self.names, self.layers, self.whole = module, names, layers, whole
-        self._guard: _runtime.Guard | None = None
+        self.guard = _runtime.Guard([], [], None) if module is None else never()
         # A layer that comes back finds its group and state, as it would with torch's optimizers.
         self._left: Any = WeakIdKeyDictionary()
         self.gained: dict[Tensor, bool] = {}
@@ -63,7 +63,7 @@ class Followed:
 
     def keep_up(self, optimizer: Any, claimed: Sequence[Tensor] = ()) -> None:
         """`claimed` are about to get a group of their own."""
-        if self.module is None or (self._guard and self._guard.holds()):
+        if self.module is None or self.guard.holds():
             return
         contents = Contents(self.module)
         names = _names(contents)
@@ -73,7 +73,7 @@ class Followed:
             self.names, self.layers = names, layers
             if optimizer._bound:
                 optimizer._bound.guard = never()
-        self._guard = contents.guard
+        self.guard = contents.guard
 
     def _forebears(self, names: Names, layers: Mapping[str, nn.Module]) -> dict[Tensor, tuple[Tensor, bool]]:
         """For each new parameter that took another's place: that one, and whether both were in the same layer."""

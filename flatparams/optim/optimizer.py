@@ -115,7 +115,7 @@ class RuleOptimizer(Stepping):
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
         self._description = Description(self.rule)
         self._keys, self._shared = self._description.keys, tuple(self.rule.shared)
-        self._bound = None
+        self._bound = self._verdict = self._returns = None
 
     # What a subclass may override
 
@@ -159,7 +159,8 @@ class RuleOptimizer(Stepping):
             raise
 
     def _bind(self) -> Bound:
-        self._model.keep_up(self)
+        if not self._model.guard.holds():
+            self._model.keep_up(self)
         bound = self._bound
         if (
             bound is None
@@ -212,6 +213,7 @@ class RuleOptimizer(Stepping):
 
     def state_dict(self) -> dict[str, Any]:
         self._model.keep_up(self)
+        self._settle()
         if not self.state and wrappers.stored_keys() is not None:
             self._create_state()
         saved = _plain(torch.optim.Optimizer.state_dict)(self)

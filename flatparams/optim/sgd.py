@@ -15,7 +15,7 @@ from .optimizer import Builtin
 
 def penalized(g: Tensor, p: Tensor, weight_decay: float) -> Tensor:
     """g + weight_decay * p, also for an infinite weight with no decay. It does not branch, so groups share a kernel."""
-    return torch.where(weight_decay == 0, g, g.add(p, alpha=weight_decay))  # type: ignore[call-overload]
+    return torch.where(torch.as_tensor(weight_decay == 0), g, g.add(p, alpha=weight_decay))
 
 
 def descent_direction(p: Tensor, g: Tensor, weight_decay: float, maximize: bool) -> Tensor:

@@ -6,12 +6,13 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat.sparse import entries
 from ..memory.alias import normal_mode
 from ..memory.layout import Layout, describe
 from ..memory.operand import Borrowed
@@ -28,7 +29,7 @@ def _room(rows: int, before: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _records_at(address: int, rows: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), f"V{size // rows}")
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"V{size // rows}")
 
 
 def _records(tensor: Tensor) -> np.ndarray:
@@ -37,6 +38,42 @@ def _records(tensor: Tensor) -> np.ndarray:
     `Tensor.numpy` would forbid resizing its storage from then on.
     """
     return _records_at(tensor.data_ptr(), tensor.shape[0], tensor.nbytes)
+
+
+class Merged(NamedTuple):
+    """A sparse gradient with each row once, in order: `values`, or those that `firsts` picks plus the `repeats`."""
+
+    positions: Tensor
+    values: Tensor
+    firsts: np.ndarray | None = None
+    repeats: tuple[Tensor, Tensor] | None = None  # the rows that they add to, and where they lie in `values`
+
+    @classmethod
+    def of(cls, gradient: Tensor) -> Merged:
+        """On a CPU, while few rows repeat, NumPy's sort makes this quicker than `coalesce`."""
+        positions, values = entries(gradient)
+        count = positions.shape[1]
+        bits = count.bit_length()
+        if gradient.is_cpu and positions.shape[0] == 1 and values.numel() and gradient.shape[0] < 1 << 62 - bits:
+            keys = np.sort(positions.numpy()[0] << bits | np.arange(count))
+            rows, order = keys >> bits, keys & (1 << bits) - 1
+            again = (same := rows[1:] == rows[:-1]).nonzero()[0]
+            if not len(again):
+                return cls(torch.from_numpy(rows[None]), values.contiguous(), order)
+            if 8 * len(again) < count:
+                new = np.empty(count, bool)
+                new[0], new[1:] = True, ~same
+                repeats = torch.from_numpy(again - np.arange(len(again))), torch.from_numpy(order[1:][again])
+                return cls(torch.from_numpy(rows[new][None]), values.contiguous(), order[new], repeats)
+        return cls(*entries(gradient.coalesce()))
+
+    def write(self, rows: Tensor) -> None:
+        if self.firsts is None:
+            rows.copy_(self.values)
+        else:
+            _records(self.values).take(self.firsts, out=_records(rows), mode="clip")
+        if self.repeats:
+            rows.index_add_(0, self.repeats[0], self.values.index_select(0, self.repeats[1]))
 
 
 class Rows(Bound):
@@ -68,7 +105,7 @@ class Rows(Bound):
     def _borrow_state(self) -> None:
         whole = self.whole
         self.source, self.steps, self._uncounted, operands = whole.operands, whole.steps, None, []
-        self.layouts = [operand.layout for operand in whole.operands[2:]]
+        self.layouts = [operand.layout for operand in whole.operands[2 : 2 + len(whole.keys)]]
         for operand in map(whole.by_key.get, self.keys):
             objects, blanks = list(operand.objects), list(operand.blank.segments)
             for index in self.room:
@@ -83,18 +120,20 @@ class Rows(Bound):
         self.whole.allocate(wanted, initial)
         self._borrow_state()
 
-    def gather(self, gradients: Mapping[int, Tensor]) -> None:
+    def gather(self, gradients: Mapping[int, Merged]) -> None:
         self._moved = []
         for index, gradient in gradients.items():
             parameter, stand_ins = self.whole.parameters.objects[index], self.stand_ins[index]
-            positions, room, entry = gradient.indices(), stand_ins[None].grad, self.state[parameter]
+            positions, room, entry = gradient.positions, stand_ins[None].grad, self.state[parameter]
             assert room is not None
             count = positions.shape[1]
-            room[:count] = gradient.values().detach()
+            if room.dtype != gradient.values.dtype:
+                room = stand_ins[None].grad = room.to(gradient.values.dtype)
+            gradient.write(room[:count])
             if count < self._filled.get(index, 0):
                 room[count:] = 0
             self._filled[index] = count
-            numbers = positions.numpy()[0] if len(positions) == 1 and positions.is_cpu and count else None
+            numbers = positions.numpy()[0] if positions.shape[0] == 1 and positions.is_cpu and count else None
             # They are sorted. Torch's indexing raises for those out of range.
             numbers = numbers if numbers is not None and 0 <= numbers[0] <= numbers[-1] < parameter.shape[0] else None
             for key, stand_in in stand_ins.items():
@@ -121,12 +160,12 @@ class Rows(Bound):
 def gathered(whole: Bound, chosen: Sequence[int], aside: Sequence[int]) -> Rows:
     """The rows of the parameters `chosen`. Those `aside` get no rows, so that the step only counts them."""
     objects, last = whole.parameters.objects, whole.rows
-    gradients = {index: objects[index].grad.coalesce() for index in chosen}
+    gradients = {index: Merged.of(objects[index].grad) for index in chosen}
     room = dict.fromkeys(aside, (1, 0))
     for index, gradient in gradients.items():
-        axes, rows = gradient.indices().shape
+        axes, rows = gradient.positions.shape
         room[index] = axes, _room(rows, last.room.get(index, (0, 0))[1] if last else 0)
-    layouts = [operand.check() for operand in whole.operands[2:]]
+    layouts = [operand.check() for operand in whole.operands[2 : 2 + len(whole.keys)]]
     if not (last and last.room == room and last.source is whole.operands and last.layouts == layouts):
         last = whole.rows = Rows(whole, room)
     last.gather(gradients)

@@ -10,8 +10,9 @@ from ..averaging.tracked import ema_update
 from ..execution.routine import Routine
 from ..rules.rule import Rule, result_of
 from ..tracing.functions import total
+from ..tracing.numbers import is_number
 from ..tracing.trace import EXTRA, Trace
-from ..tracing.values import as_value
+from ..tracing.values import Value, as_value
 from . import sharing
 
 PARTIAL = (
@@ -21,7 +22,24 @@ PARTIAL = (
 
 
 class Returns(BaseException):
-    """The rule returns something, which this form of the step has no place for."""
+    """The rule returns something, which this form of the step has no place for. The argument is its `Kinds`."""
+
+
+class Kinds(NamedTuple):
+    """What a rule returns, so that a branch of it that returns nothing can give zeros."""
+
+    several: bool
+    items: tuple[tuple[bool, torch.dtype], ...]  # whether each has a value for every element
+
+    @classmethod
+    def of(cls, returned: Any) -> Kinds:
+        several = isinstance(returned, (tuple, list))
+        values = [item for item in (returned if several else [returned]) if isinstance(item, Value) or is_number(item)]
+        return cls(several, tuple((value.elementwise, value.dtype) for value in map(as_value, values)))
+
+    def zeros(self, p: Any) -> Any:
+        items = [(torch.zeros_like(p) if whole else p.new_zeros(())).to(dtype) for whole, dtype in self.items]
+        return tuple(items) if self.several else next(iter(items), 0.0)
 
 
 class Form(NamedTuple):
@@ -32,8 +50,9 @@ class Form(NamedTuple):
     counts: bool
     measured: bool  # the norm to clip by is given
     gated: bool  # a norm is given, and the kernel writes back what it read unless that is finite
-    returns: bool
+    returns: Kinds | None
     device_counts: bool
+    may_clip: bool  # there is a report for the norm
     partial: bool  # other ranks step the other parameters, without this optimizer knowing
     free: frozenset[str]  # the state that does not have the shape of every parameter
 
@@ -56,7 +75,7 @@ class Step(Routine):
         self.rule, self.form = rule, form
         self.tensors, self.shared = rule.tensors, list(rule.shared)
         self.reports = len(self.tensors) + form.device_counts
-        first_ema = self.reports + 1 + len(self.shared)
+        first_ema = self.reports + form.may_clip + len(self.shared)
         self.emas = range(first_ema, first_ema + form.emas)
         singles = [*rule.singles, *range(len(self.tensors), first_ema)]
         super().__init__(rule.__wrapped__, singles=singles, optional=self.emas, free=map(self.tensors.index, form.free))
@@ -94,19 +113,21 @@ class Step(Routine):
         p, g, *state = operands[:size]
         shared = {key: sharing.traced(trace, key) for key in self.shared}
         starts = {key: value.node for key, value in shared.items()}
-        kept = [each for each in (p, *state, *operands[size : self.reports], *shared.values()) if each is not None]
-        before = [] if finite is None else [each.clone() for each in kept]
+        kept: list[Any] = [
+            each for each in (p, *state, *operands[size : self.reports], *shared.values()) if each is not None
+        ]
+        before: list[Any] = [] if finite is None else [each.clone() for each in kept]
         trace.step = operands[size] + 1 if form.device_counts else trace.recorder.let("step")
         if form.device_counts and form.counts:
             operands[size].copy_(trace.step)
-        limit = trace.keyword("max_grad_norm", None) if form.clips else None
+        limit = trace.keyword("max_grad_norm", None) if form.clips and form.may_clip else None
         if limit is not None:
             norm = as_value(self._given(trace, form.emas)) if form.measured else total(g * g).sqrt()
             g = clipped(g, limit, norm)
             if not form.measured:
                 operands[self.reports].copy_(norm)
         if finite is not None:
-            g = torch.where(finite, g, 0.0)  # a decomposition would raise on NaN
+            g = g.where(finite, 0.0)  # a decomposition would raise on NaN
         values = [p, g, *state, *shared.values()]
         names = [*self.tensors, *shared] if len(values) > self.rule.vectors else None
         expected = [each for each in (p, *state, *shared.values()) if each is not None]
@@ -114,22 +135,22 @@ class Step(Routine):
         if form.partial and trace._totals:
             raise ValueError(PARTIAL)
         if returned is not None and not form.returns:
-            raise Returns
+            raise Returns(Kinds.of(returned))
         sharing.refuse_rebound(trace._called[-1], shared, starts)
         sharing.require_common(trace, self.name, shared, size if form.device_counts else None)
         for each, old in zip(kept, before):
             if each.node is not old.node:
-                each.copy_(torch.where(finite, each, old))
-        for report, value in zip(operands[self.reports + 1 :], shared.values()):
+                each.copy_(each.where(finite, old))
+        for report, value in zip(operands[self.reports + form.may_clip :], shared.values()):
             report.copy_(value)
-        return returned
+        return form.returns.zeros(p) if returned is None and form.returns else returned
 
 
 def gated_update(average: Any, current: Any, *, weight: Any, finite: Any) -> None:
     before = None if finite is None else average.clone()
     ema_update(average, current, weight=weight)
     if finite is not None:
-        average.copy_(torch.where(finite, average, before))
+        average.copy_(average.where(finite, before))
 
 
 def step_routine(rule: Rule, form: Form) -> Step:

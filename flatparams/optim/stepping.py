@@ -23,7 +23,7 @@ from ..vectors.vector import Vector
 from . import looping, norms, sparse
 from .bound import Bound, FoundSparse
 from .description import widened
-from .step import PARTIAL, Form, Returns, step_routine
+from .step import PARTIAL, Form, Kinds, Returns, step_routine
 
 
 class MustWait(Exception):
@@ -45,7 +45,7 @@ class Stepping(Stepper):
     _emas: tuple[Any, ...]
     _bound: Bound | None = None
     _partial = False  # whether it steps one rank's share for a ZeroRedundancyOptimizer
-    _returns = False  # whether the rule has been seen to return something
+    _returns: Kinds | None = None  # what the rule has been seen to return
     _measures = False  # whether grad_norm has been asked for where no clipping gives it
     _waits = False  # whether the host must decide what skip_nonfinite skips
     _skipped: Tensor | None = None
@@ -143,7 +143,9 @@ class Stepping(Stepper):
         if self._verdict:
             self._settle()
         emas, bound.latest, bound.cleared = self._emas, "step", False
-        weights = [ema._next_weight() for ema in emas] if emas else []
+        weights = []
+        for ema in emas:  # up to Python 3.11, a comprehension costs 2% of a small model's step
+            weights.append(ema._next_weight())
         try:
             if bound.careful or bound.sparse:
                 self._prepared_step(bound, weights)
@@ -247,27 +249,32 @@ class Stepping(Stepper):
         A step made of several rules clips in its first and counts in its last.
         """
         # A parameter with an EMA and no gradient could not return what the others do.
-        if weights and self._returns:
+        returns = self._returns
+        if weights and returns:
             if bound.gated:
                 raise MustWait
             self._run(bound, rule, [], extra, clips, counts)
             return self._apply_emas(weights)
-        splits = [ema._split(bound.parameters) for ema in self._emas] if weights else ()
-        key = (rule, len(splits), clips, counts, bound.careful, bound.gated, self._returns)
+        splits, averages = [], []
+        for ema in self._emas if weights else ():
+            splits.append(split := ema._split(bound.parameters))
+            averages.append(split.fused)
+        key = (rule, len(splits), clips, counts, bound.careful, bound.gated, returns)
         routine = bound.routines.get(key)
         if routine is None:
             routine = bound.routines[key] = step_routine(
-                rule, Form(*key[1:], bound.device_counts, self._partial, bound.free)
+                rule, Form(*key[1:], bound.device_counts, bound.may_clip, self._partial, bound.free)
             )
         while True:
             operands = bound.operands
-            if extra or splits:
-                size = 2 + len(bound.keys)
-                operands = (*operands[:size], *extra, *operands[size:], *[split.fused for split in splits])
+            if extra:
+                operands = (*operands[: 2 + len(bound.keys)], *extra, *operands[2 + len(bound.keys) :])
+            if splits:
+                operands = (*operands, *averages)
             given = [*weights, *(bound.norms or ()), {}] if bound.careful or bound.shared else weights
             try:
                 returned = routine.run(
-                    operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), extra=given
+                    operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), 0, given
                 )
                 break
             except _runtime.Missing as missing:
@@ -275,15 +282,15 @@ class Stepping(Stepper):
                 for position, segment in missing.args[0]:
                     wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
                 self._allocate(bound, wanted)
-            except Returns:
-                self._returns = True
+            except Returns as found:
+                self._returns = found.args[0]
                 return self._run(bound, rule, weights, extra, clips, counts)
-        if self._returns:
+        if returns:
             self.result = _wrapped(returned)
         if bound.shared and (index := bound.first_stepped()) is not None:
-            for name, report in zip(bound.shared, bound.reports[1:]):
+            for name, report in zip(bound.shared, bound.reports[bound.may_clip :]):
                 bound.groups[0][name].copy_(report.of(index))
-        for split, weight in zip(splits, weights):
+        for split, weight in zip(splits, weights) if splits else ():
             if bound.gated:
                 norms.update_rest(split, weight, bound.norms.whole)
             else:

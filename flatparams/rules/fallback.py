@@ -103,7 +103,7 @@ def _version(tensor: Tensor | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def _collect(lead: Layout, values: dict[int, Any]) -> Tensor | Owned:
+def _collect(lead: Layout, values: Mapping[int, Any]) -> Tensor | Owned:
     """One value from each run of the loop, as a 1-D tensor or as a Vector's memory."""
     tensors = {index: torch.as_tensor(value) for index, value in values.items()}
     sample = next(iter(tensors.values()))

@@ -222,13 +222,15 @@ class Rule:
         leading = self.vectors if self.states else len(tensors)
         keywords.update(zip(self.states, tensors[leading:]))
 
+        function: Any = self.__wrapped__
+
         def body() -> Any:
-            returned = self.__wrapped__(*tensors[:leading], **keywords)
+            returned = function(*tensors[:leading], **keywords)
             return returned if step is None else result_of(returned, [*tensors, *map(keywords.get, self.shared)])
 
         present, rounding = [each for each in tensors if each is not None], given.get("rounding", "stochastic")
         with fallback.seeded(given.get("seed"), f"{step} {name}", tensors[0].device):
-            return fallback.run_widened(body, self.__wrapped__, name, present, rounding, clock)
+            return fallback.run_widened(body, function, name, present, rounding, clock)
 
     def _loop(self, operands: tuple[Operand, ...], numbers: list[Any], grouping: Grouping | None) -> Any:
         def body(index: int, name: str, row: Sequence[Tensor]) -> Any:

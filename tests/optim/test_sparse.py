@@ -14,7 +14,7 @@ from torch import nn
 import flatparams as fp
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-BATCHES = [[1, 1, 4], [0], list(range(40)) * 2, [], [7, 3, 7]]
+BATCHES = [[1, 1, 4], [0], list(range(40)) * 2, [], [7, 3, 7], [9, 2, *range(49, 0, -1), 9, 49]]
 CASES = [
     ("SGD", {"maximize": True}),
     ("SGD", {"momentum": 0.9}),

@@ -54,6 +54,16 @@ def test_grad_norm_covers_the_groups_that_clip_and_is_never_stale():
     assert optimizer.grad_norm is None
 
 
+def test_clipping_can_start_and_change_between_steps():
+    model = bag((3,))
+    train([(model, optimizer := fp.optim.SGD(model, lr=1.0))], [0])
+    for limit in (0.5, 0.25):
+        optimizer.param_groups[0]["max_grad_norm"], before = limit, model[0].detach().clone()
+        assert_near(optimizer.grad_norm, norm_of(model))
+        optimizer.step()
+        assert torch.dist(model[0], before).item() == pytest.approx(limit, rel=1e-5)
+
+
 def test_mezo_gives_the_norm_of_its_estimate_and_skips():
     model = bag((30,))
     optimizer, before = fp.optim.MeZO(model, lr=0.5, skip_nonfinite=True), model[0].detach().clone()
@@ -88,6 +98,17 @@ def test_result_of_a_loop_and_of_a_rule_that_returns_its_argument():
     train(pairs, [0])
     assert pairs[0][1].result.tolist() == [p.grad.max().item() for p in model]
     assert pairs[1][1].result is None
+
+
+def test_a_branch_that_returns_nothing_gives_zeros():
+    def late(p, g, *, step):
+        p -= g
+        if step > 1 and len(p) != 4:
+            return g.max()
+
+    model, _ = twins()
+    train([(model, optimizer := fp.optim.RuleOptimizer(model, late))], range(2))
+    assert optimizer.result.tolist() == [model[0].grad.max().item(), model[1].grad.max().item(), 0, 0]
 
 
 def counting(p, g, calls=fp.shared(0), *, lr=0.1):
@@ -156,3 +177,18 @@ def test_sam_skips_with_its_base():
     optimizer.step(lambda: (loss := model[0].sum() * math.nan).backward() or loss)
     assert_same(model, before)
     assert optimizer.skipped == 1
+
+
+@pytest.mark.cuda
+def test_skipping_and_reading_do_not_wait_for_a_gpu():
+    model, _ = twins(device="cuda")
+    optimizer = fp.optim.RuleOptimizer(model, counting, max_grad_norm=1.0, skip_nonfinite=True, ema=fp.EMA(model))
+    train([(model, optimizer)], range(2))
+    model[0].grad.fill_(math.nan)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+        norm, skipped = optimizer.grad_norm, optimizer.skipped
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert norm.isnan() and skipped == 1
