@@ -94,6 +94,7 @@ def test_timm(tmp_path):
         timm.utils.CheckpointSaver(*arguments, checkpoint_dir=tmp_path).save_checkpoint(epoch, metric=1.0)
     average(tmp_path, "--last", 2, "-o", out := tmp_path / "mean.pth.tar")
     assert_same(timm.models.load_state_dict(str(out)), mean([each.state_dict() for each in averages]))
+    model = convnet()
     assert timm.models.resume_checkpoint(model, str(out)) == 2
     assert_same(model, mean([each.state_dict() for each in models]))
 
