@@ -37,7 +37,7 @@ def unique_names(parameters: Iterable[Tensor], known: Names) -> list[str]:
     return [f"{name}#{position}" if name in repeated else name for position, name in enumerate(names)]
 
 
-def _layout(parameters: Sequence[Tensor], known: Names) -> Layout:
+def layout_of(parameters: Sequence[Tensor], known: Names) -> Layout:
     return Layout.of(
         Segment(name, (), (), torch.float32, torch.device("cpu"), aliases=tuple(known.get(parameter, ())[1:]))
         for parameter, name in zip(parameters, unique_names(parameters, known))
@@ -67,7 +67,7 @@ class Globs:
                 'the model itself. With the Hugging Face Trainer, add "params": model to the optimizer\'s keywords.'
             )
         indices = [position[parameter] for parameter in group["params"]]
-        chosen, combinations = per_parameter(_layout(list(position), known), self.values, indices)
+        chosen, combinations = per_parameter(layout_of(list(position), known), self.values, indices)
         self.homes = {combination: number for number, combination in enumerate(combinations)}
         lists = [key for key in ("params", "param_names") if key in group]
         return [
@@ -84,7 +84,7 @@ class Globs:
     def _combinations(self, parameters: Sequence[Tensor], known: Names) -> list[Combination]:
         if not (self.values and parameters):
             return [()] * len(parameters)
-        layout, matched = _layout(parameters, known), {name: dict[str, Any]() for name in self.values}
+        layout, matched = layout_of(parameters, known), {name: dict[str, Any]() for name in self.values}
         for name, globs in self.values.items():
             for glob, value in globs.items():
                 with contextlib.suppress(ValueError):

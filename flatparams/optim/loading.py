@@ -47,7 +47,8 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
         count = {} if "step" in optimizer.defaults else {"step": group.pop("step", None)}
         for number, parameter in zip(group["params"], own):
             if is_stepped(parameter) and (entry := saved["state"].get(number)):
-                entry = {key: value for key, value in (count | entry).items() if value is not None}
+                entry = optimizer._restored(count | entry, parameter, group)
+                entry = {key: value for key, value in entry.items() if value is not None}
                 if not same_rule:
                     _require_same_optimizer(optimizer, entry, shared_state)
                 state[parameter] = _copied(optimizer, entry, parameter, names[parameter], group)

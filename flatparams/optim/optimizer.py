@@ -126,6 +126,10 @@ class RuleOptimizer(Stepping):
     def _check(self, group: Mapping[str, Any]) -> None:
         options.check_common(group)
 
+    def _restored(self, entry: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A parameter's saved state in the form that the rule keeps, where a namesake's form is another."""
+        return entry
+
     # Groups
 
     def _names_of(self, parameters: Iterable[Tensor]) -> list[str]:

@@ -27,7 +27,7 @@ ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differ
 _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay", "initial_accumulator_value")
 
 
-def _require(condition: Any, name: str, value: Any, expected: str) -> None:
+def require(condition: Any, name: str, value: Any, expected: str) -> None:
     if not condition:
         raise ValueError(f"Invalid {name}: {value!r}. It must be {expected}.")
 
@@ -37,28 +37,28 @@ def check_common(group: Mapping[str, Any]) -> None:
     FORMAT.opened(group)
     for name, value in group.items():
         for item in value if isinstance(value, tuple) else [value]:
-            _require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")
+            require(not (isinstance(item, float) and math.isnan(item)), name, value, "a number")
     lr, dtype, limit = group.get("lr", 0), group.get("state_dtype"), group.get("max_grad_norm")
-    _require(not isinstance(lr, torch.Tensor) or lr.numel() == 1, "lr", lr, "a number or a tensor of one element")
-    _require(lr is None or callable(lr) or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
-    _require(
+    require(not isinstance(lr, torch.Tensor) or lr.numel() == 1, "lr", lr, "a number or a tensor of one element")
+    require(lr is None or callable(lr) or 0 <= lr < math.inf, "lr", lr, "finite and not negative")
+    require(
         group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'"
     )
-    _require(
+    require(
         dtype in (None, torch.bfloat16, torch.float32, torch.float64),
         "state_dtype",
         dtype,
         "bfloat16, float32 or float64. In float16, the squares of ordinary gradients round to zero",
     )
-    _require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
+    require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
     skips = group.get("skip_nonfinite", False)
-    _require(skips in (True, False), "skip_nonfinite", skips, "True or False")
-    _require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")
+    require(skips in (True, False), "skip_nonfinite", skips, "True or False")
+    require(not group.get("differentiable"), "differentiable", True, "False: autograd cannot follow a fused step")
 
 
 def check_builtin(group: Mapping[str, Any]) -> None:
     for name in _NOT_NEGATIVE:
-        _require(0 <= group.get(name, 0) < math.inf, name, group.get(name), "finite and not negative")
+        require(0 <= group.get(name, 0) < math.inf, name, group.get(name), "finite and not negative")
     betas = group.get("betas", (0, 0))
-    _require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), "betas", betas, "two numbers from 0 up to 1")
-    _require(0 <= group.get("rho", 0) <= 1, "rho", group.get("rho"), "from 0 to 1")
+    require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), "betas", betas, "two numbers from 0 up to 1")
+    require(0 <= group.get("rho", 0) <= 1, "rho", group.get("rho"), "from 0 to 1")
