@@ -25,7 +25,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from ..files import COMMAND, bert_shapes, run
 
-_THEIRS = "import sys; from bench.checkpoints.dcp import load_then_average as f; f(sys.argv[2:], sys.argv[1])"
+_THEIRS = "import sys; from bench.checkpoints import dcp; getattr(dcp, sys.argv[1])(sys.argv[3:], sys.argv[2])"
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
@@ -35,7 +35,17 @@ def _empty(path: Path) -> dict[str, torch.Tensor]:
 
 
 def load_then_average(paths: Sequence[Path], out: Path) -> None:
-    """At its best: one buffer that every input is loaded into, summed in place. `dcp.save` syncs, as we do."""
+    """Loads every input, and then takes the mean of each tensor."""
+    states = [_empty(path) for path in paths]
+    for state, path in zip(states, paths):
+        dcp.load(state, checkpoint_id=path)
+    dcp.save(
+        {name: sum(state.pop(name) for state in states) / len(paths) for name in list(states[0])}, checkpoint_id=out
+    )
+
+
+def running_sum(paths: Sequence[Path], out: Path) -> None:
+    """torch at its best: one buffer that every input is loaded into, summed in place. `dcp.save` syncs, as we do."""
     total, state = _empty(paths[0]), _empty(paths[0])
     dcp.load(total, checkpoint_id=paths[0])
     for path in paths[1:]:
@@ -69,30 +79,31 @@ def measure(paths: Sequence[Path], folder: Path, rounds: int) -> None:
     """Takes turns, with the inputs in the page cache."""
     import flatparams as fp  # here, so that torch's side does not pay for it
 
-    ours, theirs = folder / "ours", folder / "theirs"
-    contests = {
-        "in process": (lambda: fp.checkpoints.average(paths, ours), lambda: load_then_average(paths, theirs)),
-        "command": (
-            lambda: run([*COMMAND, "average", *paths, "-o", ours]),
-            lambda: run([sys.executable, "-c", _THEIRS, theirs, *paths]),
-        ),
-    }
+    sides = {"flatparams": fp.checkpoints.average, "load_then_average": load_then_average, "running_sum": running_sum}
+
+    def command(side: str, out: Path) -> list[object]:
+        ours = side == "flatparams"
+        return [*COMMAND, "average", *paths, "-o", out] if ours else [sys.executable, "-c", _THEIRS, side, out, *paths]
+
     _, bare = run([sys.executable, "-c", "import torch"])
-    for title, calls in contests.items():
-        times, peaks = ([], []), ["", ""]
+    for title in ("in process", "command"):
+        times, peaks = {side: [] for side in sides}, dict.fromkeys(sides, "")
         for _ in range(rounds):
-            for side, (call, out) in enumerate(zip(calls, (ours, theirs))):
-                shutil.rmtree(out, ignore_errors=True)
+            for side, call in sides.items():
+                shutil.rmtree(folder / side, ignore_errors=True)
                 os.sync()
                 start = time.perf_counter()
-                result = call()
+                if title == "command":
+                    peaks[side] = f"{run(command(side, folder / side))[1] - bare:+6.0f} MB over import torch"
+                else:
+                    call(paths, folder / side)
                 times[side].append(time.perf_counter() - start)
-                peaks[side] = f"{result[1] - bare:+6.0f} MB over import torch" if title == "command" else ""
-        _check((ours, theirs))
-        for name, each, peak in zip(("flatparams", "dcp.load, average"), times, peaks):
+        for side, each in times.items():
             median = statistics.median(each)
-            ratio = median / statistics.median(times[0])
-            print(f"{title:12}{name:19}{median:6.2f} s ({min(each):.2f}-{max(each):.2f}) {ratio:5.2f}x {peak}")
+            ratio = median / statistics.median(times["flatparams"])
+            print(f"{title:12}{side:19}{median:6.2f} s ({min(each):.2f}-{max(each):.2f}) {ratio:5.2f}x {peaks[side]}")
+    for peer in list(sides)[1:]:
+        _check((folder / "flatparams", folder / peer))
 
 
 def main() -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,16 +85,21 @@ def tile(parts: Sequence[Box], shape: Shape) -> bool:
     return not any(counts.values())
 
 
-class Chunk(Protocol):
-    @property
-    def box(self) -> Box: ...
+@functools.lru_cache(maxsize=256)
+def _parts(shape: Shape, chunks: tuple[Box, ...], start: int, stop: int) -> list[tuple[Box, int, int, Shape]]:
+    """Each chunk that a range meets, where their common part starts in that chunk and in the range, and its shape.
 
-    def entry(self) -> Entry: ...
+    A box of a range has whole rows below one axis, so its part of a chunk is a range of that chunk.
+    """
+    met = ((chunk, box.common(chunk)) for box in boxes(shape, start, stop) for chunk in chunks)
+    top = whole(shape)
+    return [(chunk, part.position(chunk), part.position(top) - start, part.shape) for chunk, part in met if part.numel]
 
 
 class Chunked(Entry):
-    def __init__(self, form: Form, path: Path, chunks: Sequence[Chunk]) -> None:
-        self.form, self._path, self.chunks = form, path, chunks
+    def __init__(self, path: Path, form: Form, chunks: Mapping[Box, Any], entry: Callable[[Any, Form], Entry]) -> None:
+        """`entry` takes what `chunks` has for a box, and its form."""
+        self.form, self._path, self.chunks, self._entry = form, path, chunks, entry
 
     @property
     def path(self) -> Path:
@@ -103,20 +109,11 @@ class Chunked(Entry):
         return self.fill(start, torch.empty(stop - start, dtype=self.form.dtype, device="cpu"))
 
     def fill(self, start: int, out: Tensor) -> Tensor:
-        shape, strides = self.form.shape, contiguous_strides(self.form.shape)
-        for box in boxes(shape, start, start + len(out)) if len(out) else ():
-            for chunk in self.chunks:
-                # A box of a range has whole rows below one axis, so its part of a chunk is a range of that chunk.
-                if not (part := box.common(chunk.box)).numel:
-                    continue
-                first, entry = part.position(chunk.box), chunk.entry()
-                place = out[part.position(whole(shape)) - start :].as_strided(part.shape, strides)
-                # `fill` may give a tensor of its own.
-                found = (
-                    entry.fill(first, place.view(-1))
-                    if place.is_contiguous()
-                    else entry.read(first, first + part.numel)
-                )
-                if found.data_ptr() != place.data_ptr():
-                    place.copy_(found.view(part.shape))
+        (dtype, shape), strides = self.form, contiguous_strides(self.form.shape)
+        for chunk, first, at, part in _parts(shape, tuple(self.chunks), start, start + len(out)) if len(out) else ():
+            entry, count = self._entry(self.chunks[chunk], Form(dtype, chunk.shape)), math.prod(part)
+            if part[1:] != shape[1:]:
+                out[at:].as_strided(part, strides).copy_(entry.read(first, first + count).view(part))
+            elif (found := entry.fill(first, place := out[at : at + count])) is not place:
+                place.copy_(found)
         return out

@@ -1,6 +1,6 @@
 """What torch.distributed.checkpoint writes: chunks as torch.save would, in files that a pickled `.metadata` lists.
 
-torch's reader runs that pickle and loads whole chunks, so the records are read here, and written back with new places.
+torch's reader runs that pickle and loads whole chunks, so it is not used.
 """
 
 from __future__ import annotations
@@ -11,24 +11,26 @@ import itertools
 import operator
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
-from . import nesting, pickling, roles
+from . import dcp_metadata, nesting, roles
 from .checkpoint import Checkpoint, Format, Output
-from .chunks import Box, Chunked, blocks, tile
+from .chunks import Box, Chunked, blocks
 from .containers import COPIED_BYTES, copy_folder, is_hosted, offset_of, parsing, window
 from .contents import Branch, Contents, Leaf
-from .entries import File, Form, Stored, dtype_name
+from .dcp_metadata import Index, Place, Revision
+from .entries import File, Form, Stored
 from .parsing import check_header, listing
 from .replacing import create
 from .unpickling import Call, Recorder, named
 
-_METADATA, _DATA = ".metadata", "__0_0.distcp"
+_METADATA, _DATA = dcp_metadata.NAME, "__0_0.distcp"
 _WHAT = "distributed checkpoint"
 _CHUNK_BYTES = 16 << 20  # of an output; a rank that loads it reads each chunk that it needs a part of
+_UNCUT_BYTES = 1 << 16  # a chunk's own records take 1.5 kB
 _HEAD_BYTES = 1 << 16
 _LOADERS = ("dataloader", "train_state")  # torchtitan's, which lie beside the weights
 _PLAIN = Call.__new__(named("torch", "Tensor"))
@@ -57,106 +59,55 @@ def _parse(file: File, offset: int, length: int, form: Form) -> Stored:
         return entry
 
 
-class _Chunk(NamedTuple):
-    box: Box
-    dtype: torch.dtype
-    file: File
-    offset: int
-    length: int
-    layouts: dict[tuple[Form, int], _Layout]  # by a chunk's form and length, for the whole checkpoint
+class _Chunks:
+    """The files of one checkpoint."""
 
-    def entry(self) -> Stored:
+    def __init__(self, folder: Path, index: Index) -> None:
+        self.files: dict[str, File] = {}
+        self._layouts: dict[tuple[Form, int], _Layout] = {}  # by a chunk's form and length
+        for name, size in index.sizes.items():
+            if not (folder / name).is_file():
+                raise ValueError(f"{folder}: it lacks {name!r}. Gather the files of all ranks in this folder.")
+            self.files[name] = File(folder / name)
+            if self.files[name].size < size:
+                raise EOFError(f"{name!r} has {self.files[name].size} bytes, and a chunk ends at byte {size}")
+
+    def entry(self, place: Place, form: Form) -> Stored:
         """Layers and ranks repeat a few shapes, and comparing a head is far quicker than parsing it."""
-        form, file, offset = Form(self.dtype, self.box.shape), self.file, self.offset
-        known = self.layouts.get((form, self.length))
-        if known and window(file, offset, len(known.head)).read() == known.head:
+        file, (_, offset, length) = self.files[place.file], place
+        known = self._layouts.get((form, length))
+        if known and file.read(offset, len(known.head)).numpy().tobytes() == known.head:
             return Stored(form, known.strides, file, offset + len(known.head))
-        entry = _parse(file, offset, self.length, form)
+        entry = _parse(file, offset, length, form)
         if entry.offset - offset <= _HEAD_BYTES:
-            self.layouts[form, self.length] = _Layout(window(file, offset, entry.offset - offset).read(), entry.strides)
+            self._layouts[form, length] = _Layout(window(file, offset, entry.offset - offset).read(), entry.strides)
         return entry
+
+
+def _tree(path: Path, index: Index, chunks: _Chunks) -> Branch:
+    """The state as it was nested before it was saved."""
+    tree = Branch()
+    for name, (*route, last) in index.routes.items():
+        if route and route[0] in _LOADERS:
+            continue
+        branch = functools.reduce(lambda branch, key: branch.setdefault(key, Branch()), route, tree)
+        entry: Any = Chunked(path, *index.tensors[name], chunks.entry) if name in index.tensors else None
+        branch[last] = entry and Leaf(entry, _PLAIN, None, name)
+    return tree
 
 
 class Dcp(Checkpoint):
     format = "dcp"
-    index: File  # read again for an output, since its records take kilobytes for each chunk
-    files: dict[str, File]
-    stored: dict[str, str]  # the name that each of the entries has in the checkpoint
-    route: nesting.Route  # to the weights
-    rest: list[str]
 
-
-def _records(index: File) -> tuple[Recorder, Call]:
-    check_header(index.size, index.path)
-    recorder = Recorder(io.BytesIO(window(index).read()))
-    return recorder, recorder.load()
-
-
-def _numbers(size: Call | None) -> tuple[int, ...]:
-    numbers = () if size is None else tuple(size.args[0])
-    if not all(type(number) is int and number >= 0 for number in numbers):
-        raise TypeError("a size or an offset is impossible")
-    return numbers
-
-
-def _files(path: Path, places: Iterable[Call]) -> dict[str, File]:
-    files: dict[str, File] = {}
-    for place in places:
-        name, offset, length = (place.state[key] for key in ("relative_path", "offset", "length"))
-        if transforms := place.state.get("transform_descriptors"):
-            raise ValueError(f"{path}: its chunks are encoded ({listing(transforms)}). Save it without extensions.")
-        if name not in files:
-            if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-                raise ValueError(f"{path}: its {_METADATA} points outside its folder, to {name!r}.")
-            if not (path / name).is_file():
-                raise ValueError(f"{path}: it lacks {name!r}. Gather the files of all ranks in this folder.")
-            files[name] = File(path / name)
-        if not (type(offset) is type(length) is int and 0 <= offset <= offset + length <= files[name].size):
-            raise EOFError(f"{name!r} has {files[name].size} bytes, and a chunk ends at byte {offset + length}")
-    return files
-
-
-def _tensors(path: Path, metadata: dict[str, Any], files: dict[str, File]) -> dict[str, Chunked]:
-    places = {
-        (key.state["fqn"], _numbers(key.state.get("offset"))): place.state
-        for key, place in metadata["storage_data"].items()
-    }
-    tensors, shared, layouts = {}, functools.cache(Box), dict[tuple[Form, int], _Layout]()
-    for name, record in metadata["state_dict_metadata"].items():
-        if record.name.endswith(".BytesStorageMetadata"):
-            continue
-        properties = record.state["properties"].state  # a dict before torch 2.3
-        kind = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
-        if not isinstance(dtype := vars(torch).get(kind.removeprefix("torch.")), torch.dtype):
-            raise TypeError(f"{name!r} has the unknown dtype {kind}")
-        form = Form(dtype, _numbers(record.state["size"]))
-        found = (
-            shared(_numbers(each.state["offsets"]), _numbers(each.state["sizes"])) for each in record.state["chunks"]
-        )
-        boxes = [box for box in dict.fromkeys(found) if box.numel]
-        if form.numel and not tile(boxes, form.shape):
-            raise TypeError(f"the chunks of {name!r} do not make up its shape {form.shape}")
-        chunks = []
-        for box in boxes:
-            place = places[name, box.corner]
-            if box.numel * dtype.itemsize > place["length"]:
-                raise EOFError(f"a chunk of {name!r} is shorter than its shape")
-            chunks.append(_Chunk(box, dtype, files[place["relative_path"]], place["offset"], place["length"], layouts))
-        tensors[name] = Chunked(form, path, chunks)
-    return tensors
-
-
-def _tree(metadata: dict[str, Any], tensors: dict[str, Chunked]) -> Branch:
-    """The state as it was nested before it was saved."""
-    tree, routes = Branch(), metadata.get("planner_data")
-    for name in metadata["state_dict_metadata"]:
-        *route, last = routes.get(name, [name]) if isinstance(routes, dict) else [name]
-        if route and route[0] in _LOADERS:
-            continue
-        branch = functools.reduce(lambda branch, key: branch.setdefault(key, Branch()), route, tree)
-        entry: Any = tensors.get(name)
-        branch[last] = entry and Leaf(entry, _PLAIN, None, name)
-    return tree
+    def __init__(self, path: Path, keys: Sequence[str]) -> None:
+        with parsing(path, _WHAT):
+            self.index = Index.of(File(path / _METADATA))
+            self.chunks = _Chunks(path, self.index)
+            self.sets = sets = nesting.find(_tree(path, self.index, self.chunks), keys, path)
+        super().__init__(path, {name: leaf.entry for name, leaf in sets.leaves.items()})
+        self.route = sets.homes[0] if len(sets.homes) == 1 else ()
+        self.key, self.beside = nesting.dotted(self.route) if self.route else None, sets.beside
+        self.choices = list(map(nesting.dotted, sets.homes)) if len(sets.homes) > 1 else []
 
 
 def read(path: Path, keys: Sequence[str] = ()) -> Dcp:
@@ -164,31 +115,7 @@ def read(path: Path, keys: Sequence[str] = ()) -> Dcp:
         if any(path.glob(f"__*{_METADATA}")):
             raise ValueError(f"{path}: each rank has its own metadata. Save it without use_collectives=False.")
         raise ValueError(f"{path}: it has .distcp files, but no {_METADATA}. Was its save cut short, or its copy?")
-    index = File(path / _METADATA)
-    with parsing(path, _WHAT):
-        metadata = _records(index)[1].state
-        files = _files(path, metadata["storage_data"].values())
-        sets = nesting.find(_tree(metadata, _tensors(path, metadata, files)), keys, path)
-    checkpoint = Dcp(path, {name: leaf.entry for name, leaf in sets.leaves.items()})
-    checkpoint.index, checkpoint.files, checkpoint.rest, checkpoint.beside = index, files, sets.rest, sets.beside
-    checkpoint.stored = {name: leaf.key for name, leaf in sets.leaves.items()}
-    checkpoint.route = sets.homes[0] if len(sets.homes) == 1 else ()
-    checkpoint.key = nesting.dotted(checkpoint.route) if checkpoint.route else None
-    checkpoint.choices = list(map(nesting.dotted, sets.homes)) if len(sets.homes) > 1 else []
-    return checkpoint
-
-
-def _like(record: Call, **fields: Any) -> Call:
-    """Another object of a recorded class."""
-    made = Call.__new__(type(record), *record.args)
-    made.callee, made.state = record.callee, record.state | fields if isinstance(record.state, dict) else record.state
-    return made
-
-
-def _size(numbers: Iterable[int]) -> Call:
-    size = Call.__new__(named("torch", "Size"), tuple(numbers))
-    size.callee = type(size)
-    return size
+    return Dcp(path, keys)
 
 
 def _regrouped(pieces: Iterator[memoryview], sizes: Iterable[int]) -> Iterator[Any]:
@@ -203,29 +130,22 @@ def _regrouped(pieces: Iterator[memoryview], sizes: Iterable[int]) -> Iterator[A
         yield joined.__iadd__(taken) if joined else taken
 
 
-def _save(
-    form: Form, boxes: Sequence[Box], pieces: Iterator[memoryview], stream: IO[bytes]
-) -> Iterator[tuple[int, int]]:
-    """Gives the offset and the length of each chunk."""
+def _save(form: Form, cuts: Sequence[int], pieces: Iterator[memoryview], stream: IO[bytes]) -> dict[Box, Place]:
+    boxes = list(blocks(form.shape, _CHUNK_BYTES // form.dtype.itemsize, cuts if form.nbytes > _UNCUT_BYTES else ()))
+    chunks = {}
     for box, data in zip(boxes, _regrouped(pieces, (box.numel * form.dtype.itemsize for box in boxes))):
         values = torch.frombuffer(data, dtype=form.dtype) if data else torch.empty(0, dtype=form.dtype, device="cpu")
         offset = stream.tell()
         torch.save(values.view(box.shape), stream)
-        yield offset, stream.tell() - offset
+        chunks[box] = Place(_DATA, offset, stream.tell() - offset)
+    return chunks
 
 
-def _copy(source: File, offset: int, length: int, stream: IO[bytes]) -> None:
-    for start in range(0, length, COPIED_BYTES):
-        stream.write(source.read(offset + start, min(COPIED_BYTES, length - start)).numpy().data)
-
-
-def _described(like: Call, form: Form, boxes: Sequence[Box]) -> Call:
-    dtype, properties = named("torch", dtype_name(form.dtype)), like.state["properties"]
-    properties = _like(properties, dtype=dtype)
-    if isinstance(properties.state, tuple):
-        properties.state = dtype, *properties.state[1:]
-    chunks = [_like(like.state["chunks"][0], offsets=_size(box.corner), sizes=_size(box.shape)) for box in boxes]
-    return _like(like, properties=properties, size=_size(form.shape), chunks=chunks)
+def _copy(chunks: _Chunks, place: Place, stream: IO[bytes]) -> Place:
+    source, offset = chunks.files[place.file], stream.tell()
+    for start in range(0, place.length, COPIED_BYTES):
+        stream.write(source.read(place.offset + start, min(COPIED_BYTES, place.length - start)).numpy().data)
+    return Place(_DATA, offset, place.length)
 
 
 def _is_own(path: Path) -> bool:
@@ -236,51 +156,34 @@ def write(output: Output, path: Path) -> list[str]:
     """All goes into one file. The weights are cut at the template's rows, so that its ranks read only their own."""
     template = output.template
     assert isinstance(template, Dcp)
-    with parsing(template.path, _WHAT):
-        recorder, metadata = _records(template.index)
-    described, places, routes = map(metadata.state.get, ("state_dict_metadata", "storage_data", "planner_data"))
-    replaced = {stored: described[stored] for stored in template.stored.values()}
-    some_tensor = max(replaced.values(), key=lambda record: bool(record.state["chunks"]))
-    some_key, some_place = next(iter(places.items()))
-    for name, stored in template.stored.items():
-        if name not in output.forms:
-            del described[stored]
-            if isinstance(routes, dict):
-                routes.pop(stored, None)
-    sources = {template.path / name for name in template.files}
+    leaves, index, revision = template.sets.leaves, template.index, Revision(template.index)
+    weights, sources = {leaf.key for leaf in leaves.values()}, {file.path for file in template.chunks.files.values()}
     copy_folder(template.path, path, lambda each: each in sources or _is_own(each) or roles.is_weights(each))
-    moved = metadata.state["storage_data"] = {}
     with create(path / _DATA, sum(form.nbytes for form in output.forms.values())) as stream:
         for name, pieces in itertools.groupby(output.pieces(output.forms), operator.itemgetter(0)):
             form, route = output.forms[name], (*template.route, name)
-            stored = template.stored.get(name, nesting.dotted(route))
-            if isinstance(routes, dict):
-                routes.setdefault(stored, route)
-            old = replaced.get(stored)
-            corners = [_numbers(chunk.state["offsets"]) for chunk in old.state["chunks"]] if old else []
-            boxes = list(blocks(form.shape, _CHUNK_BYTES // form.dtype.itemsize, [each[0] for each in corners if each]))
-            described[stored] = _described(old if old and corners else some_tensor, form, boxes)
-            for at, (offset, length) in enumerate(_save(form, boxes, (data for _, data in pieces), stream)):
-                key = _like(some_key, fqn=stored, offset=_size(boxes[at].corner), index=at)
-                moved[key] = _like(some_place, relative_path=_DATA, offset=offset, length=length)
-        for key, place in places.items():
-            if key.state["fqn"] not in replaced:
-                moved[key] = _like(place, relative_path=_DATA, offset=stream.tell())
-                _copy(
-                    template.files[place.state["relative_path"]], place.state["offset"], place.state["length"], stream
-                )
+            stored = leaves[name].key if name in leaves else nesting.dotted(route)
+            cuts = [box.corner[0] for box in index.tensors[stored][1] if box.corner] if name in leaves else []
+            revision.add_tensor(stored, route, form, _save(form, cuts, (data for _, data in pieces), stream))
+        for name, (form, chunks) in index.tensors.items():
+            if name not in weights:
+                copies = {box: _copy(template.chunks, place, stream) for box, place in chunks.items()}
+                revision.add_tensor(name, index.routes[name], form, copies)
+        for name, place in index.objects.items():
+            revision.add_object(name, _copy(template.chunks, place, stream))
     with parsing(template.path, _WHAT):
-        pickled, _ = pickling.dumps(metadata, recorder.names, recorder.effects)
+        pickled = revision.pickled()
     (path / _METADATA).write_bytes(pickled)
-    return _notes(template, recorder, len(described) > len(output.forms))
+    return _notes(template)
 
 
-def _notes(template: Dcp, recorder: Recorder, copied: bool) -> list[str]:
+def _notes(template: Dcp) -> list[str]:
     notes = []
-    if copied:
-        among = f", {listing(map(repr, template.rest))} too" if template.rest else ""
+    if len(template.index.routes) > len(template.sets.leaves):
+        among = f", {listing(map(repr, template.sets.rest))} too" if template.sets.rest else ""
         notes.append(f"All but the weights is copied from {template.path}{among}.")
-    if foreign := [call.name for call in recorder.names.values() if not call.name.startswith(("torch.", "pathlib."))]:
+    names = (call.name for call in template.index.names.values())
+    if foreign := [name for name in names if not name.startswith(("torch.", "pathlib."))]:
         notes.append(
             f"The output's {_METADATA} has the pickled objects of {template.path}, which were not run: "
             f"{listing(foreign)}. Load it only if you would load that checkpoint."

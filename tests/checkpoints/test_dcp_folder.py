@@ -108,6 +108,7 @@ def test_shards_along_any_axis_in_any_range(tmp_path, monkeypatch):
                 assert_same(entry.read(start, stop), value.flatten()[start:stop])
     expected = dict.fromkeys(("by0", "by1", "by2"), value)
     monkeypatch.setattr(dcp_folder, "_CHUNK_BYTES", 36)
+    monkeypatch.setattr(dcp_folder, "_UNCUT_BYTES", 0)
     fp.checkpoints.average([tmp_path / "in"], tmp_path / "out")
     assert_same(loaded(zeros(expected), tmp_path / "out"), expected)
 
@@ -158,6 +159,23 @@ def test_every_set_is_combined_and_names_come_and_go(tmp_path):
         "ema.weight",
     }
     assert sorted(os.listdir(tmp_path / "out")) == [".metadata", "__0_0.distcp"]
+
+
+def test_weights_at_the_top_beside_a_trainers_state(tmp_path):
+    """As torchtitan saves them."""
+
+    def state(value):
+        rest = {"state.norm.weight.exp_avg": torch.full((2,), value), "none": torch.ones(0), "param_groups.lr": value}
+        loader = {"seen": torch.arange(int(value))}
+        return {"norm.weight": torch.full((2,), value), "optimizer": rest, "dataloader": loader}
+
+    inputs = [saved(state(value), tmp_path / f"step-{value:.0f}") for value in (1.0, 3.0)]
+    fp.checkpoints.average(inputs, tmp_path / "out.pt")
+    assert_same(torch.load(tmp_path / "out.pt"), {"norm.weight": torch.full((2,), 2.0)})
+    fp.checkpoints.average(tmp_path, tmp_path / "out", last=2)
+    found = loaded(state(0.0) | {"dataloader": {"seen": torch.zeros(3).long()}}, tmp_path / "out")
+    assert found["norm.weight"].tolist() == [2, 2] and found["dataloader"]["seen"].tolist() == [0, 1, 2]
+    assert found["optimizer"]["param_groups.lr"] == found["optimizer"]["state.norm.weight.exp_avg"][0] == 3
 
 
 def test_accelerates_folder_has_one_inside(tmp_path):
@@ -224,3 +242,12 @@ def test_memory_is_bounded(tmp_path):
     _, bare = run([COMMAND[0], "-c", "import torch"])
     _, peak = run([*COMMAND, "average", path, path, path, "-o", tmp_path / "out"])
     assert peak - bare < 300
+
+
+def test_only_checkpoints_of_one_layout_share_an_index(tmp_path):
+    contents = [{"w": torch.randn(shape)} for shape in ((2, 3), (2, 3), (3, 2))]
+    contents += [{"storage_meta": torch.randn(2), "w": torch.randn(shape)} for shape in ((2, 3), (3, 2))]
+    opened = [fp.checkpoints.open(saved(state, tmp_path / str(number))) for number, state in enumerate(contents)]
+    assert opened[0].index is opened[1].index is not opened[2].index
+    for checkpoint, state in zip(opened, contents):
+        assert_same(dict(checkpoint), state)
