@@ -10,9 +10,9 @@ from torch import Tensor
 
 Coefficients = Sequence[Sequence[Any]]  # (a, b, c) for each step: x <- a x + b x x' x + c (x x')^2 x
 
-# The Gram matrix is computed afresh at this step, since rounding gives it negative eigenvalues, which grow.
-_RESTART = 2
-_MOST_ON_ONE_GRAM = 3
+# How many steps the first Gram matrix serves, and how many each later one: its rounding errors grow with every step.
+# With (2, 3) in bfloat16, matrices whose singular values fall off reached a norm of 377 in five steps, and not 1.
+_STEPS_ON_A_GRAM, _STEPS_ON_A_NARROW_GRAM = (2, 3), (1, 2)
 # From this ratio of the sides on, products of Gram matrices are the cheaper.
 _OBLONG = 1.5
 
@@ -52,7 +52,8 @@ def newton_schulz(matrices: Tensor, steps: Coefficients, scale: float, eps: Any)
     x = (x / (norms * scale if scale != 1 else norms).clamp(min=eps)).to(x.dtype)
     x = x.mT if tall else x
     oblong = x.shape[-1] >= _OBLONG * x.shape[-2]
-    starts = [0, *range(_RESTART, len(steps), _MOST_ON_ONE_GRAM)] if oblong else list(range(len(steps)))
+    first, later = (1, 1) if not oblong else _STEPS_ON_A_NARROW_GRAM if x.dtype.itemsize < 4 else _STEPS_ON_A_GRAM
+    starts = [0, *range(first, len(steps), later)]
     for start, stop in zip(starts, [*starts[1:], len(steps)]):
         x = _iterate(x, steps[start:stop])
     return (x.mT if tall else x).reshape(matrices.shape)

@@ -105,9 +105,9 @@ def _module(work: Pass, cpu: Target, form: Stack | Rows) -> Any:
     return module
 
 
-def assembly(work: Pass, cpu: Target, members: int) -> str:
+def assembly(work: Pass, cpu: Target, members: int, rows: Rows | None = None) -> str:
     with _lock:
-        return str(_machine(cpu).emit_assembly(_module(work, cpu, Stack.of(work, members))))
+        return str(_machine(cpu).emit_assembly(_module(work, cpu, rows or Stack.of(work, members))))
 
 
 class Compiled(NamedTuple):
