@@ -147,6 +147,14 @@ NB_MODULE(_runtime, m) {
   find_torch(m);
   export_constants(m);
   m.def("trust", trust);
+  m.def("writes", [](nb::tuple tensors) {
+    int64_t sum = 0;
+    for (nb::handle tensor : tensors) {
+      const uint32_t* version = shortcut.version(tensor.ptr());
+      sum += version ? *version : nb::cast<int64_t>(tensor.attr("_version"));
+    }
+    return sum;
+  });
   m.def("use_huge_pages", use_huge_pages);
   m.def("offer_pages", offer_pages);
   m.def("select_ranks", select_ranks, "parts"_a, "ranks"_a, "magnitude"_a, "wide"_a, "load"_a = nb::none());

@@ -34,9 +34,15 @@ class Shortcut {
 
   // Counts a write to a tensor, unless that takes torch's own function.
   bool bump(PyObject* tensor) const {
+    uint32_t* writes = version(tensor);
+    if (writes) __atomic_add_fetch(writes, 1, __ATOMIC_RELAXED);
+    return writes;
+  }
+
+  // A tensor's count of writes, or null if reading it takes torch's own function.
+  uint32_t* version(PyObject* tensor) const {
     char* counter = usable_ && host.trusts(tensor) ? reinterpret_cast<char*>(body_of(tensor)[counter_]) : nullptr;
-    if (counter) __atomic_add_fetch(reinterpret_cast<uint32_t*>(counter) + version_, 1, __ATOMIC_RELAXED);
-    return counter;
+    return counter ? reinterpret_cast<uint32_t*>(counter) + version_ : nullptr;
   }
 
   // Brings a tensor's objects into the cache. Each is found through the one before, so this goes in two stages.

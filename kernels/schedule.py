@@ -102,18 +102,22 @@ def schedule(program: Program, ready: tuple[int, ...], aliased: bool) -> tuple[P
     pending = [store for store in program.stores if not store.port.single]
     singles = [store for store in program.stores if store.port.single]
     last = max([depth[store.raw] for store in pending] + [at for at, r in work if r.elementwise], default=-1)
-    # Every task of a segment reads its single values, so those are stored when no element pass is left.
+    # Every task of a segment reads its single values, so those that are read are stored when no element pass is left.
+    unread = [s for s in singles if depth[s.raw] <= last and read(s.port) not in depth]
+    singles = [store for store in singles if store not in unread]
     final = max([at for at, _ in work] + [max(depth[store.raw], last + 1) for store in singles] + [last])
-    _postpone(work, known, [(last, store.raw) for store in pending] + [(final, store.raw) for store in singles])
+    _postpone(
+        work, known, [(last, store.raw) for store in pending + unread] + [(final, store.raw) for store in singles]
+    )
     passes = []
     for index in range(final + 1):
         reductions = tuple(reduction for at, reduction in work if at == index)
         stores = pending if index == last else []
         if index < last and not aliased:
             computed = _inputs((r.value for r in reductions if r.elementwise), known)
-            later = [r.value for at, r in work if at > index]
+            later = [r.value for at, r in work if at > index] + [store.raw for store in unread]
             stores = storable([s for s in pending if computed & {s.raw, *s.raw.args}], pending, later, known)
-        current = Pass((*stores, *(singles if index == final else ())), reductions)
+        current = Pass((*stores, *(unread if index == last else ()), *(singles if index == final else ())), reductions)
         passes.append(current.with_roots(substitute(current.roots, known)))
         pending = [store for store in pending if store not in stores]
         known |= reloads(stores)

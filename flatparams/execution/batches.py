@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels.eager import widest_float
-from ..kernels.script import Collective, Route, Script, Staging, Sweep
+from ..kernels.script import Collective, Route, Script, Staging, Step, Sweep
 from .fitting import Team
 
 # In elements of a script's largest array. On a CPU, a batch that outgrows the cache is slower than its members alone.
@@ -20,6 +21,10 @@ _CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 25
 # However many parameters have one shape, they make no more batches than this, and so no more calls.
 _MOST_BATCHES = 16
 _NAMED = 8
+# Ranks share a batch of these out, since computing one costs more than sending its result. A batch is made long enough
+# for this many ranks.
+_COSTLY = ("orthogonalize", "linalg_eigh", "linalg_qr", "linalg_svd", "linalg_pinv", "svd")
+_MOST_SHARING = 8
 
 # Runs a script's sweeps from one up to another on a batch. Each array has a row for each segment, or is None.
 Sweeper = Callable[[int, int, list[Any]], None]
@@ -39,7 +44,9 @@ def failure(
         return ", ".join(repr(names[segment]) for segment in segments[:_NAMED]) + more
 
     parts = [
-        f"{listed(each)} {verb}" for each, verb in ((done, "took the whole step"), (begun, "took part of it")) if each
+        f"{listed(each)} {verb}"
+        for each, verb in ((done, "took the whole step"), (begun, "may have taken part of it"))
+        if each
     ]
     state = (
         f"The step is partial: {'; '.join(parts)}. The others are as they were." if parts else "Nothing was changed."
@@ -54,6 +61,10 @@ def failure(
     return kind(f"rule {rule!r}: {stage} failed{where}. {str(cause).strip()}\n{state}")
 
 
+def _is_shared(step: Step) -> bool:
+    return isinstance(step, Staging) and step.stage.function.name in _COSTLY
+
+
 class Course(NamedTuple):
     """A fitted script, with what each run of it needs to know."""
 
@@ -64,6 +75,7 @@ class Course(NamedTuple):
     runs: list[list[range]]  # for each pass: its steps, with neighbouring sweeps together
     ends: dict[int, list[int]]  # by the end of a run: the arrays that nothing later reads
     sweeps_before: list[int]  # by step
+    first_store: int  # the first step that writes an operand
 
     @classmethod
     def of(cls, script: Script, team: Team | None, shape: tuple[int, ...], largest: int) -> Course:
@@ -74,7 +86,9 @@ class Course(NamedTuple):
             runs.append([range(*ends) for ends in itertools.pairwise([*starts, last])])
         lasts = [last for _, last in script.lifetimes()]
         ends = {run.stop: [array for array, last in enumerate(lasts) if last in run] for each in runs for run in each}
-        return cls(script, team, shape, largest, runs, ends, list(itertools.accumulate(sweeps, initial=0)))
+        stores = (at for at, step in enumerate(script.steps) if any(r.port and r.move != "read" for r in step.routes))
+        before = list(itertools.accumulate(sweeps, initial=0))
+        return cls(script, team, shape, largest, runs, ends, before, next(stores, len(sweeps)))
 
     @property
     def rows(self) -> int:
@@ -84,7 +98,8 @@ class Course(NamedTuple):
 
     def batches(self, segments: Sequence[int], device: torch.device) -> Iterator[list[int]]:
         fitting = (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // max(self.largest, 1)
-        count = min(_MOST_BATCHES, -(-len(segments) // max(fitting, 1)))
+        fewest = min(self.team.size, _MOST_SHARING) if self.team and any(map(_is_shared, self.script.steps)) else 1
+        count = min(_MOST_BATCHES, -(-len(segments) // max(fitting, fewest)))
         for index in range(count):
             yield list(segments[len(segments) * index // count : len(segments) * (index + 1) // count])
 
@@ -98,7 +113,7 @@ class Batch:
         self.course, self.segments, self.device, self.scalars = course, segments, device, scalars
         self.slots, self.sweep = slots, sweep
         self.arrays: list[Any] = [None] * len(course.script.arrays)
-        self.finished = False
+        self.writing = self.finished = False
 
     def advance(self, index: int) -> None:
         """Runs one pass."""
@@ -112,6 +127,7 @@ class Batch:
             else:
                 for route in (route for step in steps for route in step.routes):
                     self._allocate(route.array)
+                self.writing |= run.stop > course.first_store
                 self.sweep(course.sweeps_before[run.start], course.sweeps_before[run.stop], self.arrays)
             for array in course.ends[run.stop]:
                 self.arrays[array] = None
@@ -131,24 +147,55 @@ class Batch:
         return array.reshape(count, *shape)
 
     def _stage(self, step: Staging) -> None:
-        (function, given, expected), count = step.stage, len(self.segments)
+        given, count, team = step.stage.inputs, len(self.segments), self.course.team
         inputs = [self._input(route, form.shape) for route, form in zip(step.routes, given)]
+        shared = team and count > 1 and _is_shared(step)
+        outputs = self._shared_out(step, inputs) if shared else self._called(step, inputs, range(count))
+        for route, rows in zip(step.routes[len(given) :], outputs):
+            self.arrays[route.array] = rows if rows.stride(1) == 1 else rows.contiguous()
+
+    def _called(self, step: Staging, inputs: Sequence[Tensor], members: range) -> list[Tensor]:
+        """Each output, with a row for each of these members."""
+        (function, _, expected), count = step.stage, len(members)
+        own = inputs if count == len(self.segments) else [each[members.start : members.stop] for each in inputs]
         try:
-            outputs = function.batched(inputs, self.scalars, self.device, count)
+            outputs = function.batched(own, self.scalars, self.device, count)
         except torch.OutOfMemoryError as error:
             raise StageError(function.name, None) from error
         except Exception:
             # One at a time shows which parameter it fails on, and serves a function that vmap refuses.
-            each = [self._alone(step, inputs, member) for member in range(count)]
+            each = [self._alone(step, inputs, member) for member in members]
             outputs = [torch.cat(parts) for parts in zip(*each)]
-        for route, output, (shape, dtype) in zip(step.routes[len(given) :], outputs, expected, strict=True):
+        for output, (shape, dtype) in zip(outputs, expected, strict=True):
             if (output.shape[1:], output.dtype) != (shape, dtype):
                 found = (
                     f"It gave {output.dtype} of shape {tuple(output.shape[1:])}, and when traced {dtype} of {shape}."
                 )
                 raise StageError(function.name, self.segments[0]) from RuntimeError(found)
-            rows = output.to(self.device).resolve_conj().resolve_neg().reshape(count, output.numel() // count)
-            self.arrays[route.array] = rows if rows.stride(1) == 1 else rows.contiguous()
+        plain = (output.to(self.device).resolve_conj().resolve_neg() for output in outputs)
+        return [output.reshape(count, output.numel() // count) for output in plain]
+
+    def _shared_out(self, step: Staging, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Each rank computes some of the members."""
+        team, count, failed = self.course.team, len(self.segments), False
+        assert team is not None
+        members = team.share(count)
+        parts = [
+            torch.zeros(team.chunk(count), math.prod(shape), dtype=dtype, device=self.device)
+            for shape, dtype in step.stage.outputs
+        ]
+        # Values cannot make it fail, so the host need not wait to hear from the other ranks.
+        certain = step.stage.function.name == "orthogonalize"
+        try:
+            for part, output in zip(parts, self._called(step, inputs, members) if members else ()):
+                part[: len(members)] = output
+        except StageError:
+            failed = True
+            if certain:
+                raise
+        if not certain and self._from_all(torch.tensor([failed], device=self.device)).any():
+            return self._called(step, inputs, range(count))  # every rank raises alike
+        return [self._from_all(part).flatten(0, 1)[:count] for part in parts]
 
     def _alone(self, step: Staging, inputs: Sequence[Tensor], member: int) -> list[Tensor]:
         try:

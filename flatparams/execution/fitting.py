@@ -21,8 +21,12 @@ class Team(NamedTuple):
     mesh: Any
     dim: int
 
+    @property
+    def size(self) -> int:
+        return self.mesh.size(self.dim)
+
     def chunk(self, rows: int) -> int:
-        return -(-rows // self.mesh.size(self.dim))
+        return -(-rows // self.size)
 
     def share(self, rows: int) -> range:
         first = self.mesh.get_local_rank(self.dim) * self.chunk(rows)

@@ -22,7 +22,7 @@ from ..memory.operand import Operand
 from ..recent import Recent
 from ..tracing.branches import Traits
 from . import staging
-from .batches import Batch, Course, failure
+from .batches import Batch, Course, StageError, failure
 from .exchange import Exchange
 
 _MAX_QUEUES = 16
@@ -44,6 +44,11 @@ class Compiled(NamedTuple):
     written: frozenset[int]
     code: list[Any]  # keeps the CPU engine's machine code alive
     course: Course | None  # in place of passes
+
+    @property
+    def length(self) -> int:
+        """In passes."""
+        return len(self.course.runs if self.course else self.passes)
 
     @property
     def driven(self) -> bool:
@@ -150,7 +155,7 @@ class Launch:
         except BaseException as error:
             if not batches:
                 raise
-            done, begun = self._progress(call, batches, index)
+            done, begun = self._progress(call, batches, index, isinstance(error, StageError))
             call.count_only(done)
             self._finish(call, tensors, copies)
             raise failure(error, name, self.lead.names, done, begun) from error.__cause__
@@ -164,16 +169,22 @@ class Launch:
             torch.cuda.current_stream(device).synchronize()
         call.finish()
 
-    def _progress(self, call: _runtime.Call, batches: Sequence[Batch], index: int) -> tuple[list[int], list[int]]:
-        """When a batch failed in pass `index`: the segments that are done, and those that are partly written."""
-        rows, done, begun = call.rows(), [each for batch in batches if batch.finished for each in batch.segments], []
+    def _progress(
+        self, call: _runtime.Call, batches: Sequence[Batch], index: int, in_stage: bool
+    ) -> tuple[list[int], list[int]]:
+        """When a call stopped in pass `index`: the segments that are done, and those that may be partly written."""
+        done = [segment for batch in batches if batch.finished for segment in batch.segments]
+        begun = [segment for batch in batches if batch.writing and not batch.finished for segment in batch.segments]
+        rows, started = call.rows(), index + (not in_stage)
         for segment, row in enumerate(call.row_of()):
             kernel = self.compiled[rows[row][0]]
-            if not kernel.driven and 0 < len(kernel.course.runs if kernel.course else kernel.passes) <= index:
+            if kernel.driven:
+                continue
+            if 0 < kernel.length <= index:
                 done.append(segment)
-            elif any(work.stores for work in kernel.passes[:index]):
+            elif any(work.stores for work in kernel.passes[:started]) or (kernel.course and kernel.length <= started):
                 begun.append(segment)
-        return sorted(done), begun
+        return sorted(done), sorted(begun)
 
     def _plan_batches(self, identities: Sequence[int], row_of: Sequence[int]) -> list[_Planned]:
         members: dict[int, list[int]] = {}
@@ -275,7 +286,7 @@ class Launch:
         merged = torch.stack([part.to(first) for part in reduced.values()]).sum(0)
         place = max(
             (self.compiled[identity] for identity in kernels),
-            key=lambda each: len(each.course.runs if each.course else each.passes),
+            key=lambda each: each.length,
         ).place
         merged[-1] = reduced[place.device if place.engine == "cuda" else None][-1]
         return merged

@@ -23,7 +23,7 @@ from .numbers import Number, Recorder, is_number
 from .results import Result
 from .sizes import Factors, Site, Sizes
 from .standins import Mode
-from .values import Memory, Value, as_value, current, typed
+from .values import Memory, Selection, Value, as_value, current, typed
 
 __all__ = ["EXTRA", "ROUNDINGS", "Site", "Spread", "Trace", "Variant", "split_seed"]
 
@@ -245,12 +245,15 @@ class Trace:
         return [self._as_result(as_value(item)) for item in items]
 
     def _as_result(self, value: Value) -> Value:
+        remedy = "Return one number for each parameter, or one for each element."
+        if isinstance(value.extent, Selection):
+            raise self._called[-1].error(None, "returns what a mask selects", remedy)
         if value.extent is None or not value.elementwise or value.sizes == (self.sizes.product(self.sizes.of()),):
             return value
         if value.count == 1:
             return Value.of_shape(value.node, value.dtype, ())
         problem = f"returns shape {value.sizes} for a parameter of shape {self.sizes.of()}"
-        raise self._called[-1].error(None, problem, "Return one number for each parameter, or one for each element.")
+        raise self._called[-1].error(None, problem, remedy)
 
     def _counts(self, program: Program, outputs: int) -> tuple[int, ...]:
         """Program.counts."""

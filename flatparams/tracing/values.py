@@ -7,6 +7,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -63,10 +64,27 @@ class Memory:
         self.doubtful = False  # whether a twin has been written since
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The extent of `x[mask]`, whose length no trace can know. It is computed on all of x, and used under the mask."""
+
+    mask: Node
+    extent: Shape | None
+
+    def refuse(self) -> Unfusable:
+        return Unfusable(
+            "needs the length or the order of what a mask selects, which differ from parameter to parameter",
+            f"Choose with torch.where(mask, a, b) instead. {FALLBACK}",
+        )
+
+
+Extent = Shape | Selection | None
+
+
 class Value:
     memory: Memory
     elementwise: bool  # if not, it is one value for the parameter, or for the whole model
-    extent: Shape | None  # its shape, unless that is the parameter's for an elementwise one, or () for another
+    extent: Extent  # its shape, unless that is the parameter's for an elementwise one, or () for another
     window: Window | None = None  # unless it shows all of its memory in row-major order
     number = False  # whether it stands for a Python number, which an operator such as += does not change in place
 
@@ -74,7 +92,7 @@ class Value:
     __class__ = property(kinds.apparent_class)
     is_sparse = False
 
-    def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool, extent: Shape | None = None) -> None:
+    def __init__(self, node: Node, dtype: torch.dtype, elementwise: bool, extent: Extent = None) -> None:
         self.memory, self.dtype, self.elementwise, self.extent = Memory(node), dtype, elementwise, extent
         self.stored = dtype  # the dtype that it would have, were 16-bit operands not widened
 
@@ -98,6 +116,8 @@ class Value:
 
     @property
     def sizes(self) -> Shape:
+        if isinstance(self.extent, Selection):
+            raise self.extent.refuse()
         return current.trace.sizes.of() if self.like_parameter else self.extent or ()
 
     @property
@@ -207,7 +227,7 @@ class Value:
     def assign(self, source: Any) -> Value:
         """What an in-place operation does with its result."""
         source = as_value(source)
-        if source.elementwise and not self.elementwise and source.extent and source.count == 1:
+        if source.elementwise and not self.elementwise and source.extent is not None and source.count == 1:
             source = Value(lone(source.node), source.dtype, False)
         if source.elementwise and not self.elementwise:
             raise Unfusable(
@@ -259,13 +279,25 @@ class Value:
             return Value(ir.substitute([self.node], {ir.node("member", I64): member})[0], self.dtype, self.elementwise)
         if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
             return self.alias()
+        if self._is_mask(index):
+            selection = Selection(as_value(index).node, None if self.like_parameter else self.sizes)
+            selected = typed(as_value(self).node, self.dtype, True, selection)
+            selected.stored = self.stored
+            return selected
         return call(operator.getitem, self, index)
+
+    def _is_mask(self, index: Any) -> bool:
+        fits = isinstance(index, Value) and index.dtype == torch.bool and index.shaped_like(self)
+        return fits and self.node.type != OTHER
 
     def __setitem__(self, index: Any, source: Any) -> None:
         items = index if type(index) is tuple else (index,)
-        mask = isinstance(index, Value) and index.dtype == torch.bool and index.shaped_like(self)
-        if mask and not as_value(source).elementwise:
+        if self._is_mask(index) and not as_value(source).elementwise:
             call("masked_fill_", self, index, source)
+        elif self._is_mask(index) and source.extent == self[index].extent:
+            everywhere = as_value(source).copied()
+            everywhere.extent = source.extent.extent
+            call("copy_", self, call("where", index, everywhere, self))
         elif any(isinstance(item, (Value, Tensor, list, tuple, bool)) for item in items):
             call(_put_, self, index, source)
         elif not (isinstance(source, Value) and source.is_view(self[index])):  # as after x[0] += 1
@@ -350,7 +382,7 @@ def _computed_in(dtype: torch.dtype, elementwise: bool) -> str:
     return F64 if dtype.is_floating_point and not elementwise else STORAGE[dtype][1]
 
 
-def typed(node: Node, dtype: torch.dtype, elementwise: bool, extent: Shape | None = None) -> Value:
+def typed(node: Node, dtype: torch.dtype, elementwise: bool, extent: Extent = None) -> Value:
     """`node` as a tensor of `dtype`, rounded or wrapped to it. A 0-d float32 keeps float64's precision."""
     raw, computed = STORAGE[dtype]
     if raw != computed and dtype != torch.bool:
@@ -377,14 +409,14 @@ def expanded(value: Value, shape: Shape | None) -> Value:
     return value.through(Map(shape, strides, map.offset))
 
 
-def _broadcast(values: list[Value]) -> tuple[list[Node], Shape | None]:
+def _broadcast(values: list[Value]) -> tuple[list[Node], Extent]:
     """Their nodes along the shape that they have together, and its extent."""
     extents = [value.extent for value in values if value.elementwise]
     axes = max((len(value.sizes) for value in values if not value.elementwise), default=0)
     if not extents:
         return [value.node for value in values], (1,) * axes or None
-    if axes <= 1 and extents.count(None) == len(extents):
-        return [value.node for value in values], None
+    if axes <= 1 and extents.count(extents[0]) == len(extents):
+        return [value.node for value in values], extents[0]
     sizes = current.trace.sizes
     shape = sizes.broadcast([value.sizes for value in values])
     nodes = [(expanded(value, shape) if value.elementwise else value).node for value in values]

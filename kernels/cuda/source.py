@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from .. import frame
 from ..emitter import Emitter
@@ -128,6 +128,7 @@ class PassSource(_Source):
     def __init__(self, work: Pass) -> None:
         super().__init__(work)
         self.chunk, self.warps = _tiling(work)
+        self._singles = [store for store in work.stores if store.port.single]
 
     def render(self) -> str:
         self._say("task = tl.program_id(0).to(tl.int64)")
@@ -143,17 +144,17 @@ class PassSource(_Source):
             for index, reduction in enumerate(self.work.reductions):
                 if not reduction.elementwise:
                     self._say(f"part{index} = tl.where(start == 0, {self.emit(reduction.value)}, part{index})")
-            self._store_singles()
+            with self._block("if start == 0:") if self.work.elementwise and self._singles else nullcontext():
+                self._store_singles()
         for index in range(len(self.work.reductions)):
             self._say(f"tl.store(partials + {index} * task_count + task, part{index})")
         return self._text("run_pass")
 
     def _store_singles(self) -> None:
-        singles = [store for store in self.work.stores if store.port.single]
-        if singles:
+        if self._singles and not self.work.elementwise:
             # Every thread has read the old values before one of them writes the new.
             self._say("tl.debug_barrier()")
-        for port, raw in singles:
+        for port, raw in self._singles:
             self._say(f"tl.store({self._pointer(port.position, raw.type)}, {self.emit(raw)})")
 
     def _width(self, value: Node) -> int:

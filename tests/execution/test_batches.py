@@ -27,7 +27,7 @@ def test_python_does_as_much_for_many_parameters_as_for_few(source):
 
 def test_shapes_of_one_pattern_share_a_trace_and_all_shapes_their_code(monkeypatch):
     rule = fp.rule(written("p -= g / g.flatten(1).norm(dim=1).view(-1, *[1] * (p.ndim - 1)) * m.mean(0)"))
-    rule(*vectors(shapes=[(5, 7)]))
+    rule(*vectors(shapes=[(5, 7), (5, 9)]))  # short rows and long ones have code of their own
     seen, compiled = traces(monkeypatch), cpu.compile_pass.cache_info().misses
     rule(*vectors(shapes=[(rows, rows + 9) for rows in range(2, 80)]))
     assert not seen
@@ -97,6 +97,22 @@ def test_a_failed_decomposition_names_its_parameter_and_leaves_none_half_stepped
     if bad == 3:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_an_interrupt_between_batches_says_what_was_written(monkeypatch):
+    rule, (p, g, m) = fp.rule(written("p += g @ m")), vectors(shapes=[(2, 2), (3, 3)])
+    before, stage = p.clone(), batches.Batch._stage
+
+    def interrupted(self, step):
+        if self.segments != [0]:
+            raise KeyboardInterrupt
+        stage(self, step)
+
+    monkeypatch.setattr(batches.Batch, "_stage", interrupted)
+    with pytest.warns(RuntimeWarning, match="partial: '0' took the whole step"), pytest.raises(KeyboardInterrupt):
+        rule(p, g, m)
+    assert_near(p["0"], before["0"] + g["0"] @ m["0"])
+    assert_same(p["1"], before["1"])
 
 
 def test_clipping_an_ema_and_missing_gradients_compose_with_stages(on):

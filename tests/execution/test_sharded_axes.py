@@ -21,6 +21,7 @@ SOURCES = [
     "p += (g.transpose(0, 1) * 2).reshape(p.shape) + g.view(-1)[:1] + g.flip(0) + m[0];; m[-1] = k",
     "p += (g.view(-1, p.shape[-1]).sum(0) * m).view(p.shape[-1], -1).sum(1) + g.view(p.shape[-1], -1).mean(0).sum()",
     "p += torch.randn_like(p) * g.std(0, correction=0) + torch.randn(p.shape[-1])",
+    "u, s, v = torch.linalg.svd(g, full_matrices=False);; p += u @ v * s.amax();; p[g > 0] -= m[g > 0].mean()",
     "x = g.flatten(1);; p += (x @ x.T @ x).view_as(p);; return g * g.sum(0)",
 ]
 
@@ -87,6 +88,9 @@ def check_refusals():
     with pytest.raises(torch.linalg.LinAlgError, match=r"(?s)failed on 'w'.*Nothing was changed"):
         fp.rule(lambda p: p.copy_(p.inverse()).sum())(p)
     assert whole(p)["w"].eq(1).all()
+    p = fp.Vector({"a": placed(torch.ones(4, 4)), "b": placed(torch.full((4, 4), torch.nan))})
+    with pytest.raises(torch.linalg.LinAlgError, match=r"(?s)failed on 'b'.*Nothing was changed"):
+        fp.rule(lambda p: p.copy_(torch.linalg.svd(p).U).sum())(p)
 
 
 @pytest.mark.parametrize("size", [2, 3])

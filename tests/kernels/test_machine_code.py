@@ -32,7 +32,9 @@ CASES = [
     for dtype in (torch.float32, torch.bfloat16, torch.float16)
     if "mlp" in job.models and (dtype != torch.float16 or (name, dtype) in QUICK)
 ]
-FACTORED = "r, c = g.square().mean(-1, True), g.square().mean(-2, True);; p -= k * g * (r * c / r.mean(-2, True)).rsqrt()"
+FACTORED = (
+    "r, c = g.square().mean(-1, True), g.square().mean(-2, True);; p -= k * g * (r * c / r.mean(-2, True)).rsqrt()"
+)
 NOISY = "x = torch.randn_like(p).exp();; m.lerp_(x / x.amax(0), k);; p -= m / m.norm();; return p.sum()"
 WITH_AXES = [
     (FACTORED, torch.bfloat16, [(40, 300)], torch.contiguous_format),
@@ -40,7 +42,10 @@ WITH_AXES = [
         pytest.param(source, dtype, shapes, layout, marks=pytest.mark.slow)
         for source in (FACTORED, NOISY)
         for dtype in (torch.float16, torch.float32, torch.float64)
-        for shapes, layout in [([(40, 300), (9, 4, 3, 3)], torch.contiguous_format), ([(9, 4, 3, 3)], torch.channels_last)]
+        for shapes, layout in [
+            ([(40, 300), (9, 4, 3, 3)], torch.contiguous_format),
+            ([(9, 4, 3, 3)], torch.channels_last),
+        ]
     ),
 ]
 

@@ -25,6 +25,8 @@ FUSED = [
     "p += (g.transpose(0, 1) * m.sum(0)[:, None]).transpose(1, 0);; return p.sum(0).norm(), m.sum(1).amax()",
     "p += torch.where(g.sum(0) > 0, g, m.mean(1, keepdim=True)) + g.sum(keepdim=True, dim=None)",
     "p.transpose(0, -1).mul_(g.transpose(0, -1).sum(0))",
+    "mask = g > 0;; p[mask] -= k * g[mask] / m[mask].norm();; m[m > p] = torch.where(g[m > p] > 0, 1.0, p[m > p])",
+    "top = g >= g.amax(0);; x = g.sum(0);; x[x > 0] *= 2;; p += x + m[top].mean() + m[top].min() + (p > 0)[top].sum()",
     "x = torch.zeros(p.shape[-1]);; x += g.flatten(0, -2).sum(0);; p += x.expand_as(p)",
 ]
 STAGED = [

@@ -20,7 +20,8 @@ UNFUSABLE = {
     "p += g.nonzero().sum()": "uses nonzero.*depends on the values",
     "p += g.stride(0)": "uses stride.*dense tensors",
     "p += g.as_strided((1,), (1,))": "uses as_strided",
-    "p[g > 0] *= 2": "indexes a tensor",
+    "p += g[g > 0].median()": "what a mask selects.*torch.where",
+    "p += g[g[0] > 0].sum()": "indexes a tensor by a mask",
     "p += sum(row for row in g)": "loops over a tensor",
     "p += torch.from_numpy(np.ones(len(p), 'f'))": "not come from its arg",
     "p += float(np.linalg.norm(g))": "out of torch",
@@ -56,11 +57,13 @@ MISTAKEN = {
     "p += g.view(5, -1).sum()": "reshapes",
     "p += g.expand(4, 1).sum()": "expands shape",
     "p[:1].expand_as(p).add_(g)": "writes into an expanded tensor",
+    "return g[g > 0]": "returns what a mask selects",
     "p.t_()": "changes the shape of an argument",
     "return g.sum(0)": r"returns shape \(4,\)",
     "return {'norm': g.norm()}": "returns a dict",
 }
 NOT_TORCH = {
+    "p[g > 0] = m[m > 0]": "what a mask selects",
     "p += F.dropout(g)": "uses dropout",
     "p += g @ g.flatten()": r"uses matmul.*shapes \(4, 4\) and \(16,\)",
     "p += g & m": "floating-point",

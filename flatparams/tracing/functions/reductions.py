@@ -18,7 +18,7 @@ from ...kernels.stages import Form
 from .. import stages
 from ..errors import NoKernel, Unfusable
 from ..numbers import Number
-from ..values import Value, as_value, current, promote, typed
+from ..values import Selection, Value, as_value, current, promote, typed
 from .creation import cast
 from .elementwise import clamp, compute, div, is_literal, power, sub
 from .shapes import axis_of, ndim
@@ -38,8 +38,17 @@ def _axes(value: Value, dim: Any) -> set[int] | None:
     return axes
 
 
+def _filled(value: Value, selection: Selection, kind: str) -> Value:
+    """With the reduction's identity in place of the elements that are not selected."""
+    lowest = -math.inf if value.dtype.is_floating_point else 0 if value.dtype == torch.bool else -(1 << 63)
+    node = ir.where(selection.mask, value.node, 0 if kind == "sum" else lowest)
+    return Value(node, value.dtype, True, selection.extent)
+
+
 def _reduce(kind: str, input: Any, dim: Any = None, keepdim: bool = False) -> Value:
     (value,) = promote(input)
+    if isinstance(value.extent, Selection) and dim is None and not keepdim:
+        return _reduce(kind, _filled(value, value.extent, kind))
     if kind == "sum" and is_literal(dim, 0) and value.node.axes & MEMBER:
         (term,) = promote(value, floating=True)
         return Value(ir.node("fold", term.node.type, term.node), term.dtype, term.elementwise)
@@ -81,6 +90,8 @@ def _sum(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: torch.dty
 
 def _count(input: Value, dim: Any) -> Value:
     axes, sizes = _axes(input, dim), current.trace.sizes
+    if isinstance(input.extent, Selection):
+        return _sum(Value(input.extent.mask, torch.bool, True, input.extent.extent))
     if axes is None and input.like_parameter:
         return typed(ir.field("numel"), torch.int64, False)
     reduced = [size for axis, size in enumerate(input.sizes) if axes is None or axis in axes]

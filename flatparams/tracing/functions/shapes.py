@@ -35,7 +35,7 @@ def _shape(input: Value, dim: int | None = None) -> Any:
     if not input.elementwise:
         shape: Any = torch.Size(input.sizes)
     else:
-        shape = Size(sizes.shape() if input.extent is None else map(sizes.number, input.extent))
+        shape = Size(sizes.shape() if input.extent is None else map(sizes.number, input.sizes))
     return shape if dim is None else shape[dim]
 
 
@@ -85,7 +85,7 @@ def contiguous(input: Value, memory_format: torch.memory_format = torch.contiguo
 def _row_major(input: Value) -> bool:
     """Whether torch's tensor is sure to be."""
     trace = current.trace
-    if input.window or not input.elementwise or (input.extent is not None and len(input.extent) == 1):
+    if input.window or not input.elementwise or (input.extent is not None and len(input.sizes) == 1):
         return not input.window
     return trace.sizes.contiguous() and (not trace.sizes.reordered or trace.accesses.is_operand(input))
 
