@@ -95,7 +95,7 @@ def wheel(tmp_path_factory):
 @pytest.mark.slow
 def test_the_wheel_runs_without_a_compiler(wheel, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"flatparams"}
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"flatparams", "flatparams_command"}
     assert {"flatparams/py.typed", "flatparams/_runtime.pyi", "flatparams/kernels/cpu/engine.py"} <= set(names)
     python = environment(tmp_path / "venv", borrow=True)
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", wheel, cwd=tmp_path)

@@ -1,7 +1,5 @@
 """Users' rules that reduce along axes."""
 
-# ruff: noqa: B008
-
 from __future__ import annotations
 
 from collections.abc import Callable

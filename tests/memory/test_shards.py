@@ -1,6 +1,5 @@
 """FSDP2 and other DTensors, against the same model unsharded."""
 
-# ruff: noqa: B008
 import contextlib
 import copy
 import functools

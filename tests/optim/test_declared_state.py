@@ -1,5 +1,4 @@
 """`fp.state` and `fp.shared`, against the plain loop."""
-# ruff: noqa: B008
 
 import copy
 import io

@@ -1,5 +1,4 @@
 """`grad_norm`, `result` and `skip_nonfinite`."""
-# ruff: noqa: B008
 
 import copy
 import math
