@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..compat.object_graph import OBJECT_GRAPH
 from .checkpoint import Checkpoint, Format, Output
 from .containers import copy_folder, is_hosted, parsing
 from .entries import File, Form, Stored, dtype_name
@@ -97,7 +98,7 @@ def read(path: Path, keys: Sequence[str] = ()) -> TensorFlow:
         raise ValueError(f"{index}: it is truncated, or is not the index of a TensorFlow checkpoint.")
     worker = Worker.get(_TENSORFLOW, prefix)
     plain = _plain(prefix, worker)
-    described = worker.ask(prefix, "describe", plain)
+    described = worker.ask(prefix, "describe", plain, OBJECT_GRAPH)
     tensors, forms, size = [], {}, 0
     for name, (dtype, shape, _) in described.items():
         if dtype in _OPAQUE:

@@ -12,14 +12,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 _SHARD_BYTES = 256 << 20  # TensorFlow writes a shard from memory
-_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-def describe(prefix: str) -> dict[str, tuple[str, list[int], str]]:
+def describe(prefix: str, graph: str) -> dict[str, tuple[str, list[int], str]]:
     """The dtype, the shape and the variable's own name for each key, which may be only a position in a list."""
     reader = tf.train.load_checkpoint(prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    nodes = TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH)).nodes if _GRAPH in shapes else ()
+    nodes = TrackableObjectGraph.FromString(reader.get_tensor(graph)).nodes if graph in shapes else ()
     names = {each.checkpoint_key: each.full_name for node in nodes for each in node.attributes}
     return {key: (dtype.name, shapes[key], names.get(key, "")) for key, dtype in sorted(dtypes.items())}
 
