@@ -137,11 +137,13 @@ class DictOperand(Borrowed):
 
     _layouts: Recent[Hashable, Recent[Layout, None]] = Recent(64)
 
-    def __init__(self, named: Mapping[str, Any]) -> None:
+    def __init__(self, named: Mapping[str, Any], hint: Hashable = None) -> None:
+        """`hint` tells layouts apart where the same keys serve many."""
+        self.hint = hint
         self.named, self.watchers = named, []  # type: ignore[assignment]
         key, self.objects = _ties(named)
         if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
-            for layout in reversed(list(self._layouts.get(key, ()))):
+            for layout in reversed(list(self._layouts.get((key, hint), ()))):
                 self.layout, self.table = layout, table_of(layout, self.objects)
                 if self.table.refresh() and (not layout.sharers or layout.overlaps_at(self.table.pointers)):
                     return
@@ -157,7 +159,7 @@ class DictOperand(Borrowed):
         super().rebind()
         # The runtime does not check how a DTensor is placed.
         if not self.layout.distributed:
-            key, _ = _ties(self.named)
+            key = _ties(self.named)[0], self.hint
             known = self._layouts[key] = self._layouts.get(key) or Recent(4)
             known[self.layout] = None
 

@@ -34,7 +34,7 @@ _ARITHMETIC = frozenset((*_FUSED, *_SYNONYMS.split(), *_SUMS.split()))
 
 
 def _alone(tensor: Tensor) -> DictOperand:
-    return DictOperand({"values": tensor.detach()})
+    return DictOperand({"values": tensor.detach()}, (tensor.shape, tensor.dtype))
 
 
 def store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
