@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +101,7 @@ def pairs_in(shapes: Mapping[str, Sequence[int]]) -> list[Pair]:
     return pairs
 
 
-def stacked(updates: Sequence[Update], factors: Sequence[float]) -> Update:
+def stacked(updates: Iterable[Update], factors: Iterable[float]) -> Update:
     """Exactly the weighted sum, at the sum of the ranks. Updates that share their down factor count once."""
     downs: list[Tensor] = []
     ups: list[Tensor] = []

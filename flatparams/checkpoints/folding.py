@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..averaging import lora
-from ..averaging.lora import Factors, Pair
+from ..averaging.lora import Factors, Pair, Update
 from ..memory.layout import plain_name
 from . import configs, folder, pairing, renaming
 from .adapters import PEFT_PREFIX, Adapter, summed
@@ -110,15 +110,31 @@ def _transposed(name: str, base: Checkpoint, form: Form, adapter: Adapter, pair:
     return len(form.shape) == 2 and (kind in _TRANSPOSING or flagged) and bool(kind is None or _CONV1D.search(name))
 
 
+def _head_of(base: Checkpoint) -> str | None:
+    """The name of its output layer, as its architecture has it. A bare model may be loaded into a language model."""
+    config = base.config or {}
+    if re.search(r"Classification|QuestionAnswering|MultipleChoice", str(config.get("architectures"))):
+        return None
+    if renaming._known(config):
+        with renaming._transformers() as library:
+            return next(filter(pairing.HEAD.search, renaming._Loader(library, config).wanted), "lm_head.weight")
+    return "lm_head.weight"
+
+
 def _with_head(base: Checkpoint, adapters: Sequence[Adapter]) -> dict[str, Entry]:
-    """With the output layer, which a model that ties it to the embedding does not store."""
-    entries = dict(base.entries)
-    embeddings = pairing.embeddings_in(base)
-    if configs.ties_head(base) and len({entries[name] for name in embeddings}) == 1:
-        layers = (f"{pair.layer}.weight" for adapter in adapters for pair in adapter.pairs.values())
-        named = filter(pairing.HEAD.search, map(_inner, (*layers, *(name for each in adapters for name in each.whole))))
-        if not any(map(pairing.HEAD.search, entries)):
-            entries[next(named, "lm_head.weight")] = entries[embeddings[0]]
+    """With the output layer, if the adapters may part it from the embedding. A model that ties them stores only one."""
+    entries, embeddings = dict(base.entries), pairing.embeddings_in(base)
+    stored = any(map(pairing.HEAD.search, entries))
+    if stored or not configs.ties_head(base) or len({entries[name] for name in embeddings}) != 1:
+        return entries
+    names = [_inner(f"{pair.layer}.weight") for adapter in adapters for pair in adapter.pairs.values()]
+    names += [_inner(name) for adapter in adapters for name in adapter.whole]
+    head = next(filter(pairing.HEAD.search, names), None)
+    if head := head or (_head_of(base) if any(map(pairing.EMBEDDING.search, names)) else None):
+        entries[head] = entries[embeddings[0]]
+        # BERT's has its bias tied as well.
+        if (bias := head.removesuffix("decoder.weight") + "bias") in entries:
+            entries.setdefault(head.removesuffix("weight") + "bias", entries[bias])
     return entries
 
 
@@ -182,31 +198,22 @@ def fold(
     changes |= {name: changes[main] for name, main in base.variants.items() if main in changes}
     new, before = entries.keys() - base.entries.keys() - implied, dict(entries)
 
+    def summed_update(name: str, held: Sequence[tuple[int, Pair]]) -> Update:
+        weights = factors(base.variants.get(name, name))
+        return lora.stacked((adapters[at].update(pair) for at, pair in held), (weights[at] for at, _ in held))
+
     @functools.lru_cache(maxsize=1)
     def product(name: str, turned: bool) -> tuple[Tensor, Tensor]:
-        held, weights = changes[name].updates, factors(base.variants.get(name, name))
-        update = lora.stacked(
-            [adapters[at].update(pair)._replace(bias=None) for at, pair in held], [weights[at] for at, _ in held]
-        )
+        update = summed_update(name, changes[name].updates or changes[name].biases)
+        if not changes[name].updates and update.bias is not None:
+            return update.bias[:, None], update.bias.new_ones(1, 1)
         return (update.down.T, update.up.T) if turned else (update.up, update.down)
-
-    def bias(name: str) -> tuple[Tensor, Tensor]:
-        held, weights = changes[name].biases, factors(base.variants.get(name, name))
-        total = lora.stacked([adapters[at].update(pair) for at, pair in held], [weights[at] for at, _ in held]).bias
-        assert total is not None
-        return total[:, None], total.new_ones(1, 1)
 
     for name in changes.keys() - set(passed(entries)):
         (updates, biases, whole), start = changes[name], before[name]
         weights = [1 / len(whole)] * len(adapters) if name in new else factors(base.variants.get(name, name))
         turned = [_transposed(name, base, start.form, adapters[at], pair) for at, pair in updates]
-        added = (
-            functools.partial(product, name, turned[0])
-            if updates
-            else functools.partial(bias, name)
-            if biases
-            else None
-        )
+        added = functools.partial(product, name, any(turned)) if updates or biases else None
         terms = [(start, 1.0), *((entry, weights[at]) for at, entry in whole)]
         own = None if name in base.variants else dtype
         entries[name] = summed(name, terms, own, added) if start.form.averaged else whole[-1][1]
@@ -255,4 +262,8 @@ def _untied(base: Checkpoint, before: dict[str, Entry], after: dict[str, Entry])
                 f"{base.path}: it ties {' and '.join(map(repr, names))}, so an update cannot be folded into one of "
                 "them alone. Untie them in the base first."
             )
-    return bool(apart)
+    # A base that ties the two may also store both, as equal copies.
+    heads = [name for name in before if pairing.HEAD.search(name)]
+    changed = any(after[name] is not before[name] for name in (*heads, *pairing.embeddings_in(base)))
+    seq2seq = any(configs.settings(base, "is_encoder_decoder"))
+    return bool(apart or (heads and changed and configs.ties_head(base) and not seq2seq))

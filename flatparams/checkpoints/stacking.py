@@ -79,7 +79,7 @@ def _layer(
 
 
 def _factors(pair: Pair, shares: Sequence[Share], rank: int, scale: float) -> tuple[Tensor | None, ...]:
-    exact = lora.stacked([adapter.update(pair) for adapter, _ in shares], [weight / scale for _, weight in shares])
+    exact = lora.stacked((adapter.update(pair) for adapter, _ in shares), [weight / scale for _, weight in shares])
     update = lora.at_rank(exact, rank)
     return update.down, update.up, update.bias
 
@@ -113,7 +113,7 @@ def combine(job: Job, factors: Factors, rank: int | None, recipe: Mapping[str, A
         _check_alike(lead, adapter)
     order = [lead, *adapters]
     kept = passed(job, {name: entry for each in order for name, entry in each.entries.items()}, job.template)
-    entries, ranks, made = dict(lead.entries), dict[Pair, int](), functools.lru_cache(maxsize=2)(_factors)
+    entries, ranks, made = dict(lead.entries), dict[Pair, int](), functools.lru_cache(maxsize=1)(_factors)
     for name, pair in {name: pair for each in order for name, pair in each.pairs.items()}.items():
         shares = [share for share in zip(adapters, factors(name)) if name in share[0].pairs]
         if kept & {pair.down, pair.up}:

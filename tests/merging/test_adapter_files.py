@@ -132,6 +132,23 @@ def test_a_folded_language_model_gives_the_adapted_ones_logits(targets, bare):
     assert result.config.tie_word_embeddings == (len(targets) == 1)
 
 
+def test_berts_output_layer_keeps_its_weights_when_the_embedding_is_adapted():
+    transformers, tokens = pytest.importorskip("transformers"), torch.arange(6)[None]
+    sizes = {
+        "vocab_size": 19,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    base = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).double()
+    base.cls.predictions.bias.data.normal_()
+    base.save_pretrained("base")
+    model = adapted(base, target_modules=["word_embeddings"]).eval()
+    run("merge", *saved(model), "--base", "base", "-o", "out")
+    assert_close(type(base).from_pretrained("out")(tokens).logits, model(tokens).logits)
+
+
 def kohya(rank, alpha, dtype=torch.float32):
     shapes = {"lora_unet_up_blocks_0_to_q": (6, 6), "lora_unet_conv_in": (5, 4, 3, 3), "lora_te_text_model_fc1": (3, 7)}
     state = {}

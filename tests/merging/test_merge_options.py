@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import Tied, assert_near, assert_same, bag, bytecodes, state_of
 from torch import nn
+from typer.testing import CliRunner
 
 import flatparams as fp
 from flatparams.checkpoints import streaming
+from flatparams.cli import app
 
 NAMES = ["embed.weight", *(f"layers.{at}.{part}.weight" for at in range(3) for part in ("attn", "mlp")), "norm.weight"]
 
@@ -169,6 +171,19 @@ def test_bad_values_are_refused_before_anything_is_written(arguments, message):
     with pytest.raises(ValueError, match=message):
         fp.merge(**{"sources": sources, "method": "ties", "base": base, "out": base} | arguments)
     assert_same(base, before)
+
+
+def test_the_command_takes_values_by_glob_and_by_source(tmp_path):
+    base, sources = family(2)
+    start, *paths = (str(tmp_path / f"{at}.safetensors") for at in range(3))
+    for state, path in zip((base, *sources), (start, *paths)):
+        save_file(state, path)
+    words = ["merge", *paths, "--base", start, "--method", "ties", "--normalize", "-o", str(tmp_path / "out")]
+    done = CliRunner().invoke(app, [*words, "--weights", '{"*mlp*": [1, [0, 2]], "*": 1}', "--density", "0.5,0.25"])
+    assert done.exit_code == 0
+    options = {"weights": {"*mlp*": [1, [0, 2]], "*": 1}, "density": [0.5, 0.25], "normalize": True}
+    assert_same(load_file(tmp_path / "out"), fp.merge(sources, "ties", base=base, **options))
+    assert "takes JSON" in CliRunner().invoke(app, [*words, "--density", "{*: 1}"]).stderr
 
 
 def test_values_by_layer_need_layers():
