@@ -20,6 +20,7 @@ from .constants import is_constant, same_constant
 from .errors import FALLBACK, RuleError, Unfusable, UntraceableType, is_users, rule_error
 from .functions import FUNCTIONS, total
 from .numbers import Recorder, formula_of, is_number
+from .stages import FACTORIES
 from .standins import BUILTINS, ONCE, STAND_INS, StandIn, class_in_loop, stateful
 from .values import Value
 from .watch import CONTAINERS
@@ -49,7 +50,9 @@ def _reads_settings(value: Any) -> bool:
     if not callable(value) or isinstance(value, (type, np.ufunc)) or not _library(value) or _package(value) != "torch":
         return False
     name = value.__name__.removeprefix("special_")
-    return not (name in FUNCTIONS or name.rstrip("_") in FUNCTIONS or name in _PURE_IN_TORCH)
+    known = name in FUNCTIONS or name.rstrip("_") in FUNCTIONS or name in _PURE_IN_TORCH or name in FACTORIES
+    # That table has every function that takes tensors.
+    return not (known or value in torch.overrides.get_testing_overrides())
 
 
 def _helper(value: Any) -> types.FunctionType | None:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from meaning import assert_means_its_loop, vectors, written
+from meaning import assert_means_its_loop, traces, vectors, written
 from support import INTERPRETED, assert_near, assert_same, bag
 
 import flatparams as fp
@@ -74,8 +74,12 @@ def test_axes_over_many_strands(source):
 
 
 @pytest.mark.parametrize("source", STAGED)
-def test_any_other_function_is_a_stage(on, source):
-    assert_means_its_loop(written(source), vectors(shapes=MATRICES, device=on), steps=20)
+def test_any_other_function_is_a_stage(on, source, monkeypatch):
+    rule, operands = fp.rule(written(source)), vectors(shapes=MATRICES, device=on)
+    assert_means_its_loop(rule, operands, steps=20)
+    seen = traces(monkeypatch)
+    rule(*operands, rounding="nearest")
+    assert not seen
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
