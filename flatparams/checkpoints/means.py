@@ -40,12 +40,16 @@ def average(
 ) -> Summary:
     """Writes the weighted mean of checkpoints of any size, as `fp.average` computes it.
 
-    out: gets the first input's format, nesting and dtypes, unless its suffix names another format.
+    out: is the template with other numbers: the first input, or under `last` the newest. Its suffix may name a format.
     schedule: "linear", "cosine" or "sqrt", for weights that imitate that decay of the learning rate over the inputs.
     rank: for LoRA adapters, cuts the result to this rank. By default its update is exactly the mean of theirs.
     last: takes this many of the newest checkpoints, in a run's folder or among `paths`. `weights` go from the oldest.
     dtype: for the output's floating tensors. Integers keep theirs, and are copied from the last input.
-    key: where the weights are, in torch files that hold several sets.
+    key: takes only this set of a file's weights, or these sets. By default every set is combined.
+    include, exclude: globs for the tensors to combine, or not to. The rest are the template's.
+    missing: "error", "keep" or "drop", for weights that only some inputs have.
+    ignore_config: keys in which the inputs' configs may differ.
+    resumable: whether a folder's optimizer and trainer state come along. By default, if the inputs are of one run.
     force: replaces an output that exists.
     progress: is called with the number of elements done, and their number in all.
 
