@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ from ..kernels.stages import Device, Form, Function, Input, Scalar, Stage, liste
 from . import windows
 from .errors import FALLBACK, Unfusable
 from .numbers import Number
-from .values import Value, as_value, current
+from .values import Value, as_value, current, typed
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -68,7 +70,8 @@ def prepared(
 
     def stand_in(leaf: Any) -> Any:
         if isinstance(leaf, (Value, Tensor)):
-            inputs.append(as_value(leaf))
+            value = as_value(leaf)
+            inputs.append(value if leaf is value else typed(value.node, leaf.dtype, False, tuple(leaf.shape) or None))
             return Input(len(inputs) - 1)
         if isinstance(leaf, Number):
             # An integer may be an axis or a size, and so may any number that a factory gets.
@@ -104,9 +107,14 @@ def known(name: str, function: Callable[..., Any], args: Any, outputs: Sequence[
     return apply(Stage(call, _forms(inputs), tuple(outputs)), inputs)
 
 
-def _meta(value: Value) -> Tensor:
+def _example(value: Value, sample: int | None = None) -> Tensor:
+    """A meta tensor that lies as the value does, or a real one of zeros (0), ones (1) or many values (2)."""
     count, map = value.seen()
-    return torch.empty(count, dtype=value.dtype, device=_META).as_strided(*map)
+    if sample is None:
+        return torch.empty(count, dtype=value.dtype, device=_META).as_strided(*map)
+    varied = torch.arange(count, dtype=torch.float64, device="cpu").square().sin().abs()
+    numbers = torch.full_like(varied, sample) if sample < 2 else varied if value.dtype.is_floating_point else varied > 0.5
+    return numbers.to(value.dtype).as_strided(*map)
 
 
 @functools.cache
@@ -132,27 +140,49 @@ def _keeps_pattern(name: str, args: Sequence[Any]) -> bool:
     return all(item is None or item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items)
 
 
-def _tried(call: Function, tensors: list[Tensor], scalars: dict[int, Any]) -> Any:
+def _is_dense(returned: Any) -> bool:
+    items = returned if isinstance(returned, (tuple, list)) else [returned]
+    return bool(items) and all(isinstance(item, Tensor) and item.layout is torch.strided for item in items)
+
+
+def _on_samples(call: Function, inputs: Sequence[Value], scalars: dict[int, Any]) -> tuple[list[Tensor], Any] | None:
+    """For a function that cannot take meta tensors. None unless it gives the same forms whatever the values."""
+    runs = []
+    for sample in range(3):
+        tensors = [_example(value, sample) for value in inputs]
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            runs.append((tensors, call.once(tensors, scalars, torch.device("cpu"))))
+        if runs and not _is_dense(runs[-1][1]):
+            return runs[-1]
+    return runs[0] if len(runs) > 1 and len({_forms(listed(returned)) for _, returned in runs}) == 1 else None
+
+
+def _tried(call: Function, inputs: Sequence[Value], scalars: dict[int, Any]) -> tuple[list[Tensor], Any]:
+    """Examples of the inputs, and what the function gives for them."""
+    tensors = list(map(_example, inputs))
     # Meta functions import modules on their first call, and none of that is the rule's doing.
     watching = sys.gettrace()
     sys.settrace(None)
     try:
-        returned = call.once(tensors, scalars, _META)
+        run = tensors, call.once(tensors, scalars, _META)
     except Exception as error:
-        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        reason = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
         if call.name == "getitem" and any(tensor.dtype == torch.bool for tensor in tensors[1:]):
             problem = "indexes a tensor by a mask, which gives each parameter another number of elements"
             raise Unfusable(problem, f"Choose with torch.where(mask, a, b) instead. {FALLBACK}") from None
-        reason = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
-        if isinstance(error, NotImplementedError) or "meta" in reason.lower():
-            reason = "what it gives depends on the values"
-        raise Unfusable(f"uses {call.name}, which cannot be traced on shapes {shapes} ({reason})", FALLBACK) from None
+        if (found := _on_samples(call, inputs, scalars)) is None:
+            if isinstance(error, NotImplementedError) or "meta" in reason.lower():
+                reason = "what it gives depends on the values"
+            shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+            problem = f"uses {call.name}, which cannot be traced on shapes {shapes} ({reason})"
+            raise Unfusable(problem, FALLBACK) from None
+        run = found
     finally:
         sys.settrace(watching)
-    items = returned if isinstance(returned, (tuple, list)) else [returned]
-    if not items or not all(isinstance(item, Tensor) and item.layout is torch.strided for item in items):
+    if not _is_dense(run[1]):
         raise Unfusable(f"uses {call.name}, which does not give dense tensors", FALLBACK)
-    return returned
+    return run
 
 
 def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -170,8 +200,7 @@ def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kw
     made, inputs, scalars = prepared(name, function, args, kwargs, False)
     if not _keeps_pattern(name, args):
         sizes.pin()
-    tensors = list(map(_meta, inputs))
-    returned = _tried(made, tensors, scalars)
+    tensors, returned = _tried(made, inputs, scalars)
     outputs = listed(returned)
     axes = {tensor.ndim for tensor in tensors}
     if name in _ON_MATRICES and len(axes) == 1 and axes.pop() >= 2:
@@ -186,7 +215,8 @@ def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kw
             or output.is_neg()
             or (source is not None and source.node.type == OTHER and not output.ndim)
         )
-        if source is not None and output.dtype == source.dtype and plain:
+        # Which view a sample gives may depend on its values, as with an index that is a tensor.
+        if source is not None and output.dtype == source.dtype and plain and output.is_meta:
             sizes.reordered = True
             results.append(source.through(Map(tuple(output.shape), output.stride(), int(output.storage_offset()))))
             continue

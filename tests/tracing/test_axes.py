@@ -45,6 +45,9 @@ STAGED = [
     "p += torch.einsum('ij,kj,kl->il', g, m, g) + torch.outer(g[:, 0], m[0]) + (g @ m[0])[:, None]",
     "p -= fp.orthogonalize(g) + fp.orthogonalize(m.T, 3, 'polar_express', eps=k).T",
     "x = g.clone();; x.t_().unsqueeze_(0);; torch.sin(x[0].T, out=m);; m.tril_();; p.copy_(p.flip(1))",
+    "p += g[g.norm(dim=1).argmax()] + m.narrow(1, (g[0, 0] > 0).long(), 1) + F.one_hot(g.argmax(1), p.shape[1])",
+    "p += torch.fake_quantize_per_channel_affine(g, g.abs().amax(1) / 7, torch.zeros(len(g)).int(), 0, -8, 7)",
+    "p += (g.view(torch.int32) >> 23 & 0xFF) + g.to(torch.float8_e4m3fn).float() + F.softplus(g, beta=k)",
     "x = g / g.norm();; for _ in range(3): x = 1.5 * x - 0.5 * x @ x.T @ x;; p -= x",
 ]
 
