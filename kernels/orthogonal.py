@@ -15,6 +15,8 @@ Coefficients = Sequence[Sequence[Any]]  # (a, b, c) for each step: x <- a x + b 
 _STEPS_ON_A_GRAM, _STEPS_ON_A_NARROW_GRAM = (2, 3), (1, 2)
 # From this ratio of the sides on, products of Gram matrices are the cheaper.
 _OBLONG = 1.5
+# They also round worse, which buys nothing where a product takes as long as its call.
+_SHORTEST = 128
 
 
 def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any = 1) -> Tensor:
@@ -51,7 +53,7 @@ def newton_schulz(matrices: Tensor, steps: Coefficients, scale: float, eps: Any)
     norms = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=wide)
     x = (x / (norms * scale if scale != 1 else norms).clamp(min=eps)).to(x.dtype)
     x = x.mT if tall else x
-    oblong = x.shape[-1] >= _OBLONG * x.shape[-2]
+    oblong = x.shape[-1] >= _OBLONG * x.shape[-2] and x.shape[-2] >= _SHORTEST
     first, later = (1, 1) if not oblong else _STEPS_ON_A_NARROW_GRAM if x.dtype.itemsize < 4 else _STEPS_ON_A_GRAM
     starts = [0, *range(first, len(steps), later)]
     for start, stop in zip(starts, [*starts[1:], len(steps)]):

@@ -21,7 +21,7 @@ from ..kernels.stages import Device, Form, Function, Input, Scalar, Stage, liste
 from . import windows
 from .errors import FALLBACK, Unfusable
 from .numbers import Number
-from .values import Value, as_value, current, typed
+from .values import Value, as_value, current, takes_all, typed
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -113,7 +113,9 @@ def _example(value: Value, sample: int | None = None) -> Tensor:
     if sample is None:
         return torch.empty(count, dtype=value.dtype, device=_META).as_strided(*map)
     varied = torch.arange(count, dtype=torch.float64, device="cpu").square().sin().abs()
-    numbers = torch.full_like(varied, sample) if sample < 2 else varied if value.dtype.is_floating_point else varied > 0.5
+    numbers = (
+        torch.full_like(varied, sample) if sample < 2 else varied if value.dtype.is_floating_point else varied > 0.5
+    )
     return numbers.to(value.dtype).as_strided(*map)
 
 
@@ -137,7 +139,7 @@ def _keeps_pattern(name: str, args: Sequence[Any]) -> bool:
     if name != "getitem":
         return name in _AXES_ONLY
     items = args[1] if type(args[1]) is tuple else [args[1]]
-    return all(item is None or item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items)
+    return all(item is None or takes_all(item) for item in items)
 
 
 def _is_dense(returned: Any) -> bool:

@@ -277,7 +277,7 @@ class Value:
         if self.node.axes & MEMBER and index in (0, -1):
             member = ir.const(0, I64) if index == 0 else ir.node("members", I64) - 1
             return Value(ir.substitute([self.node], {ir.node("member", I64): member})[0], self.dtype, self.elementwise)
-        if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
+        if takes_all(index):
             return self.alias()
         if self._is_mask(index):
             selection = Selection(as_value(index).node, None if self.like_parameter else self.sizes)
@@ -302,6 +302,11 @@ class Value:
             call(_put_, self, index, source)
         elif not (isinstance(source, Value) and source.is_view(self[index])):  # as after x[0] += 1
             call("copy_", self[index], source)
+
+
+def takes_all(index: Any) -> bool:
+    """Whether it is `...` or `:`."""
+    return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
 
 
 def _put_(target: Tensor, index: Any, source: Any) -> None:

@@ -5,8 +5,14 @@ import torch
 from support import assert_near
 
 import flatparams as fp
+from flatparams.kernels import orthogonal
 
 MUON = (3.4445, -4.775, 2.0315)
+
+
+@pytest.fixture(autouse=True)
+def small_matrices_take_the_gram_iteration(monkeypatch):
+    monkeypatch.setattr(orthogonal, "_SHORTEST", 1)
 
 
 def with_singular_values(values, columns):

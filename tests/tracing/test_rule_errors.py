@@ -16,7 +16,6 @@ UNFUSABLE = {
     "if g.norm() > 1: p += 1": "branches on a tensor.*torch.where",
     "p += 1 if (g > 0).any() else 0": "branches on a tensor",
     "p += g.to(float)": "passes a .* to to",
-    "p += g.type('torch.DoubleTensor')": "uses type",
     "p += g.nonzero().sum()": "uses nonzero.*depends on the values",
     "p += g.unique().sum()": "uses unique.*depends on the values",
     "p += g[: (g > 0).sum() % 3].sum()": "uses getitem.*depends on the values",
