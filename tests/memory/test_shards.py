@@ -512,7 +512,6 @@ def by_sign(p, g):
 
 
 REFUSED = {
-    "Muon": lambda model, flat: fp.optim.Muon(flat.select("0")),
     "a plain loop": lambda model, flat: by_sign(flat, flat.grad),
     "an optimizer's plain loop": lambda model, flat: fp.optim.RuleOptimizer(model, by_sign).step(),
     "tensor": lambda model, flat: flat.tensor,

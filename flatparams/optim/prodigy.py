@@ -1,0 +1,117 @@
+"""Prodigy."""
+
+# ruff: noqa: B008
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..memory.shards import is_dtensor
+from ..rules.rule import rule
+from ..rules.state import shared, state
+from ..tracing.functions import total
+from .adam import Betas
+from .optimizer import Builtin
+from .options import require
+from .ported import Entry, converted
+from .sgd import penalized
+
+
+def _sample(x: Tensor, slice_p: int) -> Tensor:
+    """The elements that the distance is estimated from."""
+    return x if slice_p == 1 else x.flatten()[::slice_p]
+
+
+@rule
+def prodigy(
+    p: Tensor, g: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor,
+    s: Tensor = state(lambda p, slice_p: torch.zeros_like(_sample(p, slice_p))),
+    p0: Tensor = state(lambda p, slice_p: _sample(p, slice_p).clone(), exact=True),
+    d: Tensor = shared(1e-6), d_max: Tensor = shared(1e-6), d_hat: Tensor = shared(1e-6),
+    d_numerator: Tensor = shared(0.0), d_denom: Tensor = shared(0.0), k: Tensor = shared(0), *,
+    lr: float, betas: Betas, beta3: float | None, eps: float, weight_decay: float, decouple: bool,
+    use_bias_correction: bool, safeguard_warmup: bool, d0: float, d_coef: float, growth_rate: float, slice_p: int,
+) -> None:  # fmt: skip
+    """Adam at the rate lr * d, where d grows toward sum(g . (p0 - p)) / |s|, a lower bound on the distance to go."""
+    (b1, b2), b3 = betas, math.sqrt(betas[1]) if beta3 is None else beta3
+    rate = d * lr * ((1 - b2 ** (k + 1)).sqrt() / (1 - b1 ** (k + 1)) if use_bias_correction else 1)
+    g = g if decouple else penalized(g, p, weight_decay)
+    mean = g * d
+    if lr > 0:
+        exp_avg_sq.lerp_(mean.square(), 1 - b2)
+        mean = exp_avg.lerp_(mean, 1 - b1) if b1 else mean
+        s.mul_(b3).add_(_sample(g, slice_p) * (d / d0 * (d if safeguard_warmup else rate)))
+    numerator = b3 * d_numerator + total(_sample(g, slice_p) * (p0 - _sample(p, slice_p)) * (d / d0 * rate))
+    denominator = total(s.abs() * (lr > 0))
+    estimate = d_coef * numerator / denominator
+    highest = d_max.clamp(min=estimate)
+    grown = highest.clamp(max=torch.where(d == d0, d.clamp(min=estimate), d) * growth_rate)
+    moves = denominator != 0  # until a gradient has come, the step is not taken and not counted
+    mean = mean if b1 else g * torch.where(moves, grown, d)
+    for old, new in (d, grown), (d_max, highest), (d_hat, estimate), (d_numerator, numerator), (d_denom, denominator):
+        old.copy_(torch.where(moves, new, old))
+    k += moves
+    if lr > 0:
+        rate = rate * moves
+        p *= 1 - rate * weight_decay if decouple else 1
+        p -= rate * mean / (exp_avg_sq.sqrt() + d * eps)
+
+
+def _flattened(entry: Entry, parameter: Tensor, group: Mapping[str, Any]) -> Entry:
+    return entry | {key: entry[key].flatten() for key in ("s", "p0") if key in entry and not is_dtensor(entry[key])}
+
+
+class Prodigy(Builtin):
+    """Prodigy (Mishchenko and Defazio, 2023), as in prodigyopt: Adam that finds its own rate. Leave `lr` at 1.
+
+    Groups may have any `lr`, and one with 0 does not move. The rate found is `param_groups[0]["d"]`, a 0-d tensor.
+
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> optimizer = fp.optim.Prodigy([weight])
+    >>> for _ in range(10):
+    ...     weight.grad = weight.detach().clone()
+    ...     optimizer.step()
+    >>> bool(optimizer.param_groups[0]["d"] > 1e-4)
+    True
+    """
+
+    def __init__(
+        self, params: Any, lr: Any = 1.0, betas: Any = (0.9, 0.999), beta3: float | None = None, eps: Any = 1e-8,
+        weight_decay: Any = 0, decouple: bool = True, use_bias_correction: bool = False, safeguard_warmup: bool = False,
+        d0: float = 1e-6, d_coef: float = 1.0, growth_rate: float = math.inf, fsdp_in_use: bool = False,
+        slice_p: int = 1, **options: Any,
+    ) -> None:  # fmt: skip
+        options.update(lr=lr, betas=betas, beta3=beta3, eps=eps, weight_decay=weight_decay, decouple=decouple)
+        options.update(use_bias_correction=use_bias_correction, safeguard_warmup=safeguard_warmup, slice_p=slice_p)
+        options.update(d0=d0, d=d0, d_max=d0, d_hat=d0, d_coef=d_coef, growth_rate=growth_rate, fsdp_in_use=fsdp_in_use)
+        super().__init__(params, prodigy, **options)
+
+    def _other_options(self) -> set[str]:
+        """`fsdp_in_use` changes nothing: totals cover the shards of `fully_shard` by themselves."""
+        return {"fsdp_in_use"}
+
+    def _always_kept(self) -> list[str]:
+        return ["s", "p0"]
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        super()._check(group)
+        for name in "d0", "eps", "d_coef", "growth_rate":
+            require(group[name] > 0, name, group[name], "positive")
+        require(0 <= (group["beta3"] or 0) <= 1, "beta3", group["beta3"], "from 0 to 1, or None for sqrt(betas[1])")
+        require(isinstance(every := group["slice_p"], int) and every > 0, "slice_p", every, "a positive integer")
+
+    def state_dict(self) -> dict[str, Any]:
+        return converted(self, super().state_dict(), _flattened)
+
+    def _restored(self, entry: Entry, parameter: Tensor, group: Mapping[str, Any]) -> Entry:
+        entry, count = dict(entry), -(-parameter.numel() // group["slice_p"])
+        if isinstance(start := entry.get("p0"), Tensor) and not start.ndim:  # prodigyopt's form of all zeros
+            entry["p0"] = start.expand(count)
+        for key in ("s", "p0") if group["slice_p"] == 1 else ():
+            if isinstance(value := entry.get(key), Tensor) and value.shape == (count,) and not is_dtensor(value):
+                entry[key] = value.reshape(parameter.shape)
+        return entry

@@ -1,0 +1,61 @@
+"""Which of a model's parameters are hidden matrices, for an optimizer that treats those apart."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from .following import Names
+from .groups import layout_of
+
+MATRIX, STACK, OTHER = "matrix", "stack", "other"
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_ELEMENTWISE = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+# How transformers and timm declare an output layer.
+_DECLARATIONS = ("get_output_embeddings", "get_classifier")
+
+
+def _outputs(model: nn.Module) -> set[Tensor]:
+    """Any module may declare one, since the model may be wrapped."""
+    found: set[Tensor] = set()
+    for module, method in itertools.product(model.modules(), _DECLARATIONS):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            declared = getattr(module, method)()
+            for layer in declared if isinstance(declared, (tuple, list)) else [declared]:
+                found.update(layer.parameters())
+    return found
+
+
+def _role(model: nn.Module, name: str, parameter: Tensor) -> str:
+    # A parametrized weight belongs to the layer that it stands in.
+    *path, leaf = name.split(".")
+    if "parametrizations" in path:
+        path, leaf = path[: path.index("parametrizations")], path[-1]
+    layer = model.get_submodule(".".join(path))
+    if parameter.ndim < 2 or isinstance(layer, _ELEMENTWISE) or "bias" in leaf or "embed" in leaf:
+        return OTHER
+    # Gains are shaped to broadcast, and so are a vision transformer's tokens and positions.
+    if parameter.ndim > 2 and sum(size > 1 for size in parameter.shape) < 2:
+        return OTHER
+    if parameter.ndim == 2 or isinstance(layer, _CONVOLUTIONS):
+        return MATRIX
+    return OTHER if len(parameter) == 1 else STACK if parameter.ndim == 3 else MATRIX
+
+
+def roles(model: nn.Module | None, known: Names, others: Sequence[str]) -> dict[Tensor, str]:
+    """The role of each of the model's parameters. Those that match a glob in `others` are not hidden matrices."""
+    if model is None:
+        return {}
+    parameters, excluded = list(known), _outputs(model)
+    layout = layout_of(parameters, known)
+    for glob in others:
+        with contextlib.suppress(ValueError):  # the model may have lost what it matched
+            excluded.update(parameters[index] for index in layout.matching(glob))
+    found = dict.fromkeys(excluded, OTHER)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if found.get(parameter) != OTHER:
+            found[parameter] = _role(model, name, parameter)
+    return found
