@@ -38,6 +38,8 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "transformer": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64), 24, enable_nested_tensor=False),
     "mobilenet": lambda: _timm("mobilenetv3_small_100"),
     "resnet50": lambda: _timm("resnet50"),
+    "vit_tiny": lambda: _timm("vit_tiny_patch16_224"),
+    "vit_small": lambda: _timm("vit_small_patch16_224"),
     "lstm": lambda: nn.LSTM(256, 512, 3, bidirectional=True),
     "lora": _lora,
     "moe": lambda: _linears(2500, 32),  # the experts of a mixture: 5,000 tensors
@@ -47,6 +49,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 STANDARD = ("mlp", "transformer", "mobilenet", "resnet50")
 _INPUTS = {"mlp": (8, 17), "transformer": (4, 2, 32), "mobilenet": (2, 3, 64, 64), "resnet50": (2, 3, 64, 64)}
 _INPUTS |= {"lstm": (4, 2, 256), "moe": (2, 32), "500m": (2, 2048)}
+_INPUTS |= dict.fromkeys(("vit_tiny", "vit_small"), (1, 3, 224, 224))
 
 
 @dataclass(frozen=True)

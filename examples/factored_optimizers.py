@@ -30,9 +30,11 @@ def adamp(p, g, m, v, *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0
 def cover(axis):
     """State with one number for each index along an axis."""
     return fp.state(
-        lambda p: p.new_zeros([size if at == axis else 1 for at, size in enumerate(p.shape)])
-        if axis < max(p.ndim, 1)
-        else None
+        lambda p: (
+            p.new_zeros([size if at == axis else 1 for at, size in enumerate(p.shape)])
+            if axis < max(p.ndim, 1)
+            else None
+        )
     )
 
 

@@ -87,7 +87,12 @@ def main():
     inputs = torch.randn(64, 8)
     targets = inputs @ torch.randn(8, 6)
     low_rank = {"rank": 3, "every": 10}
-    runs = {normuon: {"lr": 0.3}, shampoo: {"lr": 1.0}, galore: {"lr": 0.4, **low_rank}, apollo: {"lr": 0.1, **low_rank}}
+    runs = {
+        normuon: {"lr": 0.3},
+        shampoo: {"lr": 1.0},
+        galore: {"lr": 0.4, **low_rank},
+        apollo: {"lr": 0.1, **low_rank},
+    }
     for rule, options in runs.items():
         model = torch.nn.Linear(8, 6, bias=False)
         optimizer, losses = fp.optim.RuleOptimizer(model, rule, **options), []

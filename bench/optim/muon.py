@@ -13,7 +13,7 @@ from ..models import Setting
 from .sides import LR, steps
 
 
-@job("Muon step", models=("mlp", "transformer"))
+@job("Muon step", targets=(2, 1.5), models=("vit_tiny", "vit_small", "mlp", "transformer"))
 def muon(setting: Setting) -> Contest:
     def matrices(flat: fp.FlatParams) -> Any:
         return fp.optim.Muon(flat.select(where=lambda _, tensor: tensor.ndim == 2), 10 * LR).step

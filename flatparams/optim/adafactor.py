@@ -1,6 +1,5 @@
 """Adafactor."""
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 import math

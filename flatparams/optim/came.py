@@ -1,6 +1,5 @@
 """CAME."""
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 from collections.abc import Mapping

@@ -1,6 +1,5 @@
 """Muon for a model's hidden matrices and AdamW for the rest, as one optimizer."""
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 import math

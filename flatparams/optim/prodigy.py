@@ -1,6 +1,5 @@
 """Prodigy."""
 
-# ruff: noqa: B008
 from __future__ import annotations
 
 import math
