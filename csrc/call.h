@@ -71,6 +71,7 @@ class Binding {
   std::vector<Task> tasks_;
   std::map<std::pair<int, int64_t>, nb::object> kernels_;
   int totals_;
+  int64_t elements_ = 0;
   bool may_alias_, all_native_ = true;
   // Calls that are not in use, the oldest first. Threads may share a Binding, and so may models that take turns.
   std::vector<nb::object> spares_;

@@ -215,7 +215,7 @@ void Descent::run_strands(const Job& job, size_t step, int64_t first, int64_t la
   }
 }
 
-void Descent::run_alone(Job& job, char* own) const {
+void Descent::run_alone(Job job, char* own) const {
   job.passing = own + tiles_bytes_;
   for (size_t step = 0; step < job.steps; step += job.sweeps[step].chain) {
     const Sweep& sweep = job.sweeps[step];
@@ -308,10 +308,10 @@ void Descent::run(int totals) {
   auto share = [&](int64_t thread, int64_t threads) {
     char* own = memory + wave_bytes + std::min(thread, threads - 1) * own_bytes;
     // Equal, contiguous shares keep each thread on the data that its cache held in the last call.
-    int64_t before = 0;
-    for (Job& job : jobs_) {
+    int64_t before = 0, first = alone_work * thread / threads, last = alone_work * (thread + 1) / threads;
+    for (const Job& job : jobs_) {
       if (!job.alone) continue;
-      if ((before + job.work / 2) * threads / alone_work == thread) run_alone(job, own);
+      if (int64_t middle = before + job.work / 2; middle >= first && middle < last) run_alone(job, own);
       before += job.work;
     }
     for (size_t wave = 0; wave < waves.size(); ++wave) {

@@ -56,7 +56,7 @@ class Descent {
   void run_strands(const Job& job, size_t step, int64_t first, int64_t last, char* own) const;
   int64_t spare_bytes(const Job& job, const Sweep& sweep) const;
   void combine(const Job& job, size_t step) const;
-  void run_alone(Job& job, char* own) const;
+  void run_alone(Job job, char* own) const;
   void run_wave(const Job* const* begin, const Job* const* end, int64_t thread, int64_t threads, char* own) const;
 
   const int64_t* frame_;

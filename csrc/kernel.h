@@ -37,7 +37,7 @@ struct Sweep {
   // Every other chain takes its strands backwards, and so starts with what the last one left in cache.
   bool backwards = false;
 
-  int64_t strands(int64_t elements) const { return code.cost && elements ? (elements + strand - 1) / strand : 1; }
+  int64_t strands(int64_t elements) const { return code.cost && elements > strand ? (elements - 1) / strand + 1 : 1; }
 };
 
 // An array that sweeps hand on. Offsets and sizes are in bytes.

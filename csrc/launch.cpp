@@ -11,6 +11,8 @@ namespace flatparams {
 namespace {
 
 constexpr int64_t kWorkPerTask = 1 << 10;
+// In elements. A model of this size stays in cache from pass to pass, and going across it costs less for each segment.
+constexpr int64_t kAlwaysCached = 1 << 19;
 
 }  // namespace
 
@@ -90,7 +92,7 @@ void Call::run(size_t first, size_t last) {
     int loops = 0;
     for (size_t i = bound(*row.kernel, first); i < bound(*row.kernel, last); ++i) {
       const Sweep& sweep = row.kernel->sweeps[i];
-      deep |= sweep.count >= 0 || (loops += sweep.code.cost > 0) > 1;
+      deep |= sweep.count >= 0 || ((loops += sweep.code.cost > 0) > 1 && binding_.elements_ > kAlwaysCached);
     }
   }
   if (!deep) {

@@ -52,6 +52,7 @@ Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::v
     record[kSegment] = s;
     classes_.push_back(cls);
     all_native_ &= native;
+    elements_ += count;
     // An empty segment gets a task too: it still has per-parameter values.
     for (int64_t start = 0; native && (start < count || start == 0); start += kBlock)
       tasks_.push_back({int64_t(s), start, std::min(kBlock, count - start)});

@@ -16,6 +16,8 @@ from ..optim.sides import LR, steps
 
 # Below nearly every row's norm at first. Afterwards rows are multiplied by one, which takes as long.
 _LIMIT = 0.01
+# A 1 x 1 convolution has rows of one element, which may be zero.
+_EPS = 1e-12
 
 
 def max_norm(p: Tensor, *, limit: float = _LIMIT) -> None:
@@ -61,8 +63,8 @@ def factored(
     p: Tensor, g: Tensor, row: Any = fp.state(_rows), column: Any = fp.state(_columns), *, lr: float = LR
 ) -> None:
     if row is not None:
-        row.lerp_(g.square().mean(-1, keepdim=True), 0.01)
-        column.lerp_(g.square().mean(-2, keepdim=True), 0.01)
+        row.lerp_(g.square().mean(-1, keepdim=True) + _EPS, 0.01)
+        column.lerp_(g.square().mean(-2, keepdim=True) + _EPS, 0.01)
         g = g * (row * column / row.mean(-2, keepdim=True)).rsqrt()
     p -= lr * g
 
@@ -78,8 +80,8 @@ def _factored_loop(parameters: list[Tensor]) -> Call:
                 p.add_(g, alpha=-LR)
                 continue
             squares = g.square()
-            row.lerp_(squares.mean(-1, keepdim=True), 0.01)
-            column.lerp_(squares.mean(-2, keepdim=True), 0.01)
+            row.lerp_(squares.mean(-1, keepdim=True).add_(_EPS), 0.01)
+            column.lerp_(squares.mean(-2, keepdim=True).add_(_EPS), 0.01)
             torch.mul((row / row.mean(-2, keepdim=True)).rsqrt_(), column.rsqrt(), out=squares)
             p.addcmul_(g, squares, value=-LR)
 

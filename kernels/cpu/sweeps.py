@@ -17,9 +17,8 @@ from ..script import KINDS, Route, Script, Sweep
 from . import engine
 from .rows import Rows
 
+# Chains of 6,144 elements fit a first-level cache, but their calls made max-norm 10% slower on Zen 5.
 _STRAND = 16384
-# Half of a first-level cache, in float32.
-_CHAINED_STRAND = 6144
 # Strands that reduce into the same outputs have a copy each, and one thread merges those.
 _MOST_COPIES, _ELEMENTS_PER_COPIED = 64, 16
 # Shorter rows would leave most lanes idle, so they are moved in tiles.
@@ -130,14 +129,14 @@ def follow(kernel: _runtime.Kernel, script: Script, rows: int) -> list[engine.Co
     """
     code, described, target = [], list[Any](), engine.current_target()
     # A parameter that is one strand is in cache anyway.
-    large = any(sweep.domain.count > _CHAINED_STRAND for sweep in script.sweeps)
+    large = any(sweep.domain.count > _STRAND for sweep in script.sweeps)
     for chain in _chains(script, rows if large else 0):
         for index, sweep in enumerate(chain):
             count, walk = sweep.domain.count, walk_of(sweep)
             if len(chain) == 1:
                 strand, slabs = _strand(sweep, script)
             else:
-                at_once = max(1, _CHAINED_STRAND * rows // max(each.domain.count for each in chain))
+                at_once = max(1, _STRAND * rows // max(each.domain.count for each in chain))
                 strand, slabs = count // rows * at_once, dict.fromkeys(sweep.routes, count // rows)
             code.append(engine.compile_pass(sweep.work, target, walk.rows or engine.Stack()))
             settings = count, sweep.origin, strand, 0 if index else len(chain), walk.rows is not None

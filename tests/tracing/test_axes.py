@@ -99,6 +99,12 @@ def test_awkward_sizes(on, shape):
     assert_means_its_loop(written(source), vectors(shapes=[shape], dtype=torch.float64, device=on), steps=2000)
 
 
+def test_a_large_model_goes_through_its_passes_a_parameter_at_a_time():
+    shapes = [(300_000,), *[(20_000,), (17,), (0,)] * 12, (70_001,)]
+    source = "m += g / g.norm();; p += m * (m - m.sum()).square().sum().tanh();; return p.sum(), g.norm()"
+    assert_means_its_loop(written(source), vectors(shapes=shapes, dtype=torch.float64), steps=10**4)
+
+
 def test_a_maximum_along_an_axis_keeps_nan(on):
     operands = vectors(shapes=[(40, 70)], device=on)
     operands[1]["0"][3, 5] = operands[1]["0"][39, 69] = torch.nan
@@ -169,10 +175,11 @@ def test_random_rules(on, seed):
     assert_means_its_loop(written(";; ".join([*lines, "return p.mean(0).amax()"])), operands, steps=10**5)
 
 
-def test_the_result_does_not_depend_on_the_threads():
-    rule = fp.rule(written(f"{FUSED[1]};; m += p / p.norm() + p.amax(0)"))
+@pytest.mark.parametrize("axes", [f"{FUSED[1]};; m += p.amax(0)", FUSED[2], "p += g / g.abs().max()"])
+def test_the_result_does_not_depend_on_the_threads(axes):
+    rule = fp.rule(written(f"{axes};; m += p / p.norm();; p += m / fp.total(m * m) / m.std()"))
     start, results, threads = (
-        vectors(shapes=[(900, 301), (64, 64), (300, 40, 3, 3), (70, 300)]),
+        vectors(shapes=[(1900, 301), (64, 64), (300, 40, 3, 3), (70, 300)]),
         [],
         torch.get_num_threads(),
     )
