@@ -18,6 +18,7 @@ from ..memory.owned import Owned
 from ..vectors.vector import widened
 from . import kinds
 from .aside import copy, opened
+from .folding import folded
 from .frozen import Frozen
 from .lineage import Held, Lineage, Live, carried_block, pinned_part
 
@@ -113,9 +114,16 @@ class Following:
         earlier: Lineage,
     ) -> None:
         values, blocks, read = {}, [], kinds.reader(old)
+
+        def average(name: str) -> Tensor:
+            return earlier.tensors[name].detach() if old.layout.find(name) is None else read(name)
+
         for segment, (index, entry) in zip(memory.layout.segments, chosen.items()):
             tensor = self._model.objects[index]
             start = before.get(id(tensor), tensor) if entry is None else read(name := old.layout.names[entry])
+            if segment.name not in earlier.tensors and not segment.shard:
+                whole = folded(segment.name, lineage, earlier, average, self._spectral)
+                start = whole if whole is not None and whole.shape == tensor.shape else start
             values[segment.name] = start if start.shape == tensor.shape else tensor
             if start.shape != tensor.shape and entry is not None and not (segment.buffer or segment.shard):
                 block = carried_block(start, earlier.tensors.get(name, tensor), tensor, lineage.owners[segment.name])

@@ -65,6 +65,11 @@ class Spectral(NamedTuple):
             values = (torch.func.functional_call(module, state, values),)
         return values[0]
 
+    def norm(self, read: Read) -> Tensor:
+        """The weight's largest singular value."""
+        matrix = _matrix(self._weight(read), self.axis or 0)
+        return (matrix @ leading_pair(matrix)[1]).norm()
+
     def vectors(self, result: Read, last: Read) -> dict[str, Tensor]:
         """u and v for the result's weight. If that is the last source's weight, they are the last source's."""
         with torch.no_grad(), torch.autocast(last(self.u).device.type, enabled=False):
