@@ -19,7 +19,7 @@ from ..vectors import coercion
 from ..vectors.vector import Vector, like, snapshot_of
 from .kinds import settling, write
 from .lora import fit, read_updates
-from .sources import checked_weights, combining, destination, lacks_buffers, readable
+from .sources import checked_weights, combining, destination, lacks_buffers, readable, untied_in
 
 
 def weighted_mean(
@@ -151,6 +151,11 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool, l
             kept = _entries((target or operand).check(), total.layout)
             if bare and (out is None or isinstance(out, Vector)):
                 total, common, whole = total.subset(kept), common.subset(kept), False
+        for name, alias in untied_in(total.layout, operand):
+            raise ValueError(
+                f"{name!r} and {alias!r} are tied in the first source, and differ in a later one. "
+                "Pass a list, or yield an untied source first."
+            )
         numbers = {"weight": given[count - 1] if given else 1.0, "first": count == 1}
         _ADD_SOURCE.run((total, common, operand), [numbers], exact=whole)
         settle = settling(total, [operand])

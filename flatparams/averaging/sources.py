@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..memory import modules
+from ..memory.layout import Layout
 from ..memory.operand import DictOperand, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import coercion
 from ..vectors.vector import Vector, copied, like, snapshot_of
+from .kinds import reader
 
 _DICTS, _MODULES = (dict, OrderedDict), itertools.repeat(nn.Module)
 
@@ -78,6 +80,25 @@ def destination(out: Any, sources: Sequence[Any]) -> Operand:
     return out._weights if isinstance(out, Vector) and any(map(lacks_buffers, sources)) else complete(out, True)
 
 
+def untied_in(layout: Layout, source: Operand) -> list[tuple[str, str]]:
+    """The pairs of names that `layout` ties, and that have different values in `source`."""
+    pairs = layout.parted(source.check())
+    read = reader(source) if pairs else None
+    return [pair for pair in pairs if read and not torch.equal(*map(read, pair))]
+
+
+def _untied(layout: Layout, sources: Sequence[Operand]) -> Layout:
+    """A result keeps only the ties that hold in every source."""
+    broken = {name for source in sources for name, _ in untied_in(layout, source)}
+    if not broken:
+        return layout
+    segments = []
+    for segment in layout.segments:
+        parts = [segment._replace(name=name, aliases=()) for name in (segment.name, *segment.aliases)]
+        segments += parts if segment.name in broken else [segment]
+    return Layout.of(segments)
+
+
 def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand, ...], bool]:
     """The operand for the result, those of the sources, and whether they must all have the same names."""
     if all(map(isinstance, sources, _MODULES)):
@@ -89,7 +110,8 @@ def combining(sources: Sequence[Any], out: Any) -> tuple[Operand, tuple[Operand,
     lead = next(filter(lacks_buffers, sources), sources[0]) if out is None else out
     target: Operand
     if out is None:
-        target = Owned.allocate(like(complete(lead).check()), lender=operands[0])
+        layout = complete(lead).check()
+        target = Owned.allocate(like(_untied(layout, operands) if layout.tied else layout), lender=operands[0])
     else:
         target = destination(out, sources)
     # A Vector may be a subset by intent. Whole models must agree on every name.

@@ -270,6 +270,24 @@ class Layout:
         return {name: i for i, segment in enumerate(self.segments) for name in (segment.name, *segment.aliases)}
 
     @cached_property
+    def tied(self) -> tuple[Segment, ...]:
+        return tuple(segment for segment in self.segments if segment.aliases)
+
+    def parted(self, other: Layout) -> list[tuple[str, str]]:
+        """The pairs of names that are one tensor here, and two in `other`."""
+        if other is self:
+            return []
+        pairs = ((segment.name, alias) for segment in self.tied for alias in segment.aliases)
+        return [pair for pair in pairs if len(set(map(other.find, pair)) - {None}) == 2]
+
+    def require_ties(self, other: Layout) -> None:
+        for name, alias in self.parted(other):
+            raise ValueError(
+                f"{name!r} and {alias!r} are one tensor in this Vector, but two in the model, so one would be lost. "
+                "Tie them again, or make a new Vector from the model."
+            )
+
+    @cached_property
     def _plain_positions(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         for name, index in self.positions.items():
@@ -384,6 +402,9 @@ class Layout:
         """For each segment, the index of its namesake in `other`, or -1 if `lacking` allows there to be none."""
         if other is self:
             return range(len(self.segments))
+        # A state dict may hold a tied weight as equal copies. Separate gradients are never that.
+        if other.parameters is not None:
+            self.require_ties(other)
         entries = []
         for segment in self.segments:
             index = other.find(segment.name, *segment.aliases)

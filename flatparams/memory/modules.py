@@ -14,6 +14,7 @@ from .. import _runtime
 from ..compat import fsdp
 from ..compat.heap import instances
 from ..compat.layers import transient_buffers
+from .alias import normal_mode
 from .clock import Clock
 from .layout import Layout, plain_name
 from .operand import Borrowed, table_of
@@ -97,6 +98,17 @@ class ParametersOperand(Borrowed):
         self.named = {name: tensor for name, tensor in contents.named.items() if name in kept}
         self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
         super().rebind()
+
+    def own_buffers(self, earlier: dict[str, Tensor]) -> None:
+        """Replaces each buffer that was assigned since `earlier` by a copy. It may be the caller's input or output."""
+        self.check()
+        known = set(map(id, earlier.values()))
+        assigned = {name: self.named[name] for name in self.buffer_names if id(self.named[name]) not in known}
+        with normal_mode():
+            copies = {id(tensor): tensor.detach().clone() for tensor in assigned.values()}
+        for name, tensor in assigned.items():
+            path, _, leaf = name.rpartition(".")
+            self.module.get_submodule(path)._buffers[leaf] = copies[id(tensor)]
 
     @functools.cached_property
     def clock(self) -> Clock:

@@ -24,6 +24,9 @@ Part = tuple[tuple[int, ...], tuple[int, ...], int]
 _SAVED = "flatparams_order"
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})
 _PICKS = frozenset({"__getitem__", "index_select", "gather", "take", "masked_select"})
+_POSITIONS = frozenset(
+    {"argmax", "argmin", "argsort", "argwhere", "kthvalue", "multinomial", "nonzero", "sort", "topk"}
+)
 _LITERAL = frozenset({"equal", "allclose", "isclose", "is_set_to", "grad", "backward"})
 # Plain tensors over memory that is in `to_vector` order, on which an attribute would be saved with them.
 _unscrambled: Any = WeakIdKeyDictionary()
@@ -94,6 +97,7 @@ class Trail:
 
     taken = False  # `torch.tensor(x)` and `y.data = x` drop a tag unseen, so from then on any tensor may hold them
     exported = False  # all of them were seen to go where no tag can follow
+    counted = False  # the latest positions that were found among the weights count in memory order
     last: tuple[Any, ...] = (None,)  # the latest conversion, with its index and its gaps
 
 
@@ -182,6 +186,10 @@ def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: d
     result = run(args, kwargs)
     if name in _EXPORTS:
         lead.note(exported=True)
+    if name in _POSITIONS or (name == "where" and len(args) + len(kwargs) == 1):
+        for trail in lead.trails if given[0].ndim == 1 else ():
+            trail.counted = order.scrambled
+    untagged = 0
     for tensor in _tensors([args[0] if name == "__setitem__" else result]):
         if id(tensor) in tags:
             continue
@@ -189,7 +197,7 @@ def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: d
         picked = name in _PICKS and given[0].ndim == 1 and base_of(tensor) is None
         if order.length in tensor.shape and not picked and not any(tensor is each for each in given):
             tagged(tensor, lead)
-        elif tensor.numel() >= order.length:
+        elif (untagged := untagged + tensor.numel()) >= order.length:
             lead.note(exported=True)
     return result
 

@@ -171,6 +171,8 @@ class FlatParams(Vector):
             out = snapshot_of(Owned.allocate(like(operand.check(), device=device, pinned=True), lender=operand))
         elif type(out) is not Snapshot or device is not None:
             raise TypeError("snapshot takes either out=, an earlier Snapshot, or device=.")
+        elif (kept := out._whole.layout).tied and len(kept.segments) != len(operand.check().segments):
+            kept.require_ties(operand.layout)
         arithmetic.COPY.run((out._whole, operand), NO_NUMBERS, exact=True)
         return out
 
@@ -208,10 +210,13 @@ class FlatParams(Vector):
         if kept is None or kept._whole.layout is not layout:
             kept = snapshot_of(Owned.allocate(layout))
         arithmetic.COPY.run((kept._whole, operand), NO_NUMBERS)
+        named, guard = operand.named, operand.guard
         try:
             yield self
         finally:
             try:
+                if isinstance(operand, ParametersOperand) and guard and not guard.holds():
+                    operand.own_buffers(named)
                 arithmetic.COPY.run((operand, kept._whole), NO_NUMBERS)
             except BaseException:
                 self._salvage(kept)

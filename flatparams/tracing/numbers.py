@@ -187,7 +187,9 @@ class Number:
 def _operator(template: str) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
         fits = all(issubclass(type(other), (Number, numbers.Number)) for other in others)
-        return self.recorder.computed(template, self, *others) if fits else NotImplemented
+        # Only pow has a third operand, its modulus.
+        source = template if len(others) < 2 else f"pow({template.replace(' **', ',')}, {{2}})"
+        return self.recorder.computed(source, self, *others) if fits else NotImplemented
 
     return method
 

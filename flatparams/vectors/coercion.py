@@ -75,7 +75,8 @@ def operand(value: Any, like: Operand) -> Operand:
     listed = DictOperand(dict(zip(names, tensors)))
     if len(listed.named) != len(names):
         name, item = next(pair for pair in zip(names, tensors) if pair[0] not in listed.named)
-        raise TypeError(f"The item for {name!r} is a {type(item).__name__}, not a tensor.")
+        remedy = " Give torch.autograd.grad materialize_grads=True, or put zeros there." if item is None else ""
+        raise TypeError(f"The item for {name!r} is a {type(item).__name__}, not a tensor.{remedy}")
     return listed
 
 

@@ -184,6 +184,11 @@ class Vector(Algebra["Vector"]):
             operands = Owned.over(chosen, layout, []), coercion.operand(indices, self._weights)
             arithmetic.MARK.run(operands, NO_NUMBERS)
             indices = chosen.nonzero()[:, 0]
+        elif layout.scrambled and self._weights.trail.counted and isinstance(indices, Tensor):
+            raise ValueError(
+                "Positions count in to_vector() order, but the latest were found in `.tensor`, which is in memory "
+                "order. Find them in to_vector(), or use them on `.tensor`."
+            )
         return Index(layout, indices)
 
     def index_add_(self: Self, index: Index, values: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:

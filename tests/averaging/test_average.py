@@ -229,3 +229,15 @@ def test_no_entry_is_dropped(given, extra, name):
     checkpoint = {"epoch": 3, "w": torch.ones(1), **extra}
     with pytest.raises(TypeError, match=f"'{name}' is a .* cannot be combined"):
         fp.average(given([checkpoint, checkpoint]))
+
+
+def test_a_tie_is_kept_only_if_it_holds_in_every_source():
+    tied, apart = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    mean = fp.average([tied, apart])
+    for layer in range(2):
+        torch.testing.assert_close(mean[f"{layer}.weight"], (tied[layer].weight + apart[layer].weight) / 2)
+    with pytest.raises(ValueError, match="tied in the first source"):
+        fp.average(iter([tied, apart]))
+    copies = {name: value.clone() for name, value in tied.state_dict().items()}
+    assert fp.average([tied, copies]).names == fp.average(iter([tied, copies])).names == fp.Vector(tied).names

@@ -160,3 +160,21 @@ def test_the_summed_gradient_of_overlapping_weights_refuses_a_write():
     give_gradients(model := overlapping())
     with pytest.raises(RuntimeError, match="methods of flat.grad"):
         fp.flatten(model).grad.tensor.zero_()
+
+
+@pytest.mark.parametrize(
+    "find",
+    [lambda x: x.topk(9).indices, lambda x: x.argsort()[:9], lambda x: torch.where(x > 0)[0], lambda x: x.argmax()],
+)
+def test_positions_in_memory_order_are_not_taken_for_others(find):
+    flat = fp.flatten(channels_last())
+    with pytest.raises(ValueError, match="Find them in to_vector"):
+        flat[find(flat.tensor.abs())] = 0
+    positions = find(flat.to_vector())
+    assert torch.equal(flat[positions], flat.to_vector()[positions].reshape(-1))
+
+
+def test_memory_order_that_was_split_and_joined_is_not_taken_for_the_other():
+    flat = fp.flatten(channels_last())
+    with pytest.raises(ValueError, match="Say which"):
+        flat.load_vector(torch.cat(flat.tensor.chunk(3)))

@@ -354,3 +354,25 @@ def test_more_than_2_to_the_31_elements():
     assert model[0][[0, 1, 2**31 - 1, 2**31]].tolist() == [2, 1, 1, 3]
     assert flat.tensor[-4:].tolist() == [3, 1, 1, 4]
     assert flat.sum() == float(2**31)
+
+
+def test_a_vector_from_before_a_tie_was_broken_drops_nothing():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    flat = fp.flatten(model)
+    best, momentum = flat.snapshot(), flat.zeros_like()
+    model[1].weight = nn.Parameter(torch.ones(2, 2))
+    model(torch.ones(2)).sum().backward()
+    for call in (lambda: flat.snapshot(out=best), lambda: momentum.add_(flat.grad)):
+        with pytest.raises(ValueError, match="one tensor in this Vector, but two"):
+            call()
+    assert not momentum.any()
+    flat.restore(best)
+    assert torch.equal(model[1].weight, model[0].weight)
+
+
+def test_preserved_leaves_a_tensor_alone_that_was_assigned_to_a_buffer():
+    model, output = nn.Sequential(nn.BatchNorm1d(2)), torch.full((2,), 3.0)
+    with fp.flatten(model).preserved():
+        model[0].running_mean = output.detach()
+    assert output.tolist() == [3, 3] and model[0].running_mean.tolist() == [0, 0]

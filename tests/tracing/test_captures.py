@@ -338,3 +338,14 @@ def test_a_cached_number_from_another_call_is_refused():
     with pytest.raises(fp.RuleError, match="left behind"):
         rule(p, step=1)
         rule(p, step=1)
+
+
+def test_pow_of_a_keyword_keeps_its_modulus():
+    @fp.rule
+    def cycle(p, *, step):
+        p.fill_(pow(step, 2, 5))
+
+    vector = fp.Vector({"w": torch.zeros(1)})
+    for step in range(5):
+        cycle(vector, step=step)
+        assert vector["w"].item() == step**2 % 5
