@@ -9,6 +9,7 @@ import torch  # noqa: F401
 from .averaging.average import average
 from .averaging.ema import EMA
 from .execution.engines import engine
+from .model.each import each
 from .model.params import FlatParams, flatten
 from .rules.rule import PerParameter, Rule, rule
 from .rules.state import shared, state
@@ -42,6 +43,7 @@ __all__ = [
     "average",
     "checkpoints",
     "distributed",
+    "each",
     "engine",
     "flatten",
     "greedy_soup",

@@ -11,7 +11,7 @@ import torch
 from torch.func import functional_call, stack_module_state
 
 import flatparams as fp
-from flatparams.ensemble.batched import differentiable_attention
+from flatparams.model.batching.mapped import differentiable_attention
 
 from ..agreement import agree
 from ..harness import Contest, job

@@ -64,9 +64,14 @@ def _probed_hooks(_: bool) -> bool | None:
 transforms_active = private("torch._C:_are_functorch_transforms_active", _refuses_function)
 outside_transforms = private("torch._C:_DisableFuncTorch", _only_untransformed)
 is_batched_gradient = private("torch._C:_functorch.is_legacy_batchedtensor", _has_no_storage)
-# Without these two, an ensemble runs its members in turn.
+# Without these, an ensemble runs its members in turn.
 add_batch_dim = required("torch._C:_functorch._add_batch_dim", "run an ensemble under vmap")
 vmap_level = required("torch._C:_functorch.current_level", "run an ensemble under vmap")
+unwrap_batched = required("torch._C:_functorch._unwrap_batched", "run an ensemble under vmap")
+leave_level = required("torch._C:_functorch.pop_dynamic_layer_stack", "run an ensemble under vmap")
+enter_level = required("torch._C:_functorch.push_dynamic_layer_stack", "run an ensemble under vmap")
+# In doubt there are some, and modules are called.
+has_global_hooks = private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
 # Called with True, it returns None unless hooks are set.
 saved_tensors_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks", _probed_hooks)
 # Negative outside forward-mode differentiation.

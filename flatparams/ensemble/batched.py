@@ -1,63 +1,29 @@
-"""Runs all of an ensemble's members on one input: under vmap where that gives the same, and otherwise in turn."""
+"""Runs all of an ensemble's members, on views of their rows."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import compress, repeat
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat.transforms import add_batch_dim, vmap_level
-from ..compat.trees import tree_flatten, tree_map, tree_unflatten
+from .. import _runtime
+from ..compat.trees import tree_flatten
 from ..memory.layout import DIRECT
 from ..memory.operand import Borrowed, table_of
+from ..model.batching.arguments import Arguments, in_turn
+from ..model.batching.together import Together
 from ..model.substitution import Substitution
 from ..vectors import arithmetic
-from .likeness import Likeness, same
 from .members import Members
 from .rows import Rows
 from .scratch import Stacks, present, unstacked
 
-_requires_grad, _version = operator.attrgetter("requires_grad"), operator.attrgetter("_version")
-# Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
-_VERDICTS = 2
-# vmap copies convolution kernels into a grouped one. On a CPU, with more of their elements than this for each weight
-# of the model, that costs more than K calls: 8 ResNet-50s took 3x longer under vmap, and 8 MobileNets 1.7x less.
-_KERNELS_PER_WEIGHT = 1 << 16
-
-
-class _Unbatchable(Exception):
-    """The forward ran under vmap, and did something that vmap does not do for each member."""
-
-
-@contextmanager
-def differentiable_attention() -> Iterator[None]:
-    """Batched tensors never say that they require grad, so these paths would keep nothing for backward."""
-    cuda, mha = torch.backends.cuda, torch.backends.mha
-    switches: list[Any] = [(mha.get_fastpath_enabled, mha.set_fastpath_enabled)]
-    if torch.is_grad_enabled():
-        switches += [(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp)]
-        switches += [(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)]
-    with ExitStack() as stack:
-        for enabled, enable in switches:
-            stack.callback(enable, enabled())
-            enable(False)
-        yield
-
-
-def _stacked_leaf(*leaves: Any) -> Any:
-    if isinstance(leaves[0], Tensor):
-        return torch.stack(leaves)
-    return leaves[0] if all(same(leaves[0], leaf) for leaf in leaves) else list(leaves)
-
-
-def in_turn(models: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
-    return tree_map(_stacked_leaf, *(model(*args, **kwargs) for model in models))
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class _Stack(torch.autograd.Function):
@@ -76,18 +42,16 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         used = present(gradients)
         stacks: Any = compress(gradients, used)
-        # vmap gives a linear layer's gradient transposed, and autograd would copy that once for each member.
+        # A linear layer's gradient may come transposed, and autograd would copy that once for each member.
         return None, *unstacked(map(Tensor.contiguous, stacks) if ctx.contiguous else stacks, used, ctx.count)
 
 
-def _require_unwritten(members: Members, versions: list[int], _: Tensor) -> None:
+def _require_unwritten(tensors: tuple[Tensor, ...], writes: int, _: Any) -> None:
     """The stacked views have version counters of their own, so autograd cannot see a write to a member."""
-    now = list(map(_version, members.weights))
-    if now != versions:
-        index, member = divmod(list(map(operator.ne, now, versions)).index(True), members.count)
+    if _runtime.writes(tensors) != writes:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"{members.names[index]!r} of member {member} was written after the ensemble's forward."
+            "a member's weights were written after the ensemble's forward. Call backward() before changing them."
         )
 
 
@@ -108,6 +72,10 @@ def _buffers(members: Members) -> Borrowed | None:
     return operand
 
 
+def _standing_in(substitution: Substitution, model: nn.Module, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return substitution.call(tensors, model, args, kwargs, same_values=True)
+
+
 class Batched:
     """The first member's code, run on views of all the rows. Buffers are copied, so a failed attempt leaves no mark."""
 
@@ -115,10 +83,7 @@ class Batched:
         self.members = members
         self.stacks = list(map(rows.stacked, members.names))
         self.contiguous = all(map(Tensor.is_contiguous, members.weights))
-        kernels = sum(stack[0].numel() for stack in self.stacks if stack.is_cpu and stack.ndim > 3)
-        self.worthwhile = kernels <= _KERNELS_PER_WEIGHT * len(self.stacks)
-        self.ids = torch.empty(members.count, 0, device="cpu")
-        self.verdicts: list[Likeness] = []
+        self.watched = members.weights  # all the tensors through which the rows can be written
         self._read_buffers()
 
     def _read_buffers(self) -> None:
@@ -126,69 +91,65 @@ class Batched:
         self.buffers = _buffers(members)
         if self.buffers is not None:
             self.scratch = Stacks(self.buffers.layout.segments, members.count)
-            own = (*members.weights, *self.buffers.objects)[:: members.count]
-            self.substitution = Substitution.of(members.models[0], own)
+            self.together = Together(members.models, (*members.weights, *self.buffers.objects)[:: members.count])
 
-    def _verdict(self) -> Likeness:
-        for verdict in self.verdicts:
-            if verdict.guard.holds():
-                return verdict
-        self.verdicts = [Likeness(self.members.models), *self.verdicts[: _VERDICTS - 1]]
-        return self.verdicts[0]
+    @functools.cached_property
+    def _substitutions(self) -> list[Substitution]:
+        members = self.members
+        return [Substitution.of(model, members.weights[k :: members.count]) for k, model in enumerate(members.models)]
 
-    def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.worthwhile:
-            return in_turn(self.members.models, args, kwargs)
+    def call(self, arguments: Arguments) -> Any:
+        """Gradients reach the members' own parameters."""
+        members = self.members
+
+        def weights() -> Sequence[Tensor]:
+            if torch.is_grad_enabled() and any(map(_requires_grad, members.weights)):
+                # Function.apply would loop over the arguments in Python, for the sake of torch.func.
+                return super(torch.autograd.Function, _Stack).apply(self, *members.weights)
+            return self.stacks
+
+        return self._call(arguments, weights, lambda: in_turn(members.models, arguments))
+
+    def call_on(self, leaves: Sequence[Tensor], arguments: Arguments, vectorize: bool) -> Any:
+        """Gradients reach `leaves`, which lie where `stacks` do."""
+
+        def apart() -> Any:
+            parts = list(map(Tensor.unbind, leaves))
+            members = zip(self._substitutions, self.members.models, zip(*parts))
+            outputs = in_turn((functools.partial(_standing_in, *member) for member in members), arguments)
+            if not self._watch(outputs):
+                # An output such as a distribution hides its tensors.
+                self._watch([each[0] for each in parts])
+            return outputs
+
+        return self._call(arguments, lambda: leaves, apart) if vectorize else apart()
+
+    def _call(self, arguments: Arguments, weights: Callable[[], Sequence[Tensor]], apart: Callable[[], Any]) -> Any:
         if self.buffers is not None and not self.buffers.table.refresh():
             self._read_buffers()
-        verdict = self._verdict()
-        if verdict.alike and self.buffers is not None:
-            try:
-                return self._vectorized(verdict, self.buffers, args, kwargs)
-            except Exception:  # if the fault is the caller's, the members raise it again
-                pass
-        outputs = in_turn(self.members.models, args, kwargs)
-        verdict.alike = False
+        buffers, copies = self.buffers, list[Any]()
+        if buffers is None:
+            return apart()
+
+        def with_buffers() -> Sequence[Tensor]:
+            scratch, blocks = self.scratch.take()
+            copies.append(scratch)
+            arithmetic.COPY.run((scratch, buffers), arithmetic.NO_NUMBERS)
+            return [*weights(), *blocks]
+
+        outputs, together = self.together.call(arguments, with_buffers if buffers.objects else weights, apart)
+        if together:
+            if copies:
+                arithmetic.COPY.run((buffers, copies[-1]), arithmetic.NO_NUMBERS)
+            self._watch(outputs)
         return outputs
 
-    def _vectorized(self, verdict: Likeness, buffers: Borrowed, args: Any, kwargs: dict[str, Any]) -> Any:
-        members, stacks = self.members, self.stacks
-        if torch.is_grad_enabled() and any(map(_requires_grad, members.weights)):
-            # Function.apply would loop over the arguments in Python, for the sake of torch.func.
-            stacks = super(torch.autograd.Function, _Stack).apply(self, *members.weights)
-        if buffers.objects:
-            scratch, blocks = self.scratch.take()
-            arithmetic.COPY.run((scratch, buffers), arithmetic.NO_NUMBERS)
-            stacks = [*stacks, *blocks]
-        leaves: list[Any] = []
-        structure: list[Any] = []
-
-        def forward(_: Tensor) -> tuple[Tensor, ...]:
-            tensors = list(map(add_batch_dim, stacks, repeat(0), repeat(vmap_level())))
-            leaves[:], spec = tree_flatten(self.substitution.call(tensors, self._lead, (tensors, args, kwargs), {}))
-            structure.append(spec)
-            if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
-                raise _Unbatchable
-            return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
-
-        try:
-            with differentiable_attention():
-                outputs = torch.vmap(forward, randomness="different")(self.ids)
-        finally:
-            stored = verdict.undo()
-        if stored:
-            raise _Unbatchable
-        if buffers.objects:
-            arithmetic.COPY.run((buffers, scratch), arithmetic.NO_NUMBERS)
-        if differentiable := list(filter(_requires_grad, outputs)):
-            check = functools.partial(_require_unwritten, members, list(map(_version, members.weights)))
-            for output in differentiable:
-                output.register_hook(check)
-        results = iter(outputs)
-        return tree_unflatten([next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure[0])
-
-    def _lead(self, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-        output = self.members.models[0](*args, **kwargs)
-        if not self.substitution.stands(tensors):
-            raise _Unbatchable
-        return output
+    def _watch(self, outputs: Any) -> bool:
+        """Makes a backward from these raise if a member is written first. Returns whether there can be one."""
+        leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
+        nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn]
+        if nodes:
+            check = functools.partial(_require_unwritten, self.watched, _runtime.writes(self.watched))
+            for node in nodes:
+                node.register_prehook(check)
+        return bool(nodes)

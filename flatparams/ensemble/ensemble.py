@@ -20,16 +20,20 @@ from ..compat.dynamo import untraced
 from ..compat.layers import NoticesMoves
 from ..compat.transforms import transforms_active
 from ..execution.routine import Routine
+from ..memory import modules
 from ..memory.operand import Operand
 from ..memory.owned import Owned
+from ..model.batching.arguments import Arguments, in_turn
 from ..model.params import FlatParams, claimants
 from ..tracing.functions import ranked_sum
-from ..vectors import coercion
+from ..vectors import arithmetic, coercion
 from ..vectors.vector import Vector, like, snapshot_of
 from . import rows
-from .batched import Batched, in_turn
+from .batched import Batched
+from .copying import copy_state
 from .members import Members
 from .mixture import Mixed, Mixer
+from .stacked import Stacked
 
 # A GPU ranks one element's values within a block of threads, and the CPU's sorting network grows as K log^2 K.
 MAX_RANKED = 4096
@@ -46,6 +50,12 @@ def middle_mean(out: Tensor, members: Tensor, *, cut: int, count: int, nans: int
     out.copy_(torch.where(ranked_sum(lost, 0, int(count)) > nans, math.nan, kept))
 
 
+def toward(own: Tensor, other: Tensor, *, weight: float) -> None:
+    """A mask's infinities stay where both have them."""
+    own.copy_(torch.where(own == other, own, own.lerp(other, weight)))
+
+
+_TOWARD = Routine(toward, integers_from=1)
 _MIDDLE_MEAN = Routine(middle_mean, stack=1, integers_from=1, rounding="nearest")
 
 
@@ -69,7 +79,7 @@ class Ensemble(NoticesMoves):
     As a module it has `parameters()`, `train()`, `eval()`, `to()` and `state_dict()`. `members` are the models, and
     `ens[k]` is one's FlatParams.
 
-    vectorize: whether a call may run the members together under vmap. If not, it runs them one by one.
+    vectorize: whether a call may run the members together. If not, it runs them one by one.
 
     >>> ens = fp.Ensemble([torch.nn.Linear(1, 1, bias=False) for _ in range(3)])
     >>> ens.tensor[:, 0] = torch.tensor([1.0, 2.0, 9.0])
@@ -82,6 +92,7 @@ class Ensemble(NoticesMoves):
     """
 
     __module__ = "flatparams"
+    _stacked: Stacked | None = None
 
     def __init__(self, members: Iterable[nn.Module], vectorize: bool = True) -> None:
         coercion.require_several(members, "Ensemble")
@@ -109,6 +120,8 @@ class Ensemble(NoticesMoves):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         claimants.add(self)
+        if self._stacked is not None and "_ensemble" in vars(self._stacked):
+            self._stacked._follow()
 
     def _claim(self, wanted: set[int]) -> None:
         """Packs the members if a `flatten` is about to take some of their parameters, given by id."""
@@ -123,6 +136,8 @@ class Ensemble(NoticesMoves):
         if self._state is None or not self._state.members.holds():
             self._state, self._rows, self._aliases = None, None, ()
             self._flats = weakref.WeakValueDictionary(self._flats)
+            if self._stacked is not None:
+                self._stacked._follow()
 
     def _current(self) -> _State:
         state = self._state
@@ -150,6 +165,15 @@ class Ensemble(NoticesMoves):
                 self._aliases, state = self._rows.aliases(), self._current()
             state.batched = Batched(state.members, self._rows)
         return state
+
+    def _in_rows(self) -> Batched:
+        state = self._packed()
+        if state.batched is None:
+            state.obstacle = None
+            state = self._packed()
+        if state.batched is None:
+            raise RuntimeError(f"ens.stacked needs the members' weights in one tensor, and {state.obstacle}.")
+        return state.batched
 
     # The members
 
@@ -192,6 +216,51 @@ class Ensemble(NoticesMoves):
         doc="The [K, N] tensor whose row k is `ens[k].tensor`. Writing to it writes to the members.",
     )
 
+    @property
+    def stacked(self) -> Stacked:
+        """A module with one [K, ...] parameter for each name, over the members' own memory. Call it as `ens`.
+
+        Gradients land on it. An fp.optim optimizer on it trains each member as a model of its own.
+
+        >>> ens = fp.Ensemble([torch.nn.Linear(1, 1, bias=False) for _ in range(2)])
+        >>> _ = ens.tensor.zero_()
+        >>> ens.stacked(torch.ones(1)).sum().backward()
+        >>> torch.optim.SGD(ens.stacked.parameters(), lr=0.5).step()
+        >>> ens.members[1].weight.item()
+        -0.5
+        """
+        if self._stacked is None:
+            # Not a child, or every weight would be among the parameters twice.
+            vars(self)["_stacked"] = Stacked(self)
+        assert self._stacked is not None
+        return self._stacked
+
+    def copy_member(self, source: int, target: int, *optimizers: torch.optim.Optimizer) -> None:
+        """Makes member `target` a copy of `source`: its weights, its buffers and its state in each optimizer."""
+        members = self._current().members
+        source, target = (range(members.count)[operator.index(index)] for index in (source, target))
+        copies = [copy_state(optimizer, members, self._stacked, source, target) for optimizer in optimizers]
+        if source != target:
+            operands = modules.whole(members.models[target]), members.operands[source]
+            arithmetic.COPY.run(operands, arithmetic.NO_NUMBERS)
+            for copy in copies:
+                copy()
+
+    def lerp_(self, other: Ensemble | Stacked, weight: float) -> Ensemble:
+        """Moves each member toward its counterpart in `other`, as a target network is. Buffers follow as in a mean."""
+        other = other._ensemble if isinstance(other, Stacked) else other
+        if not isinstance(other, Ensemble):
+            raise TypeError(f"lerp_ takes another Ensemble; got {type(other).__name__}.")
+        if len(other) != len(self):
+            raise ValueError(f"This ensemble has {len(self)} members, and the other has {len(other)}.")
+        (weight,) = checked_weights([weight], 1)
+        target, source = modules.whole(self.members), modules.whole(other.members)
+        settle = settling(target, [source])
+        _TOWARD.run((target, source), [{"weight": weight}], exact=True)
+        if settle:
+            settle()
+        return self
+
     def release(self) -> None:
         """Gives every member ordinary storage again. All but `tensor` keeps working, and calls run them one by one."""
         for flat in self:
@@ -201,10 +270,12 @@ class Ensemble(NoticesMoves):
     # Running
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Every member's output for the same input, stacked along a new first dimension, leaf by leaf."""
+        """Every member's output, stacked along a new first dimension, leaf by leaf. `fp.each` varies an input."""
         together = self.vectorize and not transforms_active()
         batched = self._packed().batched if together else None
-        return batched.call(args, kwargs) if batched else in_turn(list(self.members), args, kwargs)
+        if batched:
+            return batched.call(Arguments(args, kwargs, batched.members.count))
+        return in_turn(list(self.members), Arguments(args, kwargs, len(self)))
 
     def _shares(self, p: Any, members: Members) -> Tensor:
         shares = p if isinstance(p, Tensor) else torch.tensor(p, dtype=torch.float64, device="cpu")

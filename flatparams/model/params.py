@@ -25,7 +25,7 @@ from ..vectors.indexing import refuse_shard
 from ..vectors.rounding import rounding
 from ..vectors.vector import Snapshot, Vector, like, snapshot_of, with_buffers
 from ..versioning import Format
-from . import substitution
+from . import calling
 from .gradient import GradientVector, assign
 from .packing import Packing, Window, moving, shared
 
@@ -157,12 +157,14 @@ class FlatParams(Vector):
     def call(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model on the weights in a 1-D tensor in `to_vector` order: differentiably, under torch.func too.
 
+        Given [K, N] rows, it runs all K at once and stacks their outputs. `fp.each` gives each row its own input.
+
         >>> flat = fp.flatten(torch.nn.Linear(2, 1))
         >>> torch.func.grad(lambda weights: flat.call(weights, torch.tensor([3.0, 4.0]))[0])(flat.to_vector())
         tensor([3., 4., 1.])
         """
         self._weights.check().require_whole("call")
-        return substitution.call(self._weights, tensor, args, kwargs)
+        return calling.call(self._weights, tensor, args, kwargs)
 
     def snapshot(self, out: Snapshot | None = None, device: Any = None) -> Snapshot:
         """A copy of the weights and the model's persistent buffers, in `out` or in new memory on `device`."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..ensemble.stacked import stack_of
 from ..rules.rule import rule
 from .optimizer import Builtin
 from .sgd import descent_direction
@@ -72,7 +73,7 @@ class Adagrad(Builtin):
         options.update(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps, foreach=foreach, maximize=maximize)
         super().__init__(params, adagrad, initial_accumulator_value=initial_accumulator_value, **options)
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        if not any(parameter.is_meta or torch.nn.parameter.is_lazy(parameter) for parameter in parameters):
+        if not any(p.is_meta or torch.nn.parameter.is_lazy(p) or stack_of(p) for p in parameters):
             bound = self._bind()
             bound.allocate({"sum": range(len(bound.layout.segments))}, self._initial)
 

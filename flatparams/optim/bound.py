@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _runtime
 from ..compat import wrappers
+from ..ensemble.stacked import refuse_stacked
 from ..execution.planning import Grouping
 from ..memory.layout import Layout, Segment, describe, is_computed, mark_overlaps
 from ..memory.operand import Borrowed, GradientOperand, Operand, table_of
@@ -127,6 +128,7 @@ class Bound:
         group_of = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
         named = {name: p for name, p in zip(optimizer._names_of(group_of), group_of) if is_stepped(p)}
         require_real(named)
+        refuse_stacked(named)
         self.left_out = [p for p in group_of if not is_stepped(p)]
         self.parameters = Borrowed(named)
         self.sparse: set[int] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -15,11 +16,13 @@ from ..compat.dynamo import untraced
 from ..execution.routine import Routine
 from ..memory.clock import spaced
 from ..memory.layout import Layout
+from ..memory.operand import Borrowed
 from ..model.params import FlatParams
 from ..tracing.functions import total
 from ..tracing.keywords import STREAM
 from . import options
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
+from .groups import members
 from .optimizer import RuleOptimizer
 from .sgd import penalized
 from .step import clipped
@@ -96,6 +99,7 @@ class MeZO(RuleOptimizer):
     """
 
     _moving: Moving | None = None
+    _whole: Borrowed | None = None
     _evaluations: Evaluations | None = None
 
     def __init__(
@@ -135,20 +139,25 @@ class MeZO(RuleOptimizer):
         seed = first["seed"] + (first["steps"] - 1) * _SEED_STRIDE
         return _NORM.run((moving.parameters,), [group | {"seed": seed} for group in self.param_groups], moving.grouping)
 
-    def _step(self, closure: Any = None) -> Any:
-        if closure is None and wrappers.called_to_create_state():
-            return None
-        require_closure(closure, "MeZO", "returns the loss")
+    def _move(self) -> tuple[Moving, Any, list[Any]]:
+        """What this step's routines run on."""
         bound = self._bind()
         if not (self._moving and self._moving.holds(bound.parameters)):
             self._moving = Moving(bound.parameters, bound.grouping.indices, self._frozen_too, self._device)
         moving, first = self._moving, self.param_groups[0]
-        evaluations = self._evaluations = self._evaluations or Evaluations(self._model.module)
-        weights = [ema._next_weight() for ema in self._emas]
         seed = first["seed"] + first["steps"] * _SEED_STRIDE
         numbers = [{**group, "seed": seed} for group in self.param_groups]
         operands = moving.parameters, moving.kept.prepare()
         moving.parameters.clock.ticks = spaced(3 * first["steps"], first.get(STREAM))
+        return moving, operands, numbers
+
+    def _step(self, closure: Any = None) -> Any:
+        if closure is None and wrappers.called_to_create_state():
+            return None
+        require_closure(closure, "MeZO", "returns the loss")
+        (moving, operands, numbers), first = self._move(), self.param_groups[0]
+        evaluations = self._evaluations = self._evaluations or Evaluations(self._model.module)
+        weights = [ema._next_weight() for ema in self._emas]
         layout = moving.parameters.layout
         replayed = _replaying(closure, layout)
         try:
@@ -183,6 +192,39 @@ class MeZO(RuleOptimizer):
             raise
         mean = losses[0] / 2 + losses[1] / 2
         return torch.full_like(loss, mean) if isinstance(loss, Tensor) and loss.is_floating_point() else mean
+
+    def _step_runs(self, runs: list[MeZO], closure: Any) -> Any:
+        """On `ens.stacked`. The closure sees all members moved at once, and each then steps on its own two losses."""
+        require_closure(closure, "MeZO", "returns each member's loss")
+        moves, losses = [run._move() for run in runs], list[Tensor]()
+        whole = Borrowed(dict(zip(self._names_of(everything := members(self.param_groups)), everything)))
+        self._whole = self._whole if self._whole and self._whole.layout is whole.layout else whole
+        evaluations = self._evaluations = self._evaluations or Evaluations(self._model.module)
+        replayed = _replaying(closure, whole.layout)
+        try:
+            for routine in (_AHEAD, _BEHIND):
+                for moving, operands, numbers in moves:
+                    routine.run(operands, numbers, moving.grouping)
+                loss = evaluations.second(replayed) if losses else evaluations.first(replayed, self._whole)
+                if not isinstance(loss, Tensor) or loss.shape != (len(runs),):
+                    raise TypeError(
+                        f"On ens.stacked, the closure must return a tensor of the {len(runs)} members' losses. "
+                        "The weights are unchanged."
+                    )
+                losses.append(loss)
+        finally:
+            for moving, _, _ in moves:
+                moving.kept.restore()
+        pairs = torch.stack(losses, 1).tolist()
+        if evaluations.replicas:
+            pairs = [_over_ranks(pair, self.param_groups[0]["seed"], evaluations.replicas) for pair in pairs]
+        if self.skip_nonfinite:
+            self._count_skip(~torch.tensor(pairs, dtype=torch.float64, device="cpu").isfinite().all(1))
+        for value in () if self.skip_nonfinite else itertools.chain(*pairs):
+            require_finite(value)
+        for run, pair in zip(runs, pairs):
+            run._step(iter(pair).__next__)
+        return losses[0] / 2 + losses[1] / 2
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_device": self._device, "_frozen_too": self._frozen_too}

@@ -23,6 +23,7 @@ from .description import Description
 from .following import Followed
 from .groups import Globs, known_names, members, unique_names
 from .portable import portable
+from .stacks.optimizer import adopt
 from .stepping import Stepping
 
 _params_of = operator.itemgetter("params")
@@ -104,6 +105,7 @@ class RuleOptimizer(Stepping):
         self._constructed = False
         super().__init__(params, defaults | hyperparameters)
         self._constructed = True
+        adopt(self)
         self._globs = Globs.of(self.param_groups[0], self.defaults)
         globs = [self._globs, *(Globs.of(group, self.defaults) for group in self.param_groups[1:])]
         self.param_groups[:] = [part for each in zip(self.param_groups, globs) for part in self._split(*each)]

@@ -22,6 +22,7 @@ from .bound import is_stepped
 from .excursion import Evaluations, Moving, loss_value, require_closure, require_finite
 from .optimizer import RuleOptimizer
 from .portable import portable
+from .stacks.ascent import ascend_members, is_stack
 
 
 def ascend(p: Tensor, g: Tensor, kept: Tensor, *, rho: float, adaptive: bool) -> None:
@@ -129,6 +130,7 @@ class SAM(torch.optim.Optimizer):
             self._groups, self._guard = groups, _runtime.Guard(lists, [(group, ["params"]) for group in groups], None)
         if not (self._moving and self._moving.holds(self._listed)):
             self._moving = Moving(self._listed, None, frozen_too=False)
+            self._on_stack = is_stack(self._moving.parameters.objects)
         return self._moving
 
     def step(self, closure: Callable[[], Any] | None = None, *, scaler: Any = None) -> Any:
@@ -149,7 +151,11 @@ class SAM(torch.optim.Optimizer):
             operands = moving.parameters, moving.gradients, moving.kept.prepare()
             moving.parameters.clock.ticks = self.steps
             try:
-                _ASCEND.run(operands, [{"rho": self.rho, "adaptive": self.adaptive}])
+                if self._on_stack:
+                    moving.kept.save()
+                    ascend_members(moving.parameters.objects, self.rho, self.adaptive)
+                else:
+                    _ASCEND.run(operands, [{"rho": self.rho, "adaptive": self.adaptive}])
                 base.zero_grad()
                 perturbed_loss = evaluations.second(closure)
             finally:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _runtime
-from ..compat.layers import CALL_HOOKS
-from ..memory import modules
+from ... import _runtime
+from ...compat.layers import CALL_HOOKS
+from ...memory import modules
 
 _BOOKKEEPING = {*vars(nn.Module()), modules._CACHE} - {"training"}
 

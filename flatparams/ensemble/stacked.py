@@ -1,0 +1,247 @@
+"""`ens.stacked`: one [K, ...] leaf for each name, over the members' own memory."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.dynamo import untraced
+from ..memory.alias import announce, normal_mode
+from ..memory.modules import Contents
+from ..memory.operand import Borrowed, table_of
+from ..model import packing
+from ..model.batching.arguments import Arguments
+from ..vectors import arithmetic
+from .batched import Batched
+from .members import Members
+from .scratch import Stacks
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def stack_of(parameter: Tensor) -> Stacked | None:
+    owner: Any = packing.owner_of(parameter)
+    return owner if isinstance(owner, Stacked) else None
+
+
+def refuse_stacked(named: Mapping[str, Tensor]) -> None:
+    for name in (name for name, parameter in named.items() if stack_of(parameter) is not None):
+        raise ValueError(
+            f"{name!r} belongs to ens.stacked, whose members this optimizer would treat as one model. "
+            "Give the stack an optimizer of its own."
+        )
+
+
+def one_of(parameter: Tensor) -> Tensor:
+    """The first member's part of a stacked parameter. Any other is returned as it is."""
+    if stack_of(parameter) is None:
+        return parameter
+    return parameter.detach()[0].requires_grad_(parameter.requires_grad)
+
+
+def one_member(module: Any) -> Any:
+    """The first member of a stack, whose parameters have the same names. Anything else is returned as it is."""
+    return module._ensemble.members[0] if isinstance(module, Stacked) else module
+
+
+def _own_buffers(members: Members) -> Borrowed:
+    """The persistent buffers, but for those that some members share."""
+    found = {}
+    for index, segment in enumerate(members.layout.segments):
+        versions = [operand.objects[index] for operand in members.operands]
+        if segment.buffer and len(set(map(id, versions))) == members.count:
+            found[segment.name] = versions
+    return members.listed(found, (tensor for versions in found.values() for tensor in versions))
+
+
+def _trained(members: Members, index: int) -> bool:
+    flags = list(map(_requires_grad, members.weights[index * members.count : (index + 1) * members.count]))
+    if len(set(flags)) > 1:
+        raise ValueError(
+            f"{members.names[index]!r} requires grad in member {flags.index(True)} and not in member "
+            f"{flags.index(False)}, and in ens.stacked it is one parameter. To hold a member still, give it lr 0."
+        )
+    return flags[0]
+
+
+@untraced
+class Stacked(nn.Module):
+    """Has the names of one member. The members are the truth: when they move, its tensors are pointed after them."""
+
+    _ensemble: Any
+    # What `_link` found. None of it is copied or saved.
+    _batched: Any = None
+    _table: Any = None
+    _leaves: tuple[Tensor, ...] = ()
+    _ids: frozenset[int] = frozenset()
+    _views: Mapping[str, Tensor] = {}
+    _blocks: tuple[list[int], Mapping[str, Tensor]] = ([], {})
+    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_blocks", "_lead")
+
+    def __init__(self, ensemble: Any) -> None:
+        super().__init__()
+        vars(self)["_ensemble"] = ensemble
+        self._flags: dict[str, bool] = {}  # whether the members required grad when they were last looked at
+        self._linked()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with contextlib.suppress(RuntimeError):
+            self._linked()
+        return {key: value for key, value in super().__getstate__().items() if key not in self._DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Of it and the ensemble, whichever is restored last links them.
+        if "_modules" in vars(self._ensemble):
+            self._follow()
+
+    def holds(self, parameter: Tensor) -> bool:
+        """As the owner of its parameters, it keeps `flatten` from moving them."""
+        return id(parameter) in self._ids
+
+    def _reached_by(self, parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The tensors whose versions a write to these must bump."""
+        members, written = self._batched.members, set(parameters)
+        yield from self._ensemble._rows.matrices
+        for index, leaf in enumerate(self._leaves):
+            if leaf in written:
+                yield from (leaf, *members.weights[index * members.count : (index + 1) * members.count])
+
+    def _follow(self) -> None:
+        """Members that no longer fit together are reported when the stack is next used."""
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
+            self._linked()
+
+    def _linked(self) -> Batched:
+        batched = self._ensemble._in_rows()
+        if batched is not self._batched or not self._table.refresh():
+            with normal_mode(), torch.no_grad():
+                batched = self._link(batched)
+        elif list(map(_requires_grad, self._lead)) != list(self._flags.values()):
+            self._take_flags(batched.members, self._leaves)
+        return batched
+
+    def _take_flags(self, members: Members, leaves: Any) -> None:
+        """A change of `requires_grad` on the members reaches the stack. One on the stack stays there."""
+        flags = {name: _trained(members, index) for index, name in enumerate(members.names)}
+        for leaf, (name, flag) in zip(leaves, flags.items()):
+            if self._flags.get(name) != flag:
+                leaf.requires_grad_(flag)
+        self._flags = flags
+
+    def _stack_buffers(self, members: Members) -> None:
+        """Moves each buffer's versions side by side."""
+        buffers = _own_buffers(members)
+        if buffers.table.pointers != self._blocks[0]:
+            memory, blocks = Stacks(buffers.layout.segments, members.count).take()
+            arithmetic.COPY.run((memory, buffers), arithmetic.NO_NUMBERS)
+            for buffer, place in zip(buffers.objects, memory.carve_segments()):
+                buffer.data = place
+            names = (name.partition(".")[2] for name in buffers.layout.names[:: members.count])
+            self._blocks = memory.table.pointers, dict(zip(names, blocks))
+
+    def _link(self, batched: Batched) -> Batched:
+        held = Contents(self).named
+        # As after `p.data = x` or load_state_dict(assign=True).
+        assigned = {name: held[name] for name, view in self._views.items() if name in held}
+        assigned = {name: x for name, x in assigned.items() if not _lies_at(x, self._views[name])}
+        self._stack_buffers(batched.members)
+        batched = self._ensemble._in_rows()
+        members, views = batched.members, dict(zip(batched.members.names, batched.stacks)) | dict(self._blocks[1])
+        for name in assigned.keys() & views.keys():
+            if assigned[name].shape != views[name].shape:
+                raise ValueError(
+                    f"{name!r} of ens.stacked was given shape {tuple(assigned[name].shape)}, and the members' is "
+                    f"{tuple(views[name].shape)}. Change a layer on the members."
+                )
+        for name in assigned.keys() & views.keys():
+            views[name].data.copy_(assigned[name].clone())
+            announce(list(members.weights))
+        tensors = {name: view.data for name, view in views.items()}
+        for name in members.names:
+            if isinstance(old := held.get(name), nn.Parameter) and old.shape == views[name].shape:
+                tensors[name] = _pointed(old, views[name])
+            else:
+                tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
+                self._flags.pop(name, None)
+        leaves = tuple(tensors[name] for name in members.names)
+        self._take_flags(members, leaves)
+        self._register(members, tensors)
+        own = Borrowed(tensors)
+        self._table = table_of(own.layout, own.objects, Contents(self).guard)
+        self._table.refresh()
+        self._batched, self._views, self._lead = batched, views, members.weights[:: members.count]
+        self._leaves, self._ids = leaves, frozenset(map(id, leaves))
+        packing._owners.update(dict.fromkeys(self._ids, self))  # type: ignore[arg-type]
+        batched.watched = (*members.weights, *leaves)
+        return batched
+
+    def _register(self, members: Members, tensors: Mapping[str, Tensor]) -> None:
+        """Puts each tensor under all its names, in the order of a member's state dict."""
+        parts = dict(self.named_modules())
+        for part in parts.values():
+            for registry in (part._parameters, part._buffers, part._modules):
+                registry.clear()
+        layout = members.layout
+        for name in Contents(members.models[0]).named:
+            segment, part = layout.segments[layout.positions[name]], self
+            *path, leaf = name.split(".")
+            if segment.name in tensors:
+                for depth, step in enumerate(path, 1):
+                    child = parts.setdefault(".".join(path[:depth]), nn.Module())
+                    part = part._modules.setdefault(step, child)
+                (part._buffers if segment.buffer else part._parameters)[leaf] = tensors[segment.name]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        batched = self._linked()
+        arguments = Arguments(args, kwargs, batched.members.count)
+        return batched.call_on(self._leaves, arguments, self._ensemble.vectorize)
+
+    # What a module does to its own tensors, it does to the members
+
+    training: Any = property(lambda self: self._ensemble.training, lambda self, mode: None)
+
+    def train(self, mode: bool = True) -> Stacked:
+        self._ensemble.train(mode)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Stacked:
+        self._linked()
+        self._ensemble._apply(*args, **kwargs)
+        return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        self._linked()
+        return super().named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        self._linked()
+        return super().named_buffers(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._linked()
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        announce(list(self._linked().watched))
+        result = super().load_state_dict(*args, **kwargs)
+        self._linked()
+        return result
+
+
+def _lies_at(tensor: Tensor, view: Tensor) -> bool:
+    return len({(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (tensor, view)}) == 1
+
+
+def _pointed(parameter: Tensor, view: Tensor) -> Tensor:
+    """The same object, which optimizers hold."""
+    if not _lies_at(parameter, view):
+        gradient, parameter.grad = parameter.grad, None
+        parameter.data = view
+        parameter.grad = None if gradient is None else gradient.to(view.device, view.dtype)
+    return parameter

@@ -1,0 +1,1 @@
+"""Runs one model's code on K sets of weights at once."""

@@ -1,0 +1,65 @@
+"""Chooses the quickest way to run K sets of weights that gives what running them in turn does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..substitution import Substitution
+from .arguments import Arguments
+from .chain import Chain
+from .likeness import Likeness
+from .mapped import Mapped
+
+# Verdicts for the last two states of the members, so that switching between train() and eval() costs nothing.
+_VERDICTS = 2
+# The members' convolution kernels are copied into a grouped one. On a CPU, with more of their elements than this for
+# each weight of the model, that costs more than K calls: 8 ResNet-50s took 3x longer, and 8 MobileNets 1.7x less.
+_KERNELS_PER_WEIGHT = 1 << 16
+
+
+class Together:
+    """The first model's code, on stacks that stand in for its tensors `own`."""
+
+    def __init__(self, models: Sequence[nn.Module], own: Sequence[Tensor]) -> None:
+        self.models, self.own = models, own
+        self.substitution = Substitution.of(models[0], own)
+        weights = [tensor for tensor in own if isinstance(tensor, nn.Parameter)]
+        kernels = sum(weight.numel() for weight in weights if weight.is_cpu and weight.ndim > 2)
+        self.worthwhile = kernels <= _KERNELS_PER_WEIGHT * len(weights)
+        self._verdicts: list[tuple[Likeness, list[Chain | Mapped]]] = []
+
+    def _ways(self) -> list[Chain | Mapped]:
+        """Those that have not failed yet, the quickest first."""
+        for verdict, ways in self._verdicts:
+            if verdict.guard.holds():
+                return ways
+        verdict, lead, ways = Likeness(self.models), self.models[0], []
+        if verdict.alike:
+            ways += filter(None, (Chain.of(lead, self.own), Mapped(lead, self.substitution, verdict)))
+        self._verdicts = [(verdict, ways), *self._verdicts[: _VERDICTS - 1]]
+        return ways
+
+    def call(
+        self, arguments: Arguments, stacks: Callable[[], Sequence[Tensor]], in_turn: Callable[[], Any]
+    ) -> tuple[Any, bool]:
+        """The outputs, and whether they came from the last `stacks()`, which is called anew for each attempt."""
+        ways = self._ways() if self.worthwhile else []
+        inputs = arguments.stacks() if ways else None
+        if inputs is None:
+            return in_turn(), False
+        failed, together = [], False
+        for way in ways:
+            if way.accepts(arguments):
+                try:
+                    outputs, together = way.call(stacks(), arguments, inputs), True
+                    break
+                except Exception:  # if the fault is the caller's, the members raise it again
+                    failed.append(way)
+        if not together:
+            outputs = in_turn()
+        for way in failed:
+            ways.remove(way)
+        return outputs, together

@@ -1,0 +1,334 @@
+"""An optimizer on `ens.stacked` against a separate run for each member, in float64."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+from support import assert_same, bytecodes, convnet, mlp
+from torch import nn
+from torch.optim import lr_scheduler
+
+import flatparams as fp
+from flatparams.optim.stacks.values import pick
+
+K, RATES = 3, [1e-3, 1e-2, 3e-2]
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(7, 4), nn.Linear(4, 7)
+        self.block = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.block(self.tokens(x)))
+
+
+MODELS = {
+    "mlp": (mlp, lambda: torch.randn(K, 6, 5).double()),
+    "convnet": (convnet, lambda: torch.randn(K, 4, 3, 5, 5).double()),
+    "channels_last": (
+        lambda: convnet().to(memory_format=torch.channels_last),
+        lambda: torch.randn(K, 4, 3, 5, 5).double(),
+    ),
+    "transformer": (Transformer, lambda: torch.randint(7, (K, 2, 5))),
+    "sparse": (lambda: nn.Embedding(7, 2, sparse=True), lambda: torch.randint(7, (K, 3))),
+}
+
+
+class Trial:
+    """A stack, and twins that are trained one by one. `make(params, **options)` gives an optimizer."""
+
+    def __init__(self, make, model="mlp", device="cpu", **options):
+        build, self.batch = MODELS[model]
+        self.device, self.twins = device, [build().to(device, torch.float64) for _ in range(K)]
+        self.ens = fp.Ensemble(copy.deepcopy(self.twins))
+        self.ours = make(self.ens.stacked, **options)
+        own = [{key: copy.deepcopy(pick(value, k, K)) for key, value in options.items()} for k in range(K)]
+        self.theirs = [make(twin, **each) for twin, each in zip(self.twins, own)]
+
+    def run(self, steps=3, scales=(1, 30, 0.1)):
+        for _ in range(steps):
+            x, scale = self.batch().to(self.device), torch.tensor(scales, dtype=torch.float64, device=self.device)
+            for optimizer in (self.ours, *self.theirs):
+                optimizer.zero_grad()
+            (self.ens.stacked(fp.each(x)).sin().flatten(1).mean(1) @ scale).backward()
+            self.ours.step()
+            for k, optimizer in enumerate(self.theirs):
+                (self.twins[k](x[k]).sin().mean() * scale[k]).backward()
+                optimizer.step()
+        return self
+
+    def check(self, members=range(K)):
+        # Adam turns the rounding of a gradient that cancels, 1e-16, into steps of lr * 1e-16 / eps.
+        for k in members:
+            torch.testing.assert_close(self.ens.members[k].state_dict(), self.twins[k].state_dict(), rtol=0, atol=2e-8)
+
+
+def named(name):
+    if not hasattr(fp.optim, name):
+        pytest.skip(f"there is no {name}")
+    return getattr(fp.optim, name)
+
+
+@pytest.mark.parametrize("model", ["mlp", "convnet", "transformer", "channels_last"])
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "LAMB", "MuonAdamW"])
+def test_a_stack_trains_as_separate_runs(device, name, model):
+    options = {"SGD": {"momentum": 0.9}, "MuonAdamW": {"adamw_lr": fp.each(RATES[::-1])}}.get(name, {"eps": 1e-5})
+    trial = Trial(named(name), model, device, lr=fp.each(RATES), max_grad_norm=1.0, **options).run(4)
+    trial.check()
+    torch.testing.assert_close(trial.ours.grad_norm, torch.stack([each.grad_norm for each in trial.theirs]))
+    assert isinstance(trial.ours, named(name)) and len(trial.ours._runs.copies) == 1
+
+
+def test_it_agrees_with_torchs_own_runs():
+    trial = Trial(fp.optim.AdamW, lr=fp.each(RATES), weight_decay=fp.each([0, 0.1, 1]))
+    trial.theirs = [
+        torch.optim.AdamW(t.parameters(), lr, weight_decay=d) for t, lr, d in zip(trial.twins, RATES, [0, 0.1, 1])
+    ]
+    trial.run().check()
+
+
+OTHERS = sorted(set(fp.optim.__all__) - {"SGD", "AdamW", "LAMB", "MuonAdamW", "RuleOptimizer", "SAM", "MeZO"})
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_other_optimizer(name):
+    def make(model, **options):
+        optimizer = named(name)([p for n, p in model.named_parameters() if name != "Muon" or "weight" in n], **options)
+        getattr(optimizer, "train", list)()
+        return optimizer
+
+    trial = Trial(make, "sparse" if name == "SparseAdam" else "mlp", lr=fp.each(RATES)).run()
+    trial.check()
+    for optimizer in (trial.ours, *trial.theirs):
+        getattr(optimizer, "eval", list)()
+    trial.check()
+
+
+def normalized(p, g, *, lr):
+    norm = fp.total(g * g).sqrt()
+    p -= lr * g / norm
+    return norm
+
+
+def by_shape(p, g, rows=fp.state(lambda p: p.new_ones(len(p), 1) if p.ndim > 1 else None), *, lr):
+    if rows is not None:
+        g = g / rows.lerp_(g.square().mean(1, keepdim=True), 0.5).sqrt()
+    p -= lr * g / p.numel()
+    return g.norm(), p - g
+
+
+def adapting(p, g, scale=fp.shared(1.0), *, lr):
+    scale += fp.total(g * g)
+    p -= lr * g / scale
+
+
+@fp.rule(fallback=True)
+def branching(p, g, m, *, lr):
+    p -= lr * m.add_(g if g.sum() > 0 else -g)
+
+
+@pytest.mark.parametrize("rule", [normalized, by_shape, adapting, branching])
+@pytest.mark.parametrize("lr", [0.01, fp.each(RATES)])
+def test_a_rule_sees_one_member(rule, lr):
+    trial = Trial(lambda model, **options: fp.optim.RuleOptimizer(model, rule, **options), lr=lr).run()
+    trial.check()
+    ours, theirs = trial.ours.result, [each.result for each in trial.theirs]
+    if rule is normalized:
+        torch.testing.assert_close(ours, torch.stack(theirs))
+    if rule is by_shape:
+        torch.testing.assert_close(ours[0], torch.stack([norms for norms, _ in theirs]))
+        torch.testing.assert_close(ours[1][2].to_vector(), theirs[2][1].to_vector())
+
+
+def test_globs_groups_and_values_inside_tuples():
+    betas, limits = (fp.each([0.5, 0.8, 0.9]), 0.99), {"0.*": fp.each([0.1, 1, 0.01]), "*": None}
+    trial = Trial(fp.optim.Adam, betas=betas)
+    trial.ours = fp.optim.Adam(trial.ens.stacked, betas=betas, max_grad_norm=limits)
+    trial.theirs = [
+        fp.optim.Adam(twin, betas=pick(betas, k, K), max_grad_norm=limits | {"0.*": limits["0.*"][k]})
+        for k, twin in enumerate(trial.twins)
+    ]
+    trial.run().check()
+
+
+SCHEDULERS = [
+    lambda optimizer, _: lr_scheduler.CosineAnnealingLR(optimizer, 4, 1e-4),
+    lambda optimizer, _: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    lambda optimizer, _: lr_scheduler.LinearLR(optimizer),
+    lambda optimizer, rate: lr_scheduler.OneCycleLR(optimizer, rate, 6),
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_schedulers_scale_each_value(schedule):
+    trial = Trial(fp.optim.AdamW, lr=fp.each(torch.tensor(RATES, dtype=torch.float64)))
+    schedulers = list(map(schedule, (trial.ours, *trial.theirs), (fp.each(RATES), *RATES)))
+    for _ in range(4):
+        trial.run(1)
+        for scheduler in schedulers:
+            scheduler.step()
+    trial.check()
+
+
+def make_adapting(model, **options):
+    return fp.optim.RuleOptimizer(model, adapting, **options)
+
+
+@pytest.mark.parametrize("make", [fp.optim.AdamW, fp.optim.LAMB, make_adapting])
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}, {"skip_nonfinite": True, "capturable": True}])
+def test_a_member_that_diverges_touches_no_other(device, make, options):
+    trial = Trial(make, device=device, lr=0.01, max_grad_norm=1.0, **options)
+    trial.run(1, (1, math.nan, 1)).run(1).run(1, (1, math.inf, 1)).run(1)
+    trial.check(range(K) if options else (0, 2))
+    assert trial.ours.skipped.tolist() == [0, 2 * bool(options), 0]
+    assert all(entry["step"].tolist() == [4, 2 if options else 4, 4] for entry in trial.ours.state.values())
+
+
+@pytest.mark.parametrize("make", [fp.optim.NAdam, make_adapting])
+@pytest.mark.parametrize("how", ["state dict", "deepcopy", "reassigned"])
+def test_a_run_resumes(make, how):
+    trial = Trial(make, lr=fp.each(RATES), skip_nonfinite=True).run(1).run(1, (math.nan, 1, 1))
+    if how == "deepcopy":
+        trial.ens, trial.ours = copy.deepcopy((trial.ens, trial.ours))
+    elif how == "reassigned":
+        trial.ens.members[1].load_state_dict(copy.deepcopy(trial.twins[1].state_dict()), assign=True)
+    else:
+        torch.save(trial.ours.state_dict(), file := io.BytesIO())
+        trial.ours = make(trial.ens.stacked, lr=1)
+        trial.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    trial.run(2).check()
+    assert trial.ours.skipped.tolist() == [1, 0, 0]
+
+
+def test_it_takes_over_from_torchs_optimizer_on_the_stack():
+    trial = Trial(lambda model: torch.optim.AdamW(model.parameters())).run(2)
+    saved, trial.ours = trial.ours.state_dict(), fp.optim.AdamW(trial.ens.stacked.parameters())
+    trial.ours.load_state_dict(saved)
+    trial.run(2).check()
+
+
+@pytest.mark.parametrize(
+    "make", [fp.optim.AdamW, make_adapting, lambda model, lr: torch.optim.Adam(model.parameters(), lr, eps=1e-5)]
+)
+def test_a_member_is_copied_with_its_state(make):
+    trial = Trial(make, "convnet", lr=0.01).run(2)
+    trial.ens.copy_member(2, 0, trial.ours)
+    trial.twins[0], trial.theirs[0] = copy.deepcopy((trial.twins[2], trial.theirs[2]))
+    trial.run(2).check()
+
+
+def test_a_member_is_copied_with_the_state_of_its_own_parameters():
+    ens, x = fp.Ensemble([mlp() for _ in range(2)]), torch.randn(4, 5)
+    optimizer = fp.optim.AdamW(ens)
+    for _ in range(2):
+        ens.copy_member(1, 0, optimizer) if optimizer.state else None
+        optimizer.zero_grad()
+        ens(x).square().sum().backward()
+        optimizer.step()
+    assert_same(ens[0].to_vector(), ens[1].to_vector())
+
+
+def test_hyperparameters_can_be_assigned_and_layers_frozen():
+    trial = Trial(fp.optim.SGD, lr=0.1, momentum=fp.each([0, 0.5, 0.9])).run(2)
+    trial.ours.param_groups[0]["lr"] = fp.each(RATES)
+    for twin, member, optimizer, rate in zip(trial.twins, trial.ens.members, trial.theirs, RATES):
+        optimizer.param_groups[0]["lr"] = rate
+        twin[0].requires_grad_(False), member[0].requires_grad_(False)
+    trial.run(2).check()
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_sam_climbs_each_members_own_gradient(adaptive):
+    trial = Trial(
+        lambda model, lr: fp.optim.SAM(model, fp.optim.SGD, 0.5, adaptive, lr=lr), "convnet", lr=fp.each(RATES)
+    )
+    x = trial.batch()
+    for optimizer, model, inputs in zip(
+        (trial.ours, *trial.theirs), (trial.ens.stacked, *trial.twins), (fp.each(x), *x)
+    ):
+
+        def closure(model=model, inputs=inputs):
+            (loss := model(inputs).sin().sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+    trial.check()
+
+
+def test_mezo_follows_each_members_own_loss():
+    ens = fp.Ensemble([nn.Linear(3, 1).double() for _ in range(K)])
+    optimizer, before = fp.optim.MeZO(ens.stacked, lr=fp.each(RATES), seed=0), ens.tensor.clone()
+    seen, slope = [], torch.tensor([1.0, 2.0, 3.0, 1.0], dtype=torch.float64)
+
+    def closure():
+        seen.append(ens.tensor.clone())
+        return ens.stacked(slope[:3])[:, 0]
+
+    optimizer.step(closure)
+    noise = (seen[0] - before) / 1e-3
+    expected = before - torch.tensor(RATES, dtype=torch.float64)[:, None] * (noise @ slope)[:, None] * noise
+    torch.testing.assert_close(ens.tensor.clone(), expected)
+    assert len(seen) == 2 and not torch.allclose(noise[0], noise[1])
+    with pytest.raises(TypeError, match="3 members' losses"):
+        optimizer.step(lambda: closure().sum())
+    torch.testing.assert_close(ens.tensor.clone(), expected)
+
+
+def test_an_ema_and_a_scaler_and_the_members_own_graphs():
+    ens, x = fp.Ensemble([mlp() for _ in range(2)]), torch.randn(4, 5)
+    ema, twin = fp.EMA(ens, decay=0.5), fp.EMA(ens, decay=0.5)
+    optimizer, scaler = fp.optim.SGD(ens.stacked, lr=0.1, ema=ema), torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        before, own = ens.tensor.clone(), ens.members[1](x).sum()
+        optimizer.backward_step(ens.stacked(x).sum(), scaler=scaler)
+        scaler.update()
+        twin.update()
+        torch.testing.assert_close(ens.tensor[:, -1].clone(), before[:, -1] - 0.4)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        own.backward()
+    with ema.applied():
+        average = ens.tensor.clone()
+    with twin.applied():
+        assert_same(ens.tensor.clone(), average)
+
+
+def test_bad_input_changes_nothing():
+    trial = Trial(fp.optim.AdamW).run(1)
+    stacked, other = trial.ens.stacked, nn.Parameter(torch.ones(3, 2))
+    cases = [
+        ("2 values, and there are 3", lambda: fp.optim.SGD(stacked, lr=fp.each([1, 2]))),
+        ("Invalid lr", lambda: fp.optim.SGD(stacked, lr=fp.each([1, 2, -1]))),
+        ("not part of one", lambda: fp.optim.SGD([other, *stacked.parameters()], lr=1)),
+        ("not part of one", lambda: trial.ours.add_param_group({"params": [other]})),
+        ("state_dtype cannot", lambda: fp.optim.AdamW(stacked, state_dtype=fp.each([None] * 3))),
+        ("ema.update", lambda: fp.optim.AdamW(stacked, ema=fp.EMA(stacked), skip_nonfinite=True)),
+        ("one number is needed", lambda: fp.optim.SGD([other], lr=fp.each([1, 2, 3]))),
+        ("stack of 3", lambda: trial.ours.load_state_dict(trial.theirs[0].state_dict())),
+        ("no state to copy", lambda: trial.ens.copy_member(0, 1, trial.theirs[0])),
+    ]
+    for message, case in cases:
+        with pytest.raises((ValueError, TypeError), match=message):
+            case()
+    plain = fp.optim.SGD([other], lr=1)
+    plain.add_param_group({"params": stacked.parameters()})
+    with pytest.raises(ValueError, match="as one model"):
+        plain.step()
+    trial.ours.param_groups[0]["lr"] = fp.each([1, 2])
+    with pytest.raises(ValueError, match="2 values"):
+        trial.ours.step()
+    trial.ours.param_groups[0]["lr"] = 1e-3
+    trial.run(1).check()
+
+
+def test_a_step_runs_no_more_python_for_more_members():
+    counts = []
+    for count in (2, 12):
+        stacked = fp.Ensemble([mlp() for _ in range(count)]).stacked
+        optimizer = fp.optim.AdamW(stacked, max_grad_norm=1.0)
+        stacked(torch.randn(4, 5)).sum().backward()
+        counts.append([bytecodes(optimizer.step) for _ in range(5)][-1])
+    assert counts[0] == counts[1]
