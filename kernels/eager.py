@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import lowering, ops
+from . import codec, lowering, ops
 from .ir import DTYPES, F64, I64, OTHER, Node, node, walk
-from .ops import ELEMENT, MEMBER, QUAD
+from .ops import BLOCK, ELEMENT, MEMBER, QUAD
 from .schedule import Pass
 from .script import Sweep
 
@@ -52,7 +52,7 @@ class Evaluator:
 
     def evaluate(self, work: Pass, totals: int) -> None:
         work = _lowered(work)
-        self.values = {}
+        self.values, self.block = {}, work.block
         # Copied, because a value that was only read is a view of memory that another store may change.
         stored = [self.value(store.raw).clone() for store in work.stores]
         for slot, kind, value, elementwise in work.reductions:
@@ -63,7 +63,12 @@ class Evaluator:
             self.totals[slot] = self.reduced[slot] + (self.totals[slot] if slot < totals else 0)
         for store, result in zip(work.stores, stored):
             target = self.tensors[store.port.position].detach()
-            target.copy_(result.view(target.shape) if result.ndim else result.to(target.dtype))
+            if not store.port.block:
+                target.copy_(result.view(target.shape) if result.ndim else result.to(target.dtype))
+            elif store.raw.axes & BLOCK:
+                target[..., : codec.HEADER] = result.view(torch.int8).view(*target.shape[:-1], codec.HEADER)
+            else:
+                target[..., codec.HEADER :] = self._in_blocks(result).view(*target.shape[:-1], self.block)
 
     def sweep(self, sweep: Sweep, arrays: Sequence[Any], member: int, totals: int) -> None:
         """Runs one of a script's sweeps, fitted to row-major operands. `member` is this segment's row of the arrays."""
@@ -72,7 +77,7 @@ class Evaluator:
             tensor = self.tensors[route.port.position] if route.port else arrays[route.array][member]
             if route.reduces:
                 tensor = tensor.new_empty(count)
-            elif route.map and not (route.port and tensor.numel() == count):
+            elif route.map and not (route.port and (route.port.block or tensor.numel() == count)):
                 flat = tensor.detach().contiguous()
                 tensor = flat.as_strided(*route.map[:2], flat.storage_offset() + route.map.offset)
             tensors.append(tensor)
@@ -106,7 +111,7 @@ class Evaluator:
 
     def _arguments(self, value: Node) -> list[Tensor]:
         arguments = [self.values[arg] for arg in value.args]
-        if not value.axes & (ELEMENT | QUAD):
+        if not value.axes & (ELEMENT | QUAD | BLOCK):
             return arguments
         # Cast first: a device without float64 cannot even receive one.
         return [(each.to(self.widest) if each.dtype == torch.float64 else each).to(self.device) for each in arguments]
@@ -144,7 +149,24 @@ class Evaluator:
 
     def _read(self, value: Node) -> Tensor:
         member = int(self.values[value.args[0]]) if value.args else 0
-        return self.tensors[value.attr.position + member].detach().reshape(-1).to(self.device)
+        tensor = self.tensors[value.attr.position + member].detach()
+        if value.attr.block:
+            return tensor[..., codec.HEADER :].reshape(-1)[: self.fields["count"]].to(self.device)
+        return tensor.reshape(-1).to(self.device)
+
+    def _header(self, value: Node) -> Tensor:
+        return self.tensors[value.attr.position].view(torch.int32)[..., 0].reshape(-1).to(self.device)
+
+    def _in_blocks(self, lanes: Tensor) -> Tensor:
+        count = self.fields["count"]
+        return torch.nn.functional.pad(lanes.expand(count), (0, -count % self.block)).view(-1, self.block)
+
+    def _block_max(self, value: Node) -> Tensor:
+        sign = torch.iinfo(torch.int32).min
+        return (self._in_blocks(self._arguments(value)[0]) ^ sign).amax(1) ^ sign
+
+    def _spread(self, value: Node) -> Tensor:
+        return self._arguments(value)[0][:, None].expand(-1, self.block).reshape(-1)[: self.fields["count"]]
 
     def _cast(self, value: Node) -> Tensor:
         return self._arguments(value)[0].to(self._dtype(value))

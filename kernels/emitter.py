@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from .ir import I64, Node, node, walk
-from .ops import MEMBER, OPS
+from .ops import BLOCK, MEMBER, OPS
 from .schedule import Pass
 
 LOOPS = ("fold", "ranked")
@@ -38,7 +38,7 @@ class Emitter:
     def hoist(self, roots: Iterable[Node], axes: int) -> None:
         """Emits here all under `roots` that does not vary along `axes`, so that no loop repeats it."""
         for value in walk(roots, self.names.__contains__):
-            if not value.axes & (axes | MEMBER):
+            if not value.axes & (axes | MEMBER | BLOCK):
                 self.emit(value)
 
     def at_member(self, name: str) -> None:

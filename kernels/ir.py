@@ -182,6 +182,8 @@ class Port(NamedTuple):
     single: bool = False
     own: bool = False  # whether it has axes, and not the parameter's
     lacking: bool = False  # whether this parameter has no such tensor
+    block: int = 0  # if it holds its floats in 8 bits, the elements in a block. Those are in row-major order.
+    crossed: bool = False  # whether other operands lie in another order than its blocks, which takes a script
 
 
 def read(port: Port, member: Node | None = None) -> Node:

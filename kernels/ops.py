@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# What a value varies with, besides the segment. A quad is four neighbouring elements.
-ELEMENT, QUAD, MEMBER = 1, 2, 4
+# What a value varies with, besides the segment. A quad is four neighbouring elements, and a block is codec.py's.
+ELEMENT, QUAD, MEMBER, BLOCK = 1, 2, 4, 8
 
 
 class Op(NamedTuple):
@@ -29,7 +29,7 @@ def _moves(adds: int = 0, drops: int = 0) -> Op:
 
 
 def _shift_right(x: Tensor, count: Tensor) -> Tensor:
-    return (x >> count) & ((1 << 8 * x.element_size() - int(count)) - 1)
+    return (x >> count) & ~(torch.full_like(count, torch.iinfo(x.dtype).min) >> count << 1)
 
 
 def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
@@ -68,6 +68,10 @@ OPS = {
     "index": _moves(adds=ELEMENT),  # the element's position in the whole parameter
     "quad": _moves(adds=QUAD),
     "weave": _moves(adds=ELEMENT, drops=QUAD),  # four values for each quad, as one for each element
+    "coded": Op(),  # what an 8-bit operand is to store, and the count that it is rounded by
+    "header": _moves(adds=BLOCK),
+    "block_max": _moves(adds=BLOCK, drops=ELEMENT),  # of unsigned integers
+    "spread": _moves(adds=ELEMENT, drops=BLOCK),  # a block's value, for each of its elements
     "member": Op(adds=MEMBER),  # the loop over a stack gives it its value
     "members": _moves(),  # how many a stack has
     "fold": _moves(drops=MEMBER),  # the sum over a stack

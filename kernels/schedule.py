@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import _runtime
-from . import lowering
+from . import codec, lowering
 from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 
 
@@ -44,10 +44,15 @@ class Pass:
     def reads(self) -> set[Port]:
         return {value.attr for value in self.nodes if value.op == "read"}
 
+    @cached_property
+    def block(self) -> int:
+        """The elements in a block of its 8-bit operands, or zero if it has none."""
+        return max((port.block for port in (*self.reads, *(store.port for store in self.stores))), default=0)
+
     @property
     def bytes_per_element(self) -> int:
         ports = [*self.reads, *(store.port for store in self.stores if not store.port.single)]
-        return sum(port.dtype.itemsize for port in ports)
+        return sum(1 if port.block else port.dtype.itemsize for port in ports)
 
     @property
     def slots(self) -> list[tuple[int, int]]:
@@ -63,7 +68,15 @@ class Pass:
         return Pass(stores, tuple(reduction._replace(value=next(new)) for reduction in self.reductions))
 
     def lowered(self, lowerings: Mapping[str, Any]) -> Pass:
-        return self.with_roots(lowering.lower(self.roots, lowerings))
+        work = self._in_bytes() if self.block else self
+        return work.with_roots(lowering.lower(work.roots, lowerings))
+
+    def _in_bytes(self) -> Pass:
+        """An 8-bit operand is read and stored in two parts: its codes, and its headers."""
+        decoded = {read(port): codec.decoded(port) for port in self.reads if port.block}
+        work = self.with_roots(substitute(self.roots, decoded))
+        parts = (codec.encoded(*each) if each.port.block else [each] for each in work.stores)
+        return Pass(tuple(store for part in parts for store in part), work.reductions)
 
 
 def depths(program: Program, ready: Mapping[int, int]) -> dict[Node, int]:
@@ -151,6 +164,7 @@ def reloads(stores: Iterable[Store]) -> dict[Node, Node]:
 
 def storable(early: list[Store], pending: list[Store], later: list[Node], known: dict[Node, Node]) -> list[Store]:
     """Those of `early` whose old contents no later pass needs. Storing them now saves computing them again."""
+    early = [store for store in early if not store.port.block]  # it would be read back rounded
     while True:
         given = known | reloads(early)
         inputs = _inputs(later + [store.raw for store in pending if store not in early], given)

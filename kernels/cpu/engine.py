@@ -87,7 +87,7 @@ def source(work: Pass, cpu: Target, form: Stack | Rows) -> str:
     work = _lowered(work, cpu)
     if isinstance(form, Rows):
         return RowSource(work, 2 * cpu.lanes, form).render("kernel")
-    return StackSource(work, cpu.lanes * _registers(work, cpu), form).render("kernel")
+    return StackSource(work, work.block or cpu.lanes * _registers(work, cpu), form).render("kernel")
 
 
 def _machine(cpu: Target) -> Any:

@@ -11,10 +11,10 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from .. import frame
+from .. import codec, frame
 from ..emitter import Emitter
-from ..ir import BITS, BOOL, F32, F64, FLOATS, I64, Node, const
-from ..ops import ELEMENT, QUAD
+from ..ir import BITS, BOOL, F32, F64, FLOATS, I8, I32, I64, Node, Port, const
+from ..ops import BLOCK, ELEMENT, QUAD
 from ..schedule import Pass
 
 _MASKED_TILE = 1024
@@ -67,7 +67,7 @@ def _tiling(work: Pass) -> tuple[int, int]:
     # With 8 warps a float32 mean ran at 4.2 TB/s and not 3.7, but a 16-bit one at 2.8 and not 3.4.
     wide_stack = bool(stack) and (stack[0].attr.dtype.itemsize > 2 or not work.has("fold"))
     # More than four operands, at 16 elements for each thread, spill.
-    return 2048, 8 if wide_stack or len(work.reads) > 4 else 4
+    return 2048, 8 if wide_stack or len(work.reads) > 4 or work.block else 4
 
 
 def collapse(kind: str, lanes: str, axis: int | None = None) -> str:
@@ -158,7 +158,7 @@ class PassSource(_Source):
             self._say(f"tl.store({self._pointer(port.position, raw.type)}, {self.emit(raw)})")
 
     def _width(self, value: Node) -> int:
-        return self.width if value.axes & ELEMENT else self.width // 4 if value.axes & QUAD else 0
+        return self.width if value.axes & (ELEMENT | BLOCK) else self.width // 4 if value.axes & QUAD else 0
 
     def _chunk(self) -> None:
         self._say(f"count = tl.load(record + {frame.FIELDS['count']})")
@@ -180,7 +180,7 @@ class PassSource(_Source):
             self._say(f"position += {width}")
 
     def _tile(self, position: str, width: int, masked: bool) -> None:
-        self.position, self.width = position, width
+        self.position, self.first, self.width = position, position, width
         self.lanes = self._do(f"tl.arange(0, {width})")
         self.mask = None
         if masked:
@@ -195,13 +195,57 @@ class PassSource(_Source):
                     lanes = self._do(f"tl.where({self.mask}, {lanes}, {identity})")
                 part = self._do(f"({collapse(reduction.kind, lanes)}).to(tl.float64)")
                 self._say(f"part{index} = {merge(reduction.kind, f'part{index}', part)}")
+        self._store(stores)
+
+    def _store(self, stores: Sequence[tuple[Port, Node, str]]) -> None:
+        if any(port.block for port, _, _ in stores):
+            # Every thread has read the old header before one of them writes the new.
+            self._say("tl.debug_barrier()")
         for port, raw, value in stores:
-            mask = f", mask={self.mask}" if self.mask else ""
-            self._say(f"tl.store({self._addresses(port.position, raw.type)}, {value}{mask})")
+            mask = self.mask
+            if raw.axes & BLOCK:
+                (addresses, mask), value = self._headers(port), f"tl.max({self._in_blocks(value)}, 1)"
+            else:
+                addresses = self._codes(port) if port.block else self._addresses(port.position, raw.type)
+            self._say(f"tl.store({addresses}, {value}{f', mask={mask}' if mask else ''})")
+
+    # A block's value is kept in each of its lanes. A thread's copies are one register.
+
+    def _in_blocks(self, lanes: str) -> str:
+        return self._do(f"tl.reshape({lanes}, ({self.width // self.work.block}, {self.work.block}))")
+
+    def _widened(self, blocks: str) -> str:
+        shape = self.width // self.work.block, self.work.block
+        return self._do(f"tl.reshape(tl.broadcast_to({blocks}[:, None], {shape}), ({self.width},))")
+
+    def _first_block(self, port: Port, type: str) -> str:
+        stride = (port.block + codec.HEADER) * 8 // BITS[type]
+        return self._do(f"{self._pointer(port.position, type)} + {self.first}.to(tl.int64) // {port.block} * {stride}")
+
+    def _codes(self, port: Port) -> str:
+        first = self._do(f"tl.multiple_of({self._first_block(port, I8)}, {codec.HEADER})")
+        return f"{first} + ({self.lanes} + ({self.lanes} // {port.block} + 1) * {codec.HEADER})"
+
+    def _headers(self, port: Port) -> tuple[str, str | None]:
+        blocks = self._do(f"tl.arange(0, {self.width // port.block})")
+        mask = self.mask and self._do(f"tl.max({self._in_blocks(f'{self.mask}.to(tl.int32)')}, 1) != 0")
+        return f"{self._first_block(port, I32)} + {blocks} * {port.block // codec.HEADER + 1}", mask
+
+    def _header(self, value: Node) -> str:
+        addresses, mask = self._headers(value.attr)
+        return self._widened(self._do(f"tl.load({addresses}{f', mask={mask}, other=0' if mask else ''})"))
+
+    def _block_max(self, value: Node) -> str:
+        lanes = self._wide(value.args[0])
+        lanes = self._in_blocks(f"tl.where({self.mask}, {lanes}, 0)" if self.mask else lanes)
+        return self._widened(self._do(f"tl.max({lanes}.to(tl.uint32, bitcast=True), 1).to(tl.int32, bitcast=True)"))
+
+    def _spread(self, value: Node) -> str:
+        return self.names[value.args[0]]
 
     def _wide(self, value: Node) -> str:
         name = self.emit(value)
-        return name if value.axes & ELEMENT else self._do(f"tl.broadcast_to({name}, ({self.width},))")
+        return name if value.axes & (ELEMENT | BLOCK) else self._do(f"tl.broadcast_to({name}, ({self.width},))")
 
     def _pointer(self, operand: int | str, type: str) -> str:
         return f"tl.load(record + {frame.FIRST_POINTER} + {operand}).to(tl.pointer_type(tl.{TYPES[type]}))"
@@ -251,7 +295,8 @@ class PassSource(_Source):
     def _read(self, value: Node) -> str:
         operand = self.emit(value.args[0] + value.attr.position) if value.args else value.attr.position
         mask = f", mask={self.mask}, other=0" if self.mask else ""
-        return self._do(f"tl.load({self._addresses(operand, value.type)}{mask})")
+        addresses = self._codes(value.attr) if value.attr.block else self._addresses(operand, value.type)
+        return self._do(f"tl.load({addresses}{mask})")
 
     def _index(self, value: Node) -> str:
         return self._do(f"(origin + {self.position}).to(tl.{TYPES[value.type]}) + {self.lanes}")

@@ -14,7 +14,7 @@ from flatparams.kernels.cuda import source as cuda_source
 
 STRUCTURAL = {name for name, op in ops.OPS.items() if op.structural}
 # A loop names its `member`, and no pass has any of the others.
-ARITHMETIC = ops.OPS.keys() - STRUCTURAL - {"member", "reduce", "view", "along", "stage", "output"}
+ARITHMETIC = ops.OPS.keys() - STRUCTURAL - {"member", "coded", "reduce", "view", "along", "stage", "output"}
 
 
 def methods(engine):
