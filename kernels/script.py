@@ -264,16 +264,34 @@ class _Writer:
         known |= {value: value for route, raw in work.outputs for value in _reusable(route, raw)}
         return storable([s for s in early if self.known_at[s.raw] <= self.first], pending, later, known)
 
+    def _parts(self, domain: Domain | None, work: _Work) -> list[_Work]:
+        """Rows and columns are as many in a square matrix. Kept apart, they take the code of an oblong one."""
+        if domain is None or domain.count == self.program.counts[0]:
+            return [work]
+        parts: list[tuple[set[Node], _Work]] = []
+        for item in [*(_Work([output]) for output in work.outputs), *(_Work([], [each]) for each in work.reductions)]:
+            below = {value for value in walk(item.roots, lambda value: value.op in _MADE_EARLIER) if value.axes & ELEMENT}
+            seen, part = next((each for each in parts if each[0] & below), (below, item))
+            if part is item:
+                parts.append((below, item))
+            else:
+                seen |= below
+                part.outputs += item.outputs
+                part.reductions += item.reductions
+        return [part for _, part in parts]
+
     def end_pass(self, pending: Sequence[Store] = (), early: bool = False) -> None:
         """With `early`, a store may join a sweep before the last."""
         reusable: dict[Domain | None, dict[Node, Route]] = defaultdict(dict)
         levels, pending = sorted(self.levels.items()), list(pending)
         last_stage = max((at for at, level in levels if level.after), default=-1)
         for self.first, level in levels:
-            for domain, work in level.sweeps.items():
-                stores = []
+            works = [(domain, part) for domain, work in level.sweeps.items() for part in self._parts(domain, work)]
+            while works:
+                (domain, work), *works = works
                 if early and domain and self.first > last_stage:
                     later = [r for at, each in levels if at > self.first for w in each.sweeps.values() for r in w.roots]
+                    later += [root for _, other in works for root in other.roots]
                     stores = self._early(work, domain, pending, later, set(reusable[domain]))
                     pending = [store for store in pending if store not in stores]
                     work.outputs += [(Route("write", port), raw) for port, raw in stores]

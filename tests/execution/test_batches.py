@@ -31,7 +31,7 @@ def test_shapes_of_one_pattern_share_a_trace_and_all_shapes_their_code(monkeypat
     seen, compiled = traces(monkeypatch), cpu.compile_pass.cache_info().misses
     rule(*vectors(shapes=[(rows, rows + 9) for rows in range(2, 80)]))
     assert not seen
-    rule(*vectors(shapes=[(2, 5, 7), (5, 7, 3, 3)]))
+    rule(*vectors(shapes=[(6, 6), (2, 5, 7), (5, 7, 3, 3)]))
     assert cpu.compile_pass.cache_info().misses == compiled
 
 

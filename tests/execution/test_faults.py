@@ -255,7 +255,7 @@ def test_the_runtime_is_clean_under_address_sanitizer(tmp_path):
         "PYTHONMALLOC": "malloc",
         "PYTHONPATH": os.pathsep.join(paths),
     }
-    names = ("engines", "sequences", "indexing", "average", "ranks")
+    names = ("engines", "axes", "sequences", "indexing", "average", "ranks")
     suites = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     program = (
         "import sys, pytest, flatparams._runtime as runtime;"

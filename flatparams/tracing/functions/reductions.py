@@ -96,8 +96,12 @@ def _count(input: Value, dim: Any) -> Value:
         return typed(ir.field("numel"), torch.int64, False)
     reduced = [size for axis, size in enumerate(input.sizes) if axes is None or axis in axes]
     count = sizes.number(sizes.product(reduced)) if input.elementwise else 1
-    # Compiled in, a size of 2 would need a kernel of its own.
-    return typed(ir.const(1, I64) if is_literal(count, 1) else current.trace.recorder.scalar(count), torch.int64, False)
+    if is_literal(count, 1):
+        return typed(ir.const(1, I64), torch.int64, False)
+    # A scalar for each set of axes, so that square matrices number theirs as others do, and take the same code.
+    recorder = current.trace.recorder
+    own = recorder.let("({}, {})[0]", count, str(sorted(axis - len(input.sizes) for axis in axes or ())))
+    return typed(recorder.scalar(own), torch.int64, False)
 
 
 @fuses("mean")
