@@ -270,7 +270,9 @@ class _Writer:
             return [work]
         parts: list[tuple[set[Node], _Work]] = []
         for item in [*(_Work([output]) for output in work.outputs), *(_Work([], [each]) for each in work.reductions)]:
-            below = {value for value in walk(item.roots, lambda value: value.op in _MADE_EARLIER) if value.axes & ELEMENT}
+            below = {
+                value for value in walk(item.roots, lambda value: value.op in _MADE_EARLIER) if value.axes & ELEMENT
+            }
             seen, part = next((each for each in parts if each[0] & below), (below, item))
             if part is item:
                 parts.append((below, item))

@@ -43,6 +43,7 @@ class Routine:
         singles: Iterable[int] = (),
         optional: Iterable[int] = (),
         free: Iterable[int] = (),
+        falls_back: bool = False,
     ) -> None:
         """
         names: the function's arguments that the operands fill, if not the first ones. The others come from the numbers.
@@ -54,6 +55,7 @@ class Routine:
         singles: the positions of operands with one value per parameter.
         optional: the positions of operands that may lack some names.
         free: the positions of operands whose tensors may have any shape. A name that one lacks reads as None.
+        falls_back: the caller has a plain loop, which alone can catch a stage's error for the function.
         """
         self.function: FunctionType = function
         self.name: str = function.__name__
@@ -66,6 +68,7 @@ class Routine:
             stack,
         )
         self.singles, self.optional, self.free = frozenset(singles), frozenset(optional), frozenset(free)
+        self.falls_back = falls_back
         self.plans: Recent[Hashable, Plan] = Recent(_MAX_PLANS)
         self._branches: dict[Hashable, Branches] = {}
         self._totals: dict[Hashable, int] = {}
@@ -114,7 +117,7 @@ class Routine:
         return self._trace_branch(trace, inert)
 
     def _trace_branch(self, trace: Trace, inert: int | None) -> Any:
-        trace.default_rounding = self.rounding
+        trace.default_rounding, trace.falls_back = self.rounding, self.falls_back
         with trace:
             skipped = self.skips(trace)
             returned = None if skipped else self.body(trace) if inert is None else self._copy_integers(trace, inert)

@@ -118,7 +118,8 @@ class Rule:
         self.derived: dict[Hashable, Any] = {}  # what others make of the rule, which must not outlive it
 
     def _new_routine(self) -> Routine:
-        return Routine(self.__wrapped__, skip=True, names=self.tensors if self.states else None, free=self._free)
+        names = self.tensors if self.states else None
+        return Routine(self.__wrapped__, skip=True, names=names, free=self._free, falls_back=self.fallback)
 
     def _with_state(self, vectors: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         """The Vectors of a call, with those for `fp.state` after the others, however they were passed."""

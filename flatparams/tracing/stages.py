@@ -222,6 +222,8 @@ def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kw
             sizes.reordered = True
             results.append(source.through(Map(tuple(output.shape), output.stride(), int(output.storage_offset()))))
             continue
+        if current.trace.falls_back:
+            current.trace.captures.refuse_handler()
         sizes.pin()
         staged = staged or apply(Stage(made, _forms(inputs), _forms(outputs)), inputs)
         results.append(staged[index] if source is None else source.view_or_copy(staged[index]))

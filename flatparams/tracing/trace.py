@@ -58,7 +58,7 @@ class Trace:
         self.captures, self.sizes = Captures(self.recorder), Sizes(self.recorder)
         self.on_device, self.peeked = on_device, False
         self.step: Any = None  # an optimizer's count: a Number, or a Value when it lives on the device
-        self.default_rounding = "stochastic"
+        self.default_rounding, self.falls_back = "stochastic", False
         self.ports = list(ports)
         self.widest = torch.float64 if any(port.dtype == torch.float64 for port in ports) else torch.float32
         self.absent = [bool(self.recorder.locals["absent"] >> port.position & 1) for port in ports]

@@ -39,6 +39,7 @@ class Tracer(Protocol):
     captures: Any
     sizes: Sizes
     depth: int
+    falls_back: bool
 
     @property
     def members(self) -> int: ...

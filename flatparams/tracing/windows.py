@@ -21,10 +21,13 @@ class Window(NamedTuple):
     count: int  # type: ignore[assignment]  # of the memory, which is row-major
     map: Map
 
-    def is_whole(self, sizes: Sizes) -> bool:
-        """Whether it shows all the memory, in order."""
+    def is_dense(self, sizes: Sizes) -> bool:
+        """Whether it shows a stretch of the memory, in order."""
         dense = zip(self.map.axes, sizes.strides(self.map.sizes))
-        return self.map.numel == self.count and all(size == 1 or stride == own for (size, stride), own in dense)
+        return all(size == 1 or stride == own for (size, stride), own in dense)
+
+    def is_whole(self, sizes: Sizes) -> bool:
+        return self.is_dense(sizes) and self.map.numel == self.count
 
     def read(self, memory: Node, dtype: torch.dtype) -> Node:
         if not memory.axes & ELEMENT:

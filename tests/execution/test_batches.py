@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from meaning import traces, vectors, written
+from meaning import assert_means_its_loop, traces, vectors, written
 from support import assert_near, assert_same, bag, bytecodes, give_gradients
 
 import flatparams as fp
@@ -97,6 +97,13 @@ def test_a_failed_decomposition_names_its_parameter_and_leaves_none_half_stepped
     if bad == 3:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_a_rule_that_catches_a_stage_s_error_does_so_when_it_may_fall_back():
+    source = "try: p += torch.linalg.cholesky(g * 0);; except RuntimeError: p += 1"
+    assert_means_its_loop(fp.rule(fallback=True)(written(source)), vectors(shapes=[(2, 2)]))
+    with pytest.raises(torch.linalg.LinAlgError, match="Nothing was changed"):
+        fp.rule(written(source))(*vectors(shapes=[(2, 2)]))
 
 
 def test_an_interrupt_between_batches_says_what_was_written(monkeypatch):

@@ -48,6 +48,8 @@ STAGED = [
     "p += g[g.norm(dim=1).argmax()] + m.narrow(1, (g[0, 0] > 0).long(), 1) + F.one_hot(g.argmax(1), p.shape[1])",
     "p += torch.fake_quantize_per_channel_affine(g, g.abs().amax(1) / 7, torch.zeros(len(g)).int(), 0, -8, 7)",
     "p += (g.view(torch.int32) >> 23 & 0xFF) + g.to(torch.float8_e4m3fn).float() + F.softplus(g, beta=k)",
+    "x = g.T.contiguous().mul_(2);; p[1].contiguous().add_(1);; m.T.reshape(-1).zero_();; p += x.T",
+    "y = torch.empty(0);; torch.mm(g, g.T, out=y);; p += y @ m",
     "x = g / g.norm();; for _ in range(3): x = 1.5 * x - 0.5 * x @ x.T @ x;; p -= x",
 ]
 
@@ -114,6 +116,23 @@ def test_a_maximum_along_an_axis_keeps_nan(on):
 def test_one_vector_may_be_passed_twice(on):
     p, g = vectors(2, [(40, 40), (3, 3)], device=on)
     assert_means_its_loop(written("p += m.T * m.sum(0) + g"), [p, g, p], steps=4)
+
+
+def test_operands_may_lie_in_any_order(on):
+    p, g, m = vectors(shapes=[(40, 24), (9, 30)], device=on)
+    turned = fp.Vector({name: g[name].T.contiguous().T for name in g.names})
+    gapped = fp.Vector({name: m[name].repeat(1, 2)[:, ::2] for name in m.names})
+    for operands in ([p, turned, gapped], [turned, p, gapped]):
+        assert_means_its_loop(
+            written("m += g.sum(0);; p += m * g.mean(1, True) @ (g.T @ g).tanh()"), operands, steps=200
+        )
+
+
+def test_each_row_is_rounded_with_bits_of_its_own(on):
+    p = fp.Vector({"p": torch.ones(128, 200, dtype=torch.bfloat16, device=on)})
+    fp.rule(lambda p: p.add_(p.mean(1, True), alpha=2**-9).sum())(p)
+    assert p["p"].double().mean().item() == pytest.approx(1 + 2**-9, abs=2**-13)
+    assert len(p["p"].float().unique(dim=0)) == 128
 
 
 def test_noise_is_the_same_beside_a_reduction(on):

@@ -79,7 +79,14 @@ def contiguous(input: Value, memory_format: torch.memory_format = torch.contiguo
     """Torch copies a tensor that lies in another order."""
     if not input.elementwise or (memory_format == torch.contiguous_format and _row_major(input)):
         return input
+    if memory_format == torch.contiguous_format and input.window and _lies_as_traced(input):
+        return input if input.window.is_dense(current.trace.sizes) else input.copied()
     return input.view_or_copy(input.copied())
+
+
+def _lies_as_traced(input: Value) -> bool:
+    """Whether torch's strides are sure to be those of its window."""
+    return current.trace.accesses.is_operand(input) and current.trace.sizes.contiguous()
 
 
 def _row_major(input: Value) -> bool:
@@ -119,9 +126,11 @@ def reshaped(input: Value, shape: Shape | None, copies: bool = True) -> Value:
             groups = input.window.map.split(whole)
         if groups and all(len(group) <= 1 for group in groups):
             map = Map.of(((group or [(1, 0)])[0] for group in groups), input.seen().map.offset)
-            if not copies or (sizes.contiguous() and current.trace.accesses.is_operand(input)):
+            if not copies or _lies_as_traced(input):
                 return input.through(map)
-        if copies or input.window:
+        if copies and input.window and _lies_as_traced(input):
+            input = input.copied()
+        elif copies or input.window:
             input = input.view_or_copy(input.copied())
         else:
             current.trace.captures.refuse_handler()  # torch may raise there

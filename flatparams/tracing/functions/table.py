@@ -53,7 +53,7 @@ def apply(name: str, function: Callable[..., Any] | None, args: Sequence[Any], k
     if target is None or (in_place and result is target):
         return result
     for each, value in zip(_targets(target), _targets(result)):
-        each.assign(value)
+        each.become(value) if each.extent == (0,) and not in_place else each.assign(value)  # torch resizes it
     return target
 
 
