@@ -23,16 +23,17 @@ def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: An
     return (torch.addmm if base.ndim == 2 else torch.baddbmm)(base, left, right, beta=beta, alpha=alpha)
 
 
-def _iterate(x: Tensor, steps: Coefficients) -> Tensor:
+def _iterate(x: Tensor, steps: Coefficients, tall: bool) -> Tensor:
     """With r = x x', a step multiplies x by z = a + b r + c r^2, and so makes r into z r z.
 
-    The a is kept out of z, where it would swamp the digits of the rest.
+    The a is kept out of z, where it would swamp the digits of the rest. A tall x stands for its transpose, and is
+    multiplied from the right, so that no product has to transpose it.
     """
-    gram, product = x @ x.mT, None
+    gram, product = x.mT @ x if tall else x @ x.mT, None
     for index, (a, b, c) in enumerate(steps):
         z = _add_product(gram, gram, gram, b, c)
         if len(steps) == 1:
-            return _add_product(x, z, x, a)
+            return _add_product(x, x, z.mT, a) if tall else _add_product(x, z, x, a)
         if product is None:
             product = z.clone()
             product.diagonal(dim1=-2, dim2=-1).add_(a)
@@ -41,7 +42,7 @@ def _iterate(x: Tensor, steps: Coefficients) -> Tensor:
         if index + 1 < len(steps):
             half = _add_product(gram, gram, z, a)
             gram = _add_product(half, z, half, a)
-    return x if product is None else product @ x
+    return x if product is None else x @ product.mT if tall else product @ x
 
 
 def newton_schulz(matrices: Tensor, steps: Coefficients, scale: float, eps: Any) -> Tensor:
@@ -52,10 +53,10 @@ def newton_schulz(matrices: Tensor, steps: Coefficients, scale: float, eps: Any)
     wide = torch.float32 if x.dtype == torch.float16 else None
     norms = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=wide)
     x = (x / (norms * scale if scale != 1 else norms).clamp(min=eps)).to(x.dtype)
-    x = x.mT if tall else x
-    oblong = x.shape[-1] >= _OBLONG * x.shape[-2] and x.shape[-2] >= _SHORTEST
+    short, long = sorted(x.shape[-2:])
+    oblong = long >= _OBLONG * short and short >= _SHORTEST
     first, later = (1, 1) if not oblong else _STEPS_ON_A_NARROW_GRAM if x.dtype.itemsize < 4 else _STEPS_ON_A_GRAM
     starts = [0, *range(first, len(steps), later)]
     for start, stop in zip(starts, [*starts[1:], len(steps)]):
-        x = _iterate(x, steps[start:stop])
-    return (x.mT if tall else x).reshape(matrices.shape)
+        x = _iterate(x, steps[start:stop], tall)
+    return x.reshape(matrices.shape)
