@@ -108,7 +108,7 @@ class AdamWScheduleFree(Builtin):
                 _toward.routine.run(tuple(operands), [numbers])
             group["train_mode"] = training
 
-    def _update(self, bound: Bound, weights: list[Any]) -> None:
+    def _require_ready(self, bound: Bound) -> None:
         if not bound.groups[0]["train_mode"]:
             raise RuntimeError(
                 "AdamWScheduleFree is not in train mode, so nothing was changed. Call optimizer.train() before "
@@ -116,6 +116,9 @@ class AdamWScheduleFree(Builtin):
             )
         for group in bound.groups if bound.device_counts or isinstance(bound.groups[0]["k"], Tensor) else ():
             self._place(group, bound)
+
+    def _update(self, bound: Bound, weights: list[Any]) -> None:
+        self._require_ready(bound)
         super()._update(bound, weights)
         for group in bound.groups:
             self._advance(group, bound)

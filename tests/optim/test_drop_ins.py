@@ -298,3 +298,17 @@ def test_soap_finds_in_float64_the_eigenvectors_that_float32_cannot(monkeypatch)
     entry = optimizer.state_dict()["state"][0]
     rotated = entry["Q"][0].T @ entry["GG"][0] @ entry["Q"][0]
     assert_near(rotated, torch.linalg.eigvalsh(entry["GG"][0]).flip(0).diag())
+
+
+@every_name
+def test_a_gradient_with_a_row_and_a_column_of_zeros_or_none_but_zeros_leaves_the_weights_finite(name):
+    model = bag((5, 4), (2, 2, 3, 3), (3, 2, 1, 1), (4, 4), (3,))
+    optimizer = ours(name, model)
+    for step in range(3):
+        give_gradients(model, seed=step)
+        for p in model[:3]:
+            p.grad[..., 0, :] = p.grad[..., 0] = 0
+        model[3].grad.zero_()
+        model[4].grad.zero_()
+        optimizer.step()
+    assert all(p.isfinite().all() for p in model)
