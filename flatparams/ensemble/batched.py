@@ -19,7 +19,7 @@ from ..model.batching.arguments import Arguments, in_turn
 from ..model.batching.together import Together
 from ..model.substitution import Substitution
 from ..vectors import arithmetic
-from .members import Members
+from .members import Members, require_unwritten
 from .rows import Rows
 from .scratch import Stacks, present, unstacked
 
@@ -46,15 +46,6 @@ class _Stack(torch.autograd.Function):
         return None, *unstacked(map(Tensor.contiguous, stacks) if ctx.contiguous else stacks, used, ctx.count)
 
 
-def _require_unwritten(tensors: tuple[Tensor, ...], writes: int, _: Any) -> None:
-    """The stacked views have version counters of their own, so autograd cannot see a write to a member."""
-    if _runtime.writes(tensors) != writes:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            "a member's weights were written after the ensemble's forward. Call backward() before changing them."
-        )
-
-
 def _buffers(members: Members) -> Borrowed | None:
     """Every member's buffers, persistent or not, unless they cannot be stacked and written back."""
     named = [dict(model.named_buffers()) for model in members.models]
@@ -72,8 +63,10 @@ def _buffers(members: Members) -> Borrowed | None:
     return operand
 
 
-def _standing_in(substitution: Substitution, model: nn.Module, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return substitution.call(tensors, model, args, kwargs, same_values=True)
+def _standing_in(
+    substitution: Substitution, model: nn.Module, tensors: Any, own: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    return substitution.call(tensors, model, args, kwargs, same_values=own)
 
 
 class Batched:
@@ -110,13 +103,13 @@ class Batched:
 
         return self._call(arguments, weights, lambda: in_turn(members.models, arguments))
 
-    def call_on(self, leaves: Sequence[Tensor], arguments: Arguments, vectorize: bool) -> Any:
-        """Gradients reach `leaves`, which lie where `stacks` do."""
+    def call_on(self, leaves: Sequence[Tensor], arguments: Arguments, vectorize: bool, own: bool) -> Any:
+        """Gradients reach `leaves`. If they are the members' `own`, they lie where `stacks` do."""
 
         def apart() -> Any:
             parts = list(map(Tensor.unbind, leaves))
             members = zip(self._substitutions, self.members.models, zip(*parts))
-            outputs = in_turn((functools.partial(_standing_in, *member) for member in members), arguments)
+            outputs = in_turn((functools.partial(_standing_in, *member, own) for member in members), arguments)
             if not self._watch(outputs):
                 # An output such as a distribution hides its tensors.
                 self._watch([each[0] for each in parts])
@@ -149,7 +142,7 @@ class Batched:
         leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
         nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn]
         if nodes:
-            check = functools.partial(_require_unwritten, self.watched, _runtime.writes(self.watched))
+            check = functools.partial(require_unwritten, self.watched, _runtime.writes(self.watched))
             for node in nodes:
                 node.register_prehook(check)
         return bool(nodes)

@@ -30,6 +30,15 @@ def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
             raise ValueError(f"{segment.name!r} is a parameter in only one of members 0 and {member}.")
 
 
+def require_unwritten(tensors: tuple[Tensor, ...], writes: int, _: Any = None) -> None:
+    """Autograd's own check is on views with other version counters, or takes a microsecond for each tensor."""
+    if _runtime.writes(tensors) != writes:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            "a member's weights were written after the ensemble's forward. Call backward() before changing them."
+        )
+
+
 def fixed_table(layout: Layout, pointers: Sequence[int], watchers: Iterable[Tensor] = ()) -> _runtime.Table:
     """A table that the runtime takes on trust. A write through it bumps the versions of `watchers` alone."""
     return _runtime.Table(layout.forms, _runtime.Offsets([0] * len(pointers), pointers), [0], list(watchers))
@@ -67,9 +76,11 @@ class Members:
         self.weights = tuple(operand.objects[index] for index in layout.weights for operand in self.operands)
         # One table, since the runtime prefetches within a table, and a small member's is too short for that.
         everything = Layout.of(chain.from_iterable(operand.layout.segments for operand in live))
-        tensors = chain.from_iterable(operand.objects for operand in live)
+        tensors = list(chain.from_iterable(operand.objects for operand in live))
         self._table = table_of(everything, tensors, modules.Contents(container).guard)
+        self._memory = table_of(everything, tensors)
         self._table.refresh()
+        self._memory.refresh()
         owners: dict[int, int] = {}
         for position, weight in enumerate(self.weights):
             if (earlier := owners.setdefault(id(weight), position)) != position:
@@ -81,6 +92,10 @@ class Members:
     def holds(self) -> bool:
         """Whether every name of every member still points to the same tensor and memory."""
         return self._table.refresh()
+
+    def unmoved(self) -> bool:
+        """Whether the same tensors lie in the same memory, whatever the names point to."""
+        return self._memory.refresh()
 
     def listed(self, names: Iterable[str], tensors: Iterable[Tensor]) -> Borrowed:
         """Tensors in the order of `weights`, as one operand."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _runtime
 from ..averaging import kinds
 from ..compat.dynamo import untraced
 from ..compat.transforms import dual_level, is_batched_gradient, outside_transforms, transforms_active
@@ -21,7 +22,7 @@ from ..memory.operand import Operand, dense, table_of
 from ..model.substitution import Substitution
 from ..tracing.trace import Spread
 from ..vectors.vector import like
-from .members import Members
+from .members import Members, require_unwritten
 from .scratch import Scratch, Stacks, present, spaced, unstacked
 from .statistics import Statistics
 
@@ -117,7 +118,8 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mixer: Mixer, shares: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(shares, *weights)
+        ctx.save_for_backward(shares)
+        ctx.writes = _runtime.writes(weights)
         ctx.mixer, outputs = mixer, mixer.mixed(shares)
         ctx.backward_pass = mixer.backward_pass(ctx.needs_input_grad[2:])
         flows = spaced(repeat(True) if ctx.needs_input_grad[1] else ctx.backward_pass.wanted, mixer.is_weight, False)
@@ -127,7 +129,8 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        shares, *weights = ctx.saved_tensors
+        (shares,), weights = ctx.saved_tensors, ctx.mixer.members.weights
+        require_unwritten(weights, ctx.writes)
         gradients, dots = list(compress(incoming, ctx.mixer.is_weight)), ctx.needs_input_grad[1]
         batched = any(map(is_batched_gradient, compress(gradients, present(gradients))))
         if batched or torch.is_grad_enabled() or transforms_active():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dynamo import untraced
+from ..compat.transforms import transforms_active
 from ..memory.alias import announce, normal_mode
 from ..memory.modules import Contents
 from ..memory.operand import Borrowed, table_of
@@ -79,9 +80,10 @@ class Stacked(nn.Module):
     _table: Any = None
     _leaves: tuple[Tensor, ...] = ()
     _ids: frozenset[int] = frozenset()
-    _views: Mapping[str, Tensor] = {}
+    _views: Mapping[str, Tensor] = {}  # where each name belongs
+    _tensors: Mapping[str, Tensor] = {}  # what it has there, which users can point elsewhere
     _blocks: tuple[list[int], Mapping[str, Tensor]] = ([], {})
-    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_blocks", "_lead")
+    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_lead")
 
     def __init__(self, ensemble: Any) -> None:
         super().__init__()
@@ -176,7 +178,7 @@ class Stacked(nn.Module):
         self._table = table_of(own.layout, own.objects, Contents(self).guard)
         self._table.refresh()
         self._batched, self._views, self._lead = batched, views, members.weights[:: members.count]
-        self._leaves, self._ids = leaves, frozenset(map(id, leaves))
+        self._tensors, self._leaves, self._ids = tensors, leaves, frozenset(map(id, leaves))
         packing._owners.update(dict.fromkeys(self._ids, self))  # type: ignore[arg-type]
         batched.watched = (*members.weights, *leaves)
         return batched
@@ -198,9 +200,19 @@ class Stacked(nn.Module):
                 (part._buffers if segment.buffer else part._parameters)[leaf] = tensors[segment.name]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batched = self._linked()
+        others = None if self._table is None or self._table.refresh() else self._stand_ins()
+        batched = self._ensemble._in_rows() if others else self._linked()
         arguments = Arguments(args, kwargs, batched.members.count)
-        return batched.call_on(self._leaves, arguments, self._ensemble.vectorize)
+        vectorize = self._ensemble.vectorize and not transforms_active()
+        return batched.call_on(others or self._leaves, arguments, vectorize, not others)
+
+    def _stand_ins(self) -> list[Tensor] | None:
+        """What `torch.func.functional_call` has put under the weights' names. That must not reach the members."""
+        held, names = Contents(self).named, self._ensemble.names
+        replaced = {name for name, tensor in self._tensors.items() if held.get(name, tensor) is not tensor}
+        for name in replaced.difference(names):
+            raise ValueError(f"The buffer {name!r} of ens.stacked was replaced, and a call uses the members' own.")
+        return [held[name] for name in names] if replaced else None
 
     # What a module does to its own tensors, it does to the members
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ..ensemble.stacked import one_member, one_of
 from .following import Names
 from .groups import layout_of
 
@@ -49,13 +50,16 @@ def roles(model: nn.Module | None, known: Names, others: Sequence[str]) -> dict[
     """The role of each of the model's parameters. Those that match a glob in `others` are not hidden matrices."""
     if model is None:
         return {}
-    parameters, excluded = list(known), _outputs(model)
+    # The layers of `ens.stacked` are those of a member, under the same names.
+    layers, named = one_member(model), dict(model.named_parameters(remove_duplicate=False))
+    outputs, parameters = _outputs(layers), list(known)
+    excluded: set[Tensor] = {named[name] for name, own in layers.named_parameters() if own in outputs}
     layout = layout_of(parameters, known)
     for glob in others:
         with contextlib.suppress(ValueError):  # the model may have lost what it matched
             excluded.update(parameters[index] for index in layout.matching(glob))
     found = dict.fromkeys(excluded, OTHER)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for name, parameter in named.items():
         if found.get(parameter) != OTHER:
-            found[parameter] = _role(model, name, parameter)
+            found[parameter] = _role(layers, name, one_of(parameter))
     return found

@@ -67,20 +67,14 @@ class Trial:
             torch.testing.assert_close(self.ens.members[k].state_dict(), self.twins[k].state_dict(), rtol=0, atol=2e-8)
 
 
-def named(name):
-    if not hasattr(fp.optim, name):
-        pytest.skip(f"there is no {name}")
-    return getattr(fp.optim, name)
-
-
 @pytest.mark.parametrize("model", ["mlp", "convnet", "transformer", "channels_last"])
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "LAMB", "MuonAdamW"])
 def test_a_stack_trains_as_separate_runs(device, name, model):
     options = {"SGD": {"momentum": 0.9}, "MuonAdamW": {"adamw_lr": fp.each(RATES[::-1])}}.get(name, {"eps": 1e-5})
-    trial = Trial(named(name), model, device, lr=fp.each(RATES), max_grad_norm=1.0, **options).run(4)
+    trial = Trial(getattr(fp.optim, name), model, device, lr=fp.each(RATES), max_grad_norm=1.0, **options).run(4)
     trial.check()
     torch.testing.assert_close(trial.ours.grad_norm, torch.stack([each.grad_norm for each in trial.theirs]))
-    assert isinstance(trial.ours, named(name)) and len(trial.ours._runs.copies) == 1
+    assert isinstance(trial.ours, getattr(fp.optim, name)) and len(trial.ours._runs.copies) == 1
 
 
 def test_it_agrees_with_torchs_own_runs():
@@ -97,11 +91,25 @@ OTHERS = sorted(set(fp.optim.__all__) - {"SGD", "AdamW", "LAMB", "MuonAdamW", "R
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_other_optimizer(name):
     def make(model, **options):
-        optimizer = named(name)([p for n, p in model.named_parameters() if name != "Muon" or "weight" in n], **options)
+        optimizer = getattr(fp.optim, name)(
+            [p for n, p in model.named_parameters() if name != "Muon" or "weight" in n], **options
+        )
         getattr(optimizer, "train", list)()
         return optimizer
 
-    trial = Trial(make, "sparse" if name == "SparseAdam" else "mlp", lr=fp.each(RATES)).run()
+    trial = Trial(make, "sparse" if name == "SparseAdam" else "mlp", lr=fp.each(RATES))
+    # SOAP's eigenvectors are arbitrary where a gradient has low rank, so both sides get the very same, of full rank.
+    for step in range(4):
+        for key, parameter in trial.ens.stacked.named_parameters():
+            gradients = torch.randn_like(parameter)
+            parameter.grad = gradients.to_sparse(2) if name == "SparseAdam" else gradients
+            for twin, gradient in zip(trial.twins, parameter.grad.unbind()):
+                twin.get_parameter(key).grad = gradient.clone()
+        for optimizer in (trial.ours, *trial.theirs):
+            optimizer.step()
+        if step == 1:
+            saved, trial.ours = trial.ours.state_dict(), make(trial.ens.stacked, lr=1.0)
+            trial.ours.load_state_dict(saved)
     trial.check()
     for optimizer in (trial.ours, *trial.theirs):
         getattr(optimizer, "eval", list)()
@@ -142,6 +150,23 @@ def test_a_rule_sees_one_member(rule, lr):
     if rule is by_shape:
         torch.testing.assert_close(ours[0], torch.stack([norms for norms, _ in theirs]))
         torch.testing.assert_close(ours[1][2].to_vector(), theirs[2][1].to_vector())
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_each_engine_clips_and_skips_by_member(on, capturable):
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "capturable": capturable}
+    Trial(fp.optim.SGD, device=on, lr=fp.each(RATES), momentum=0.9, **options).run(1).run(1, (9, math.nan, 1)).check()
+
+
+def test_small_steps_add_up_in_16_bits_and_differently_in_each_member():
+    ens = fp.Ensemble([nn.Linear(50, 40, bias=False).bfloat16() for _ in range(2)])
+    ens.tensor.fill_(1)
+    optimizer = fp.optim.SGD(ens.stacked, lr=1e-3)
+    ens.stacked.weight.grad = -torch.ones_like(ens.stacked.weight)
+    for _ in range(100):
+        optimizer.step()
+    first, second = ens.tensor.float()
+    assert first.mean().item() == pytest.approx(1.1, abs=0.005) and first.min() > 1 and (first != second).any()
 
 
 def test_globs_groups_and_values_inside_tuples():

@@ -199,7 +199,7 @@ def reloaded(thing):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, reloaded])
+@pytest.mark.parametrize("clone", [copy.deepcopy, pytest.param(reloaded, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("make", [convnet, Tied])
 def test_a_copy_is_over_its_own_members(clone, make):
     ens = fp.Ensemble([make() for _ in range(2)])
@@ -242,6 +242,16 @@ def test_loading_reaches_the_members(assign):
     torch.testing.assert_close(ens.state_dict(), other.state_dict(), rtol=0, atol=0)
     assert_linked(ens)
     assert_linked(other)
+
+
+def test_functional_call_leaves_the_members_alone():
+    ens, other = (fp.Ensemble([mlp() for _ in range(2)]) for _ in range(2))
+    before, x, weights = ens.tensor.clone(), torch.randn(3, 5), dict(other.stacked.named_parameters())
+    assert_near(torch.func.functional_call(ens.stacked, weights, x), other(x))
+    gradients = torch.func.grad(lambda weights: torch.func.functional_call(ens.stacked, weights, x).sum())(weights)
+    assert_near(gradients["0.weight"], torch.autograd.grad(other.stacked(x).sum(), weights["0.weight"])[0])
+    assert_same(ens.tensor.clone(), before)
+    assert_linked(ens)
 
 
 def test_torch_compile_and_torchs_optimizers():

@@ -31,7 +31,7 @@ def _pool(layer: nn.Module, x: Tensor) -> Any:
 
 
 def _linear(layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    return forms.linear(x, weight, bias, x.ndim != 3)
+    return forms.linear(x, weight, bias)
 
 
 def _convolution(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -117,9 +117,16 @@ class Chain:
 
     def call(self, stacks: Sequence[Tensor], arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
         x = inputs[0] if inputs else arguments.args[0].expand(arguments.count, *arguments.args[0].shape)
-        at = [*stacks, None].__getitem__
+        at: Any = [*stacks, None].__getitem__
+        columns = False
         for function, layer, indices in self.steps:
+            # From one linear layer to the next, a batch stays transposed.
+            if function is _linear and x.ndim == 3:
+                x, columns = forms.linear_on_columns(x if columns else x.mT, *map(at, indices)), True
+                continue
+            if columns and function is not _elementwise and function is not _dropout:
+                x, columns = x.mT, False
             x = function(layer, x, *map(at, indices))
             if x is NotImplemented:
                 raise RuntimeError(f"{layer} has no form for this input.")
-        return x.contiguous()
+        return (x.mT if columns else x).contiguous()

@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, dense: bool = True) -> Any:
-    """Without `dense`, the result may be transposed in memory."""
+def linear_on_columns(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[K, inputs, batch] to [K, outputs, batch]. On rows, the weight's gradient comes transposed and is copied."""
+    return torch.bmm(weight, x) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if input.ndim < 2 or weight.ndim != 3 or (bias is not None and bias.ndim != 2) or not input.numel():
         return NotImplemented
     x = input if input.ndim == 3 else input.reshape(len(input), -1, input.shape[-1])
-    # The usual product gives the weight's gradient transposed, and autograd copies that. This one transposes the
-    # output instead, which is the smaller of the two if there are fewer rows than inputs.
-    if weight.requires_grad and torch.is_grad_enabled() and (not dense or x.shape[1] <= x.shape[2]):
-        y = (torch.bmm(weight, x.mT) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x.mT)).mT
-        y = y.contiguous() if dense else y
+    # Either the output or the weight's gradient is copied, so choose the smaller.
+    if weight.requires_grad and torch.is_grad_enabled() and x.shape[1] <= x.shape[2]:
+        y = linear_on_columns(x.mT, weight, bias).mT.contiguous()
     else:
         y = torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
     return y if input.ndim == 3 else y.view(*input.shape[:-1], -1)

@@ -76,9 +76,13 @@ class OnStack(_Base):
                 "Leave out ema=, and call ema.update() after each step."
             )
 
-    def _current(self) -> Runs:
+    def _current(self, follows_backward: bool = False) -> Runs:
         for stack in self._stacks:
-            stack._linked()
+            # The forward looked at the members' names. As in torch, a layer replaced since then misses this step.
+            if not (
+                follows_backward and stack._batched and stack._batched.members.unmoved() and stack._table.refresh()
+            ):
+                stack._linked()
         self._model.keep_up(self)
         runs = self._runs
         if runs is None or runs.apart < self._apart or not runs.follow(self):
@@ -112,7 +116,7 @@ class OnStack(_Base):
         weights = [ema._next_weight() for ema in self._emas]
         if weights:
             self._refuse_skipped_emas({"skip_nonfinite": self.skip_nonfinite})
-        runs = self._current()
+        runs = self._current(follows_backward=not evaluates)
         try:
             if evaluates:
                 loss = evaluates(self, runs.copies, closure)
