@@ -8,7 +8,7 @@ import math
 import pytest
 import torch
 from optimizing import twins
-from support import assert_near, assert_same, bag, give_gradients, state_of
+from support import INTERPRETED, assert_near, assert_same, bag, give_gradients, state_of
 
 import flatparams as fp
 
@@ -116,10 +116,11 @@ def test_ten_steps_with_state_dicts_going_both_ways(device, name, options):
 
 
 @pytest.mark.parametrize("name", sorted(FIRST))
-def test_ten_steps_on_each_engine(on, name):
+def test_each_engine_takes_the_originals_steps(on, name):
     model, reference = models(device=on)
-    train(model, ours(name, model), range(10))
-    train(reference, started(original(name)(reference.parameters(), **FIRST[name])), range(10))
+    steps = range(2 if INTERPRETED else 10)  # the interpreter takes a second for a factored step
+    train(model, ours(name, model), steps)
+    train(reference, started(original(name)(reference.parameters(), **FIRST[name])), steps)
     assert_weights_near(model, reference, 100 if name == "SOAP" else 10)
 
 

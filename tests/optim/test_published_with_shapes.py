@@ -32,7 +32,7 @@ def compare(pair, make, reference, name="", steps=10, gradients=give_gradients):
     return optimizer
 
 
-def test_adamp(on):
+def test_adamp(device):
     def gradients(*models, seed):
         """Of a loss that ignores the scale of one parameter's channels, and of the whole of another."""
         give_gradients(*models, seed=seed)
@@ -40,43 +40,43 @@ def test_adamp(on):
             for p, axes in (model[4], (1, 2, 3)), (model[2], (0, 1)):
                 p.grad -= p.data * (p.data * p.grad).sum(axes, True) / p.data.square().sum(axes, True)
 
-    model, twin = pair = twins(*ANY, device=on)
+    model, twin = pair = twins(*ANY, device=device)
     options = {"lr": 0.1, "weight_decay": 0.1}
     reference = pytest.importorskip("timm.optim").AdamP(twin.parameters(), **options)
     compare(pair, lambda: fp.optim.RuleOptimizer(model, factored.adamp, **options), reference, gradients=gradients)
 
 
-def test_sm3(on):
-    model, twin = pair = twins(*ANY, device=on)
+def test_sm3(device):
+    model, twin = pair = twins(*ANY, device=device)
     optimizer = compare(pair, lambda: fp.optim.RuleOptimizer(model, factored.sm3), packaged.SM3(twin.parameters()))
     assert sum(value.numel() for key, value in optimizer.state[model[4]].items() if key != "step") == 4 + 3 + 2 + 2
 
 
-def test_adam_mini(on):
+def test_adam_mini(device):
     """The package chooses blocks by name: elements of an embedding, heads of a query, and else the whole."""
     pair = [torch.nn.ModuleDict({name: torch.nn.Linear(6, 6) for name in ("wte", "q_proj", "mix")}) for _ in range(2)]
-    pair[1].to(on).load_state_dict(pair[0].to(on).state_dict())
+    pair[1].to(device).load_state_dict(pair[0].to(device).state_dict())
     blocks = {"wte.*": "elements", "q_proj.weight": 3, "*": 1}
     options = {"lr": 0.1, "weight_decay": 0.1}
     reference = packaged.AdamMini(pair[1], num_embeds=6, num_heads=3, **options)
     compare(pair, lambda: fp.optim.RuleOptimizer(pair[0], factored.adam_mini, blocks=blocks, **options), reference)
 
 
-def test_normuon(on):
-    model, twin = pair = twins(*MATRICES, device=on)
+def test_normuon(device):
+    model, twin = pair = twins(*MATRICES, device=device)
     groups = [{"params": list(twin), "use_muon": True}]
     reference = packaged.NorMuon(groups, MUON_LR, nesterov=False, update_scale="match_rms")
     compare(pair, lambda: fp.optim.RuleOptimizer(model, matrix.normuon, lr=MUON_LR), reference, "Muon")
 
 
-def test_shampoo(on):
-    model, twin = pair = twins(*MATRICES, device=on)
+def test_shampoo(device):
+    model, twin = pair = twins(*MATRICES, device=device)
     reference = packaged.Shampoo(twin.parameters(), lr=0.1, matrix_eps=0.5)
     compare(pair, lambda: fp.optim.RuleOptimizer(model, matrix.shampoo, eps=0.5), reference)
 
 
-def test_galore(on):
-    model, twin = pair = twins(*MATRICES, device=on)
+def test_galore(device):
+    model, twin = pair = twins(*MATRICES, device=device)
     reference = packaged.GaLore(twin.parameters(), 0.1, rank=3, update_proj_gap=99, scale=0.25, projection_type="std")
 
     def gradients(*models, seed):
@@ -89,14 +89,14 @@ def test_galore(on):
     compare(pair, lambda: fp.optim.RuleOptimizer(model, matrix.galore, **options), reference, gradients=gradients)
 
 
-def test_apollo(on):
+def test_apollo(device):
     """pytorch_optimizer's APOLLO steps within the projection, where the paper scales the whole gradient.
 
     So the reference is the paper's formula on the basis that the rule drew, with torch's Adam for the scaling.
     """
-    model, twin = twins((5, 8), device=on)
+    model, twin = twins((5, 8), device=device)
     optimizer = fp.optim.RuleOptimizer(model, matrix.apollo, lr=0.1, rank=3, every=4, eps=0, growth=1e9)
-    small = torch.zeros(3, 8, device=on)
+    small = torch.zeros(3, 8, device=device)
     adam, bases = torch.optim.Adam([small], lr=1, eps=0), []
     for step in range(10):
         train([(model, optimizer)], [step])
@@ -123,8 +123,8 @@ def test_apollo_agrees_with_its_authors_given_the_same_bases():
     assert_agree("", model, twin, 10)
 
 
-def test_row_constraints_equal_torchs(on):
-    model, twin = twins(*ANY, device=on)
+def test_row_constraints_equal_torchs(device):
+    model, twin = twins(*ANY, device=device)
     row_constraints.max_norm(fp.flatten(model), limit=3.0)
     expected = [p.data.renorm(2, 0, 3.0) if p.ndim > 1 else p.data for p in twin]
     for p, its in zip(model, expected):
