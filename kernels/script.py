@@ -239,7 +239,9 @@ class _Writer:
 
         def port(route: Route) -> Port:
             dtype, single = route.port[1:3] if route.port else (self.arrays[route.array].dtype, False)
-            return routes.setdefault(route, Port(len(routes), dtype, single))
+            return routes.setdefault(
+                route, Port(len(routes), dtype, single, block=route.port.block if route.port else 0)
+            )
 
         leaves = {}
         for value in walk(work.roots, lambda value: value in reusable or value.op in _MADE_EARLIER):

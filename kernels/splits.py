@@ -19,6 +19,7 @@ class _Splitter:
     def __init__(self, program: Program, rows: Sequence[int]) -> None:
         self.program = program
         self.rows: dict[Node | int, int] = {position: each for position, each in enumerate(rows) if each}
+        self.coded = {raw: port.position for port, raw in program.stores if port.block}
         self.maps: dict[Node, frozenset[Map]] = {}  # along which a sweep that computes a value reads
 
     def _whole(self, value: Node, count: int) -> Node:
@@ -64,7 +65,9 @@ class _Splitter:
 
     def placed(self, old: Node, args: list[Node]) -> Node:
         rows = next(filter(None, (self.rows[arg] for arg in args)), 0)
-        if old.op == "along" and rows and not old.attr.map.by_rows(rows):
+        if old.op == "coded":  # it must be what its store gets
+            args[0] = self.conformed(args[0], self.rows.get(self.coded[old], 0))
+        elif old.op == "along" and rows and not old.attr.map.by_rows(rows):
             args = [self.conformed(args[0], 0)]
         elif rows and old.op != "stage":
             args = [self.conformed(arg, rows) for arg in args]

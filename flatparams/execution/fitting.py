@@ -102,9 +102,10 @@ class _Fitter(NamedTuple):
     def sweep(self, sweep: Sweep) -> Sweep:
         domain = self.local(sweep.domain)
         maps = {r: self.map(r, sweep.domain) for r in sweep.routes if not (r.port and r.port.single)}
-        # It walks in the memory order of its first operand, unless that cuts across a map. Noise is row-major.
+        # It walks in the memory order of its first operand, unless that cuts across a map. Noise and blocks are
+        # row-major.
         lead = next((map for route, map in maps.items() if route.port and not map.in_step), None)
-        if lead and not sweep.work.has("normal", "uniform"):
+        if lead and not (sweep.work.has("normal", "uniform") or sweep.work.block):
             order = sorted(range(len(lead.sizes)), key=lambda axis: -lead.strides[axis])
             reordered = {route: each for route, map in maps.items() if (each := map.reordered(lead.sizes, order))}
             maps = reordered if len(reordered) == len(maps) else maps

@@ -12,6 +12,7 @@ import torch
 
 from .. import _runtime
 from .._runtime import MAX_OPERANDS, OPTIONAL, WRITTEN
+from ..kernels import codec
 from ..kernels.ir import Port
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
 from ..tracing.branches import Branches, Traits
@@ -133,6 +134,11 @@ def _ports_of(routine: Planned, row: Row) -> tuple[Port, ...]:
 def _free(port: Port, row: Row) -> Port:
     first, segment = row[0], row[port.position]
     assert first is not None
+    if segment and segment.block:
+        if segment.count != codec.size(first.count, segment.block):
+            raise ValueError(f"The 8-bit state of {first.name!r} is for another shape than {first.whole_shape}.")
+        crossed = not all(each.walks(contiguous_strides(each.shape)) for each in row if each and _alike(each, first))
+        return port._replace(dtype=torch.float32, block=segment.block, crossed=crossed)
     if segment is None or _alike(segment, first):
         return port._replace(lacking=segment is None)
     return port._replace(single=not segment.whole_shape, own=bool(segment.whole_shape))
@@ -222,8 +228,8 @@ def _device(row: Row, home: Segment) -> torch.device:
 
 def _strides(segment: Segment, port: Port, home: Segment, traits: Traits) -> tuple[int, ...]:
     """The order in which a kernel takes an operand's elements. Noise follows the logical one."""
-    like = segment if port.own else home
-    return contiguous_strides(like.shape) if traits.noisy else like.dense_strides
+    like = segment if port.own or segment.block else home
+    return contiguous_strides(like.shape) if traits.noisy or segment.block else like.dense_strides
 
 
 def _lies(row: Row, ports: Sequence[Port], home: Segment, own: Place, traits: Traits) -> tuple[Lie, ...]:

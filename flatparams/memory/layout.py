@@ -48,6 +48,7 @@ class Segment(NamedTuple):
     shard: Shard | None = None
     align: int = 1
     pinned: bool = False
+    block: int = 0  # if it holds floats in 8 bits, as kernels/codec.py does: the elements in a block
 
     @property
     def count(self) -> int:  # type: ignore[override]

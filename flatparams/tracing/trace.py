@@ -260,7 +260,7 @@ class Trace:
         nodes = ir.walk(program.roots)
         ports = [value.attr for value in nodes if value.op == "read"] + [store.port for store in program.stores]
         others = any(value.op == "reduce" and len(value.attr) > 2 for value in nodes)
-        if not (others or any(port.own for port in ports) or program.ops & {"view", "along", "stage"}):
+        if not (others or any(port.own or port.crossed for port in ports) or program.ops & {"view", "along", "stage"}):
             return ()
         counts = [self.sizes.product(self.sizes.of(port.position if port.own else 0)) for port in self.ports]
         return (*counts, *[counts[0]] * outputs)
@@ -276,7 +276,7 @@ class Trace:
             stores.append(Store(Port(position, value.dtype), ir.encode(value.node, value.dtype)))
         scalars = tuple(value.node.to(F64) for value in values if not value.elementwise)
         program = Program(tuple(stores), scalars, tuple(self._totals.values()))
-        if self.sizes.asked:
+        if self.sizes.asked or any(port.crossed for port in self.ports):
             program = replace(program, counts=self._counts(program, len(values) - len(scalars)))
         for called in self._called:
             self.accesses.check_rebound(called, program, self.recorder.branched)

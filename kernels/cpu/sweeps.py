@@ -35,7 +35,7 @@ class Walk(NamedTuple):
 def walk_of(sweep: Sweep) -> Walk:
     maps = [route.map for route in sweep.routes]
     moved = [map if map and (route.reduces or not map.in_step) else None for route, map in zip(sweep.routes, maps)]
-    if not any(moved) or not sweep.domain.count or sweep.work.has("normal", "uniform"):
+    if not any(moved) or not sweep.domain.count or sweep.work.has("normal", "uniform") or sweep.work.block:
         return Walk(moved, None)
     inners = sorted({sweep.domain.count, *(inner for map in moved if map for inner in Map.dense(map.sizes).strides)})
     pairs = list(itertools.pairwise(inners))[::-1]
@@ -71,7 +71,7 @@ def _strand(sweep: Sweep, script: Script) -> tuple[int, dict[Route, int]]:
         else:
             copied += outputs
     most = min(_MOST_COPIES, count // (_ELEMENTS_PER_COPIED * copied)) if copied else count
-    unit = math.lcm(*slabs.values())
+    unit = math.lcm(*slabs.values(), sweep.work.block or 1)
     return -(-max(_STRAND, -(-count // max(most, 1))) // unit) * unit, slabs
 
 
@@ -83,6 +83,8 @@ def _keeps_to_rows(route: Route, sweep: Sweep, script: Script, rows: int) -> boo
 def _can_chain(sweeps: Sequence[Sweep], script: Script, rows: int) -> bool:
     counts = [sweep.domain.count for sweep in sweeps]
     if not all(count and not count % rows and count // rows <= _STRAND for count in counts):
+        return False
+    if any(count // rows % (sweep.work.block or 1) for sweep, count in zip(sweeps, counts)):
         return False
     slots = {reduction.slot for sweep in sweeps for reduction in sweep.work.reductions}
     if any(value.op == "reduced" and value.attr in slots for value in sweeps[-1].work.nodes):

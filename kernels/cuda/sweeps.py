@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import lowering, rounding
-from ..ir import F64, I32, I64, Node, const
+from .. import codec, lowering, rounding
+from ..ir import F64, I8, I32, I64, Node, Port, const
 from ..maps import Axis, Map
-from ..ops import ELEMENT, QUAD
+from ..ops import BLOCK, ELEMENT, QUAD
 from ..schedule import Pass
 from ..script import KINDS, Sweep
 from . import engine
@@ -79,7 +79,16 @@ class SweepSource(PassSource):
         return f"{self._pointer(operand, type)} + {offset} + {position}"
 
     def _width(self, value: Node) -> int:
-        return self.width if value.axes & (ELEMENT | QUAD) else 0
+        return self.width if value.axes & (ELEMENT | QUAD | BLOCK) else 0
+
+    # Each lane finds its own block. Only a launch that stores blocks has whole ones in its tiles.
+    def _codes(self, port: Port) -> str:
+        headers = f"({self.position} // {port.block} + 1) * {codec.HEADER}"
+        return f"{self._pointer(port.position, I8)} + {self.position} + {headers}"
+
+    def _header(self, value: Node) -> str:
+        word = f"{self.position} // {value.attr.block} * {value.attr.block // codec.HEADER + 1}"
+        return self._do(f"tl.load({self._pointer(value.attr.position, I32)} + {word}, mask={self.mask}, other=0)")
 
     def _index(self, value: Node) -> str:
         return self._do(f"(origin + {self.position}).to(tl.{TYPES[value.type]})")
@@ -103,7 +112,7 @@ class SweepSource(PassSource):
         result, term = (across, down) if tiling.results_inside else (down, across)
         own = self._do(f"program.to(tl.{TYPES[tiling.integer]})")
         first, cut = self._do(f"{own} % {bands} * {tiling.results}"), self._do(f"{own} // {bands}")
-        result = self._do(f"{first} + {result}")
+        result, self.first = self._do(f"{first} + {result}"), first
         base, start = self._located(result, kept), self._do(f"{cut} * {stretch}")
         end = self._do(f"tl.minimum({start} + {stretch}, {terms})")
 
@@ -118,9 +127,7 @@ class SweepSource(PassSource):
             for (value, kind), total, identity in zip(summed, sums, identities):
                 new = self._do(f"tl.where({self.mask}, {self._wide(value)}, {identity})")
                 self._say(f"{total} = {merge(kind, total, new)}")
-            for port, raw, name in stores:
-                if not tiling.reaches[port.position].kind:
-                    self._say(f"tl.store({self._addresses(port.position, raw.type)}, {name}, mask={self.mask})")
+            self._store([store for store in stores if not tiling.reaches[store[0].position].kind])
             self._say(f"{start} += {terms_per_tile}")
 
         band = self._do(f"{first} + tl.arange(0, {tiling.results})")
@@ -208,7 +215,7 @@ def parts(sweep: Sweep) -> list[Part]:
 
     stores = sweep.work.stores
     maps: list[Map | None] = [*dict.fromkeys(filter(None, (along(port.position) for port, _ in stores)))]
-    *earlier, last = maps or [None]
+    *earlier, last = maps if maps and not any(port.block for port, _ in stores) else [*maps, None]
     found = [_part(sweep, Pass(tuple(s for s in stores if along(s.port.position) == map), ()), map) for map in earlier]
     rest = Pass(tuple(store for store in stores if along(store.port.position) not in earlier), sweep.work.reductions)
     return [*found, _part(sweep, rest, last)]
