@@ -19,7 +19,7 @@ from ..memory.layout import Layout, Segment, describe, is_computed, mark_overlap
 from ..memory.operand import Borrowed, GradientOperand, Operand, table_of
 from ..memory.owned import Owned
 from ..memory.shards import distribute, is_dtensor, local
-from . import sharing
+from . import coded, options, sharing
 from .description import single, widened
 
 _CPU = torch.device("cpu")
@@ -62,7 +62,12 @@ class State(Operand):
     def rebind(self) -> None:
         segments = []
         for blank, tensor in zip(self.blank.segments, self.objects):
-            segments.append(blank if tensor is None else describe(blank.name, tensor))
+            segments.append(blank if tensor is None else describe(blank.name, tensor)._replace(block=blank.block))
+            if blank.block and segments[-1].dtype is not blank.dtype:
+                raise ValueError(
+                    f"The 8-bit state {self.key!r} of {blank.name!r} has been cast to {tensor.dtype}. "
+                    "`del optimizer.state[p]` starts it anew."
+                )
             if segments[-1].whole_shape != blank.whole_shape:
                 raise ValueError(
                     f"The state {self.key!r} of {blank.name!r} has shape {tuple(tensor.shape)}, "
@@ -132,6 +137,7 @@ class Bound:
         self.left_out = [p for p in group_of if not is_stepped(p)]
         self.parameters = Borrowed(named)
         self.sparse: set[int] = set()
+        self.by_rows = list(map(optimizer._by_rows, self.groups))
         self.gradients = Gradients(self.parameters, self.sparse if optimizer.takes_sparse else None)
         self.may_clip = any(group.get("max_grad_norm") is not None for group in self.groups)
         self.skips = any(group.get("skip_nonfinite") for group in self.groups)
@@ -182,8 +188,8 @@ class Bound:
         counts = (Segment(s.name, (), (), torch.float32, s.device if self.device_counts else _CPU) for s in segments)
         self._blanks["step"] = Layout.of(counts)
         shapes = [segment.whole_shape for segment in segments]
-        declared = [key for key in self.keys if key in self.description.declared]
-        self.free = frozenset(key for key in declared if [s.whole_shape for s in self._blanks[key].segments] != shapes)
+        plain = [key for key in self.keys if key not in self.description.singles]
+        self.free = frozenset(key for key in plain if [s.whole_shape for s in self._blanks[key].segments] != shapes)
         exact = torch.float32 if any(s.device.type == "mps" for s in segments) else torch.float64
         reports = [
             [single(s, widened(s.dtype)) for s in segments],
@@ -191,6 +197,7 @@ class Bound:
         ]
         self.reports = [Report(Layout.of(each)) for each in reports[not self.may_clip :]]
         sharing.unify(self.groups, self.shared, segments[0].device if segments else _CPU)
+        self._convert_state()
         self.read_state()
 
     def uncounted(self) -> Operand | None:
@@ -200,8 +207,24 @@ class Bound:
         return self._uncounted
 
     def _blank(self, key: str) -> Layout:
-        each = zip(self.layout.segments, self.parameters.objects, map(self.groups.__getitem__, self.grouping.indices))
-        return Layout.of(filter(None, (self.description.segment(key, *arguments) for arguments in each)))
+        each = zip(self.layout.segments, self.parameters.objects, self.grouping.indices)
+        found = (self.description.segment(key, like, p, self.groups[at], self.by_rows[at]) for like, p, at in each)
+        return Layout.of(filter(None, found))
+
+    def _convert_state(self) -> None:
+        """To or from 8 bits, after `state_dtype` has changed or a tensor was put in by hand."""
+        for like, parameter, at in zip(self.layout.segments, self.parameters.objects, self.grouping.indices):
+            entry = self.state.get(parameter, {})
+            for key in filter(entry.__contains__, self.keys):
+                value, blanks = entry[key], self._blanks[key]
+                blank = blanks.segments[blanks.positions[like.name]] if like.name in blanks.positions else None
+                if not (blank and isinstance(value, Tensor)) or value.shape == blank.whole_shape:
+                    continue
+                floats = self.description.values(key, like, parameter, self.groups[at])
+                if floats and (coded.found(value, floats) or (blank.block and value.shape == like.whole_shape)):
+                    entry[key] = coded.converted(value, floats, blank)
+        for group in self.groups:
+            group["format"] = options.format_of(group)
 
     def first_stepped(self, clipping: bool = False) -> int | None:
         """A parameter that had a gradient at the last step, in a group that clips if that is asked for."""
@@ -275,15 +298,18 @@ class Bound:
         layout = blank if len(places) == len(objects) else Layout.of(blank.segments[at] for at in places.values())
         tensors = Owned.allocate(layout, zero=True).carve_segments()
         for index, tensor, segment in zip(places, tensors, layout.segments):
-            group = self.groups[self.grouping.indices[index]]
+            group, like = self.groups[self.grouping.indices[index]], self.layout.segments[index]
             if key in self.description.declared:
                 first = self.description.first(key, segment.name, self.parameters.objects[index], group)
-                if first is None or first.shape != segment.whole_shape:
+                if first is None or first.shape != (like if segment.block else segment).whole_shape:
                     raise ValueError(
                         f"fp.state gives {key!r} of {segment.name!r} a shape that depends on more than the "
                         "parameter's shape and the hyperparameters that its function takes. Nothing was changed."
                     )
-                tensor.copy_(local(first))
+                (coded.encode if segment.block else Tensor.copy_)(tensor, local(first))
             elif value := initial(key, group):
-                tensor.fill_(value)
+                if segment.block:
+                    coded.encode(tensor, tensor.new_full(like.shape, value, dtype=torch.float32))
+                else:
+                    tensor.fill_(value)
         return key, list(places), list(map(distribute, tensors, (segment.shard for segment in layout.segments)))

@@ -14,6 +14,7 @@ from ..memory.layout import DIRECT, OPAQUE, Segment, describe
 from ..memory.operand import dense
 from ..memory.shards import is_dtensor, local
 from ..rules.rule import Rule
+from . import coded
 
 Group = Mapping[str, Any]
 # What a function can do with a tensor and not learn its values.
@@ -93,8 +94,20 @@ class Description:
             return self.declared[key].exact or not segment.whole_shape or not segment.dtype.is_floating_point
         return key in self.singles
 
-    def segment(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
-        """The state `key` of the parameter that `like` describes, or None if it has none."""
+    def segment(self, key: str, like: Segment, parameter: Tensor, group: Group, by_rows: bool) -> Segment | None:
+        """The state `key` of the parameter that `like` describes, or None if it has none.
+
+        `by_rows`: a sparse gradient steps only the rows that it names.
+        """
+        found, dtype = self.values(key, like, parameter, group), group.get("state_dtype")
+        if found is None or not dtype or self.is_exact(key, found):
+            return found
+        if dtype is not torch.int8:
+            return found._replace(dtype=dtype)
+        return coded.segment(found, by_rows) if found.whole_shape == like.whole_shape else found
+
+    def values(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
+        """That state as it is with no `state_dtype`."""
         found: Segment | None
         if key in self.declared:
             form = key, like[1:5], like.shard, repr([group[option] for option in self.declared[key].options])
@@ -105,9 +118,7 @@ class Description:
             found = single(like, widened(like.dtype))
         else:
             found = dense(like, dtype=widened(like.dtype), aliases=())
-        if found is None or self.is_exact(key, found) or not group.get("state_dtype"):
-            return found
-        return found._replace(dtype=group["state_dtype"])
+        return found
 
     def _probe(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
         # This value is thrown away, so it must not use up random numbers.

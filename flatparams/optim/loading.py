@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..memory.layout import Segment, describe, plain_name
-from ..memory.shards import distribute, is_dtensor
+from ..memory.shards import is_dtensor
+from . import coded
 from .bound import count_dtype, is_ordinary, is_stepped
 from .groups import known_names, members, unique_names
-from .options import ACCEPTED, FORMAT
+from .options import ACCEPTED, FORMAT, format_of
 
 ABOUT = "flatparams"  # the key of a state dict that torch's layout has no place for
 # Other packages' switches that are on when they do what ours always do.
@@ -97,8 +98,10 @@ def _group(optimizer: Any, saved: Mapping[str, Any], own: Mapping[str, Any], par
     group = {key: own[key] for key in optimizer.defaults if key in own} | FORMAT.opened(saved)
     if isinstance(group.get("state_dtype"), str):
         group["state_dtype"] = getattr(torch, group["state_dtype"], group["state_dtype"])
-    if group.get("state_dtype") is torch.float16:
+    # Whether the state takes 8 bits is a matter of the memory here, not of the run that is resumed.
+    if group.get("state_dtype") in (torch.float16, torch.int8) or own.get("state_dtype") is torch.int8:
         group["state_dtype"] = own.get("state_dtype")
+    group["format"] = format_of(group)
     optimizer._check(group | {"params": parameters})
     return group
 
@@ -123,8 +126,9 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
         if key == "step":
             state[key] = torch.tensor(float(value), dtype=count_dtype(value), device="cpu")
         elif key in optimizer._keys:
-            blank = optimizer._description.segment(key, describe(name, parameter), parameter, group)
-            state[key] = _copy(f"{key!r} of {name!r}", value, blank)
+            description, which = optimizer._description, (key, describe(name, parameter), parameter, group)
+            blank = description.segment(*which, optimizer._by_rows(group))
+            state[key] = _copy(f"{key!r} of {name!r}", value, description.values(*which), blank)
         elif isinstance(value, Tensor):
             state[key] = value.detach().to(parameter.device, copy=True)
         else:
@@ -132,23 +136,24 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
     return state
 
 
-def _copy(what: str, saved: Any, blank: Segment | None) -> Tensor:
-    if blank is None:
+def _copy(what: str, saved: Any, floats: Segment | None, blank: Segment | None) -> Tensor:
+    if blank is None or floats is None:
         raise ValueError(f"The state dict is for another optimizer: it holds {what}, which has no such state here.")
-    value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=blank.dtype)
-    if blank.dtype.is_floating_point and not is_ordinary(value):
+    value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=floats.dtype)
+    in_bytes = coded.found(value, floats)
+    if not in_bytes and value.dtype is torch.int8 and value.shape != floats.whole_shape:
+        raise ValueError(f"The state dict is for another model: {what} is 8-bit, and not for {floats.whole_shape}.")
+    if not in_bytes and floats.dtype.is_floating_point and not is_ordinary(value):
         raise ValueError(
             f"The state dict is for another optimizer: {what} is a {type(value).__name__} of {value.dtype}. "
             "Dequantize it first."
         )
-    if value.shape != blank.whole_shape:
+    if not in_bytes and value.shape != floats.whole_shape:
         raise ValueError(
-            f"The state dict is for another model: {what} has shape {tuple(value.shape)}, not {blank.whole_shape}."
+            f"The state dict is for another model: {what} has shape {tuple(value.shape)}, not {floats.whole_shape}."
         )
     if is_dtensor(value) != blank.distributed:
         raise ValueError(
             f"{what} is sharded in only one of the state dict and the model. Load it with torch.distributed.checkpoint."
         )
-    with torch.inference_mode(False), torch.no_grad():
-        made = torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device=blank.device)
-        return distribute(made, blank.shard).copy_(value.to_dense() if value.is_sparse else value)
+    return coded.converted(value.to_dense() if value.is_sparse else value, floats, blank)

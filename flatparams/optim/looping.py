@@ -12,7 +12,7 @@ from ..memory.clock import Clock, spaced
 from ..rules import fallback
 from ..rules.rule import Rule
 from ..tracing.keywords import STREAM
-from . import norms, sharing
+from . import coded, norms, sharing
 from .bound import Bound
 
 
@@ -57,5 +57,15 @@ def _once(rule: Rule, bound: Bound, index: int, take: Callable[[Tensor], Tensor]
         assert bound.norms is not None
         gradient = gradient * (group["max_grad_norm"] / (bound.norms.clipped + 1e-6)).clamp(max=1)
     count, shared = int(state["step"]) + 1, {key: group[key].clone() for key in bound.shared}
-    row = [None if each is None else take(each) for each in (parameter, gradient, *map(state.get, bound.keys))]
-    return rule.run_once(name, row, group | shared, Clock(spaced(count << 8, group.get(STREAM))), count), shared
+    row: list[Any] = [
+        None if each is None else take(each) for each in (parameter, gradient, *map(state.get, bound.keys))
+    ]
+    blanks = (bound.by_key[key].blank for key in bound.keys)
+    blocks = (name in blank.positions and blank.segments[blank.positions[name]].block for blank in blanks)
+    codes = {position: row[position] for position, block in enumerate(blocks, 2) if block}
+    for position, each in codes.items():
+        row[position] = coded.decode(each, bound.layout.segments[index])
+    returned = rule.run_once(name, row, group | shared, Clock(spaced(count << 8, group.get(STREAM))), count)
+    for position, each in codes.items():
+        coded.encode(each, row[position], count, position)
+    return returned, shared

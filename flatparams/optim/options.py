@@ -12,7 +12,8 @@ from ..tracing.keywords import STREAM
 from ..tracing.trace import ROUNDINGS
 from ..versioning import Format
 
-FORMAT = Format("optimizer state")  # of each param group, with the state of its parameters
+# Of each param group, with the state of its parameters. Format 2 adds 8-bit state, and only a group with that has it.
+FORMAT = Format("optimizer state", dict)
 # Every optimizer takes these. `foreach` and `fused` choose among torch's implementations, and change nothing here.
 COMMON = {
     "rounding": "stochastic",
@@ -20,7 +21,7 @@ COMMON = {
     "max_grad_norm": None,
     "skip_nonfinite": False,
     STREAM: None,
-    "format": FORMAT.number,
+    "format": 1,
 }
 ACCEPTED = frozenset({*COMMON, "seed", "foreach", "fused", "capturable", "differentiable"})
 
@@ -30,6 +31,10 @@ _NOT_NEGATIVE = ("eps", "weight_decay", "momentum", "alpha", "lr_decay", "moment
 def require(condition: Any, name: str, value: Any, expected: str) -> None:
     if not condition:
         raise ValueError(f"Invalid {name}: {value!r}. It must be {expected}.")
+
+
+def format_of(group: Mapping[str, Any]) -> int:
+    return 2 if group.get("state_dtype") is torch.int8 else 1
 
 
 def check_common(group: Mapping[str, Any]) -> None:
@@ -45,10 +50,10 @@ def check_common(group: Mapping[str, Any]) -> None:
         group.get("rounding", ROUNDINGS[0]) in ROUNDINGS, "rounding", group.get("rounding"), "'stochastic' or 'nearest'"
     )
     require(
-        dtype in (None, torch.bfloat16, torch.float32, torch.float64),
+        dtype in (None, torch.int8, torch.bfloat16, torch.float32, torch.float64),
         "state_dtype",
         dtype,
-        "bfloat16, float32 or float64. In float16, the squares of ordinary gradients round to zero",
+        "int8, bfloat16, float32 or float64. In float16, the squares of ordinary gradients round to zero",
     )
     require(limit is None or limit > 0, "max_grad_norm", limit, "positive, or None for no clipping")
     skips = group.get("skip_nonfinite", False)

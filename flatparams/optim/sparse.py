@@ -109,10 +109,16 @@ class Rows(Bound):
         for operand in map(whole.by_key.get, self.keys):
             objects, blanks = list(operand.objects), list(operand.blank.segments)
             for index in self.room:
+                block = 0 if objects[index] is None else blanks[index].block
+                if block and (self.room[index][0] > 1 or objects[index].ndim < 3):
+                    raise ValueError(
+                        f"The sparse gradient of {blanks[index].name!r} cuts through the blocks of its 8-bit state. "
+                        "Put it in a group with another state_dtype. Nothing was changed."
+                    )
                 if objects[index] is not None:
                     objects[index] = self._stand_in(index, operand.key, objects[index])
                 like = self.parameters.objects[index] if objects[index] is None else objects[index]
-                blanks[index] = describe(blanks[index].name, like)
+                blanks[index] = describe(blanks[index].name, like)._replace(block=block)
             operands.append(State(operand.key, objects, Layout.of(blanks)))
         self.operands = (self.parameters, self.gradients, *operands, *whole.operands[2 + len(self.keys) :])
 

@@ -13,7 +13,7 @@ from ..tracing.functions import total
 from ..tracing.numbers import is_number
 from ..tracing.trace import EXTRA, Trace
 from ..tracing.values import Value, as_value
-from . import sharing
+from . import coded, sharing
 
 PARTIAL = (
     "Under ZeroRedundancyOptimizer, max_grad_norm, skip_nonfinite, grad_norm and fp.total would cover one rank's "
@@ -105,6 +105,7 @@ class Step(Routine):
             if weight is not None and not trace.absent[position]:
                 trace.settle(0)
                 gated_update(operands[position], operands[0], weight=weight, finite=finite)
+        coded.seal(trace)
         return returned
 
     def _apply(self, trace: Trace, finite: Any) -> Any:

@@ -138,7 +138,7 @@ def test_a_state_dict_of_format_1_still_resumes():
 def test_a_later_format_is_refused():
     optimizer = fp.optim.Adam(mlp())
     saved = optimizer.state_dict()
-    saved["param_groups"][0]["format"] = 2
+    saved["param_groups"][0]["format"] = 3
     with pytest.raises(ValueError, match="newer flatparams"):
         optimizer.load_state_dict(saved)
 
