@@ -63,8 +63,8 @@ def encoded(port: Port, coded: Node) -> Iterator[Store]:
     shift = where(above(shift) - low.apply("shr", shift) < most, shift, shift + 1)
     offset = (above(shift) - most).apply("maximum", 0).apply("shl", shift)
     # Below the range, a second moment goes up to the first step, or its parameter would jump. A signed value goes to 0.
-    least = (signed ^ 1).apply("shl", shift)
+    least = magnitude.apply("minimum", _spread((signed ^ 1).apply("shl", shift)))
     raised = magnitude + _chance(tick, position).apply("shr", _spread(32 - shift)) - _spread(offset)
-    steps = where(magnitude.eq(0), 0, raised.apply("maximum", _spread(least)).apply("shr", _spread(shift)))
+    steps = raised.apply("maximum", least).apply("shr", _spread(shift))
     yield Store(port, (steps | bits >> 24 & 0x80).to(I8))
     yield Store(port, offset | shift << 1 | signed)

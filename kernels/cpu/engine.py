@@ -8,8 +8,10 @@ import threading
 from typing import Any, NamedTuple
 
 from .. import lowering, noise, rounding
+from ..ir import I32, Node
 from ..ops import ELEMENT, QUAD
 from ..schedule import Pass
+from .blocks import BlockSource
 from .rows import Rows, RowSource
 from .stacks import Stack, StackSource
 
@@ -67,8 +69,16 @@ def current_target() -> Target:
     return target(os.environ.get("FLATPARAMS_CPU", ""))
 
 
+def _unless_native(op: str, a: Node, b: Node) -> Node | None:
+    """Integers have an instruction for this, which LLVM does not find in a comparison and a choice."""
+    return None if a.type == I32 else lowering.COMPILED[op](a, b)
+
+
+_NATIVE_ORDER = {op: functools.partial(_unless_native, op) for op in ("maximum", "minimum")}
+
+
 def _lowered(work: Pass, cpu: Target) -> Pass:
-    return work.lowered(lowering.COMPILED | noise.WIDE_LANES | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+    return work.lowered(lowering.COMPILED | noise.WIDE_LANES | _NATIVE_ORDER | (rounding.NATIVE_HALF if cpu.converts_half else {}))
 
 
 def _registers(work: Pass, cpu: Target) -> int:
@@ -87,7 +97,9 @@ def source(work: Pass, cpu: Target, form: Stack | Rows) -> str:
     work = _lowered(work, cpu)
     if isinstance(form, Rows):
         return RowSource(work, 2 * cpu.lanes, form).render("kernel")
-    return StackSource(work, work.block or cpu.lanes * _registers(work, cpu), form).render("kernel")
+    if work.block:
+        return BlockSource(work, cpu.lanes).render("kernel")
+    return StackSource(work, cpu.lanes * _registers(work, cpu), form).render("kernel")
 
 
 def _machine(cpu: Target) -> Any:

@@ -1,8 +1,7 @@
 """Renders a Pass as vector LLVM IR.
 
 The function handles one task, a stretch of one segment, in tiles of `width` elements. Whole tiles take a loop with
-plain accesses; the first and the last may be partial, and take a masked copy of it. With 8-bit operands, a tile
-is a block.
+plain accesses; the first and the last may be partial, and take a masked copy of it.
 """
 
 from __future__ import annotations
@@ -10,9 +9,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from .. import codec, frame
-from ..ir import BITS, BOOL, F32, F64, FLOATS, I8, I32, I64, Node, Port, Store, const
-from ..ops import BLOCK, ELEMENT, QUAD
+from .. import frame
+from ..ir import BITS, BOOL, F32, F64, FLOATS, I32, I64, Node, Store, const
+from ..ops import ELEMENT, QUAD
 from ..schedule import Pass, Reduction
 from .llvm_text import Builder, Typed, lane_numbers, llvm_type, overload
 
@@ -32,7 +31,7 @@ INSTRUCTIONS = {
     "shl": (None, "shl"),
     "shr": (None, "lshr"),
 }
-INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt"}
+INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt", "maximum": "smax", "minimum": "smin"}
 IDENTITY = {"sum": 0.0, "max": float("-inf")}
 CACHE_LINE = 64
 # In elements. Aligning the stores costs one more partial tile.
@@ -116,8 +115,6 @@ class CpuSource(Builder):
 
     def _alignment(self, stores: list[Store]) -> tuple[str, dict[int, str]]:
         """How far before the task its first tile starts, and which stores bypass the cache."""
-        if self.work.block:
-            return "0", {}
         if self.work.has("quad"):
             return self._do(f"and i64 {self.origin}, 3"), {}
         # A sum must not depend on addresses.
@@ -146,7 +143,7 @@ class CpuSource(Builder):
         return self._do(f"and <{self.width} x i1> {after}, {before}")
 
     def _tile(self, stores: list[Store], reductions: list[Reduction], sums: list[Typed]) -> list[Typed]:
-        values = [self._wide(store.raw, 0 if store.raw.axes & BLOCK else self.width) for store in stores]
+        values = [self._wide(store.raw, self.width) for store in stores]
         updated = []
         for reduction, (type, old) in zip(reductions, sums):
             term = self._wide(reduction.value, self.width)
@@ -155,25 +152,8 @@ class CpuSource(Builder):
                 new = self._do(f"select <{self.width} x i1> {self.mask}, {type} {new}, {type} {old}")
             updated.append((type, new))
         for store, value in zip(stores, values):
-            (self._store_in_block if store.port.block else self._store)(store, value)
+            self._store(store, value)
         return updated
-
-    def _in_block(self, port: Port, offset: int) -> str:
-        before = self._do(f"mul i64 {self._do(f'udiv i64 {self.position}, {port.block}')}, {port.block + codec.HEADER}")
-        return self._offset(self._offset(self.pointers[port.position], I8, before), I8, offset)
-
-    def _zeroed(self, type: str, lanes: str) -> str:
-        """Zero in the lanes outside the task."""
-        vector, mask = llvm_type(type, self.width), f"{llvm_type(BOOL, self.width)} {self.mask}"
-        return self._do(f"select {mask}, {vector} {lanes}, {vector} zeroinitializer") if self.mask else lanes
-
-    def _store_in_block(self, store: Store, value: str) -> None:
-        """The last block is padded, so it needs no mask."""
-        if store.raw.axes & BLOCK:
-            self._say(f"store i32 {value}, ptr {self._in_block(store.port, 0)}, align 1")
-        else:
-            codes = f"{llvm_type(I8, self.width)} {self._zeroed(I8, value)}"
-            self._say(f"store {codes}, ptr {self._in_block(store.port, codec.HEADER)}, align 1")
 
     def _store(self, store: Store, value: str) -> None:
         raw, operand = store.raw.type, store.port.position
@@ -272,21 +252,7 @@ class CpuSource(Builder):
     def _single(self, value: Node) -> str:
         return self._load(self._pointer(value.attr.position), value.type, 0)
 
-    def _header(self, value: Node) -> str:
-        return self._do(f"load i32, ptr {self._in_block(value.attr, 0)}, align 1")
-
-    def _block_max(self, value: Node) -> str:
-        lanes = llvm_type(I32, self.width), self._zeroed(I32, self._wide(value.args[0], self.width))
-        return self._call(I32, f"vector.reduce.umax.{overload(I32, self.width)}", lanes)
-
-    def _spread(self, value: Node) -> str:
-        return self._wide(value.args[0], self.width)
-
     def _read(self, value: Node) -> str:
-        if value.attr.block:
-            return self._do(
-                f"load {llvm_type(I8, self.width)}, ptr {self._in_block(value.attr, codec.HEADER)}, align 1"
-            )
         operand = value.attr.position
         pointer = self._pointer(self.emit(value.args[0] + operand)) if value.args else self.pointers[operand]
         return self._loaded(pointer, value.type, stacked=bool(value.args))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from meaning import written
-from support import bag
+from support import bag, give_gradients
 
 import flatparams as fp
 from bench.harness import jobs
@@ -22,6 +22,7 @@ from flatparams.kernels.cuda import sweeps as cuda_sweeps
 # These run in every test run, and the other benchmark jobs, which cover every operation, among the slow tests.
 QUICK = {
     ("clip + AdamW + EMA", torch.bfloat16),
+    ("8-bit AdamW step", torch.bfloat16),
     ("average of 8", torch.float32),
     ("seeded noise", torch.float16),
     ("snapshot + restore", torch.float32),
@@ -84,6 +85,22 @@ def test_gpu_sweeps_have_no_spills(source, dtype, shapes, layout, tmp_path):
         assert_no_spills(cuda.machine_code(text, 90), tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW", "AdEMAMix", "CAME", "LAMB", "Muon", "Prodigy"])
+def test_gpu_kernels_on_8_bit_state_have_no_spills(name, tmp_path):
+    pytest.importorskip("triton")
+    model = bag((64, 128), (64, 96), dtype=torch.bfloat16)
+    optimizer = getattr(fp.optim, name)(model, state_dtype=torch.int8)
+    give_gradients(model)
+    optimizer.step()
+    for plan in (plan for routine in optimizer.rule.derived.values() for plan in routine.plans.values()):
+        for each in plan.compiled.values():
+            texts = [text for work in each.passes if work.block for text in cuda.sources(work, len(plan.traits.ready))]
+            parts = [part for sweep in each.course.script.sweeps for part in cuda_sweeps.parts(sweep)] if each.course else []
+            for text in texts + [cuda_sweeps.source(part.work, part.tiling) for part in parts if part.work.block]:
+                assert_no_spills(cuda.machine_code(text, 90), tmp_path)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the forced instruction sets are x86's")
 @pytest.mark.parametrize("forced", ["", *cpu.FORCED])
 def test_cpu_kernels_on_rows_call_nothing(forced):
@@ -102,8 +119,8 @@ def test_gpu_kernels_have_wide_accesses_and_no_spills(name, dtype, tmp_path):
         if not work.has("ranked"):
             wide = re.findall(r"(ld|st)\.global\S*\.(?:v4\.b32|v2\.b64)", kernels[0].asm["ptx"])
             stored = [store.port for store in work.stores if not store.port.single]
-            assert wide.count("ld") >= sum(port.dtype.itemsize > 1 for port in work.reads)
-            assert wide.count("st") >= sum(port.dtype.itemsize > 1 for port in stored)
+            assert wide.count("ld") >= sum(port.dtype.itemsize > 1 and not port.block for port in work.reads)
+            assert wide.count("st") >= sum(port.dtype.itemsize > 1 and not port.block for port in stored)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the forced instruction sets are x86's")

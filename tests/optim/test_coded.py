@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import FORCED
 from optimizing import CASES
 from support import INTERPRETED, assert_near, bag, give_gradients
 from torch import nn
@@ -109,7 +110,7 @@ def test_every_engine_writes_the_same_bytes_and_they_are_as_documented(on):
     inside = values.abs().double() > (top.double() * torch.where(signed, 2.0**-15, 2.0**-31)).clamp(min=2.0**-126)
     assert ((decoded.view(torch.int32) - values.view(torch.int32)).abs() < step)[inside].all()
     assert (decoded[values == 0] == 0).all()
-    assert (decoded[~signed & (values > 0)] > 0).all()
+    assert (decoded[~signed & (values >= 2.0**-126)] > 0).all()
     with fp.engine("eager"):
         other, its_weight = stored(values)
     assert torch.equal(tensor.cpu(), other.state[its_weight]["kept"])
@@ -156,6 +157,15 @@ def test_adamw_moves_as_with_float_state(kind):
             optimizer.step()
     error = (weights[0] - weights[1]).norm() / weights[1].norm()
     assert error < 0.07
+
+
+@pytest.mark.parametrize("forced", FORCED)
+def test_older_instruction_sets_write_the_same_bytes(forced, monkeypatch):
+    cases = [awkward_values(), torch.randn(70, 96), torch.randn(70, 64)]
+    expected = [optimizer.state[weight]["kept"] for optimizer, weight in map(stored, cases)]
+    monkeypatch.setenv("FLATPARAMS_CPU", forced)
+    with fp.engine("auto"):
+        assert all(map(torch.equal, (each.state[weight]["kept"] for each, weight in map(stored, cases)), expected))
 
 
 # Steps
@@ -266,6 +276,25 @@ def test_sparse_rows(name):
     tables = nn.ModuleList(nn.Embedding(80, width, sparse=True) for width in (256, 100))
     optimizer = assert_steps_as_floats(getattr(fp.optim, name), tables, 3, gradients)
     assert [next(iter(entry.values())).shape[-1] for entry in optimizer.state.values()] == [132, 8]
+
+
+def test_each_member_of_a_stack_runs_as_it_would_alone():
+    models = [nn.Linear(65, 67) for _ in range(2)]
+    alone, ensemble = copy.deepcopy(models), fp.Ensemble(models)
+    optimizer, others = fp.optim.AdamW(ensemble.stacked, **INT8), [fp.optim.AdamW(model, **INT8) for model in alone]
+    for _ in range(3):
+        for stack, *its in zip(*(model.parameters() for model in (ensemble.stacked, *alone))):
+            stack.grad = torch.randn_like(stack)
+            for parameter, row in zip(its, stack.grad):
+                parameter.grad = row.clone()
+        for each in (optimizer, *others):
+            each.step()
+        optimizer.load_state_dict(saved_and_opened(optimizer))
+    stack = next(ensemble.stacked.parameters())
+    assert optimizer.state[stack]["exp_avg"].shape == (2, 35, 132)
+    for member, (model, other) in enumerate(zip(alone, others)):
+        assert torch.equal(models[member].weight, model.weight)
+        assert torch.equal(decoded_state(optimizer, stack)["exp_avg"][member], decoded_state(other, model.weight)["exp_avg"])
 
 
 def test_a_resized_parameter_starts_anew():
