@@ -78,7 +78,13 @@ class Step(Routine):
         first_ema = self.reports + form.may_clip + len(self.shared)
         self.emas = range(first_ema, first_ema + form.emas)
         singles = [*rule.singles, *range(len(self.tensors), first_ema)]
-        super().__init__(rule.__wrapped__, singles=singles, optional=self.emas, free=map(self.tensors.index, form.free))
+        super().__init__(
+            rule.__wrapped__,
+            singles=singles,
+            optional=self.emas,
+            free=map(self.tensors.index, form.free),
+            falls_back=rule.fallback,
+        )
 
     def skips(self, trace: Trace) -> bool:
         return trace.absent[1] and all(trace.absent[position] for position in self.emas)

@@ -28,7 +28,9 @@ class BlockSource(CpuSource):
         super().__init__(work, min(work.block, _REGISTERS * lanes))
         self.lanes, self.partial_lanes = lanes, min(lanes, self.width)
         self.coded = [store for store in work.stores if store.port.block]
-        self.maxima = {value: self._array(lanes * self.partial_lanes) for value in work.nodes if value.op == "block_max"}
+        self.maxima = {
+            value: self._array(lanes * self.partial_lanes) for value in work.nodes if value.op == "block_max"
+        }
         terms = dict.fromkeys(value.args[0] for value in self.maxima)
         firsts = (term for term in terms if term.op == "bitcast" and term.axes & ELEMENT)
         self.kept = {term: self._array(lanes * work.block) for term in firsts}
@@ -57,7 +59,9 @@ class BlockSource(CpuSource):
         with self._loop(first, end, length, carried) as self.stretch:
             last = self._call("i64", "smin.i64", ("i64", self._do(f"add i64 {self.stretch}, {length}")), ("i64", end))
             for array in self.maxima.values() if self.width < self.work.block else ():
-                self._say(f"store {llvm_type(I32, self.lanes * self.partial_lanes)} zeroinitializer, ptr {array}, align 4")
+                self._say(
+                    f"store {llvm_type(I32, self.lanes * self.partial_lanes)} zeroinitializer, ptr {array}, align 4"
+                )
             self.extent = self.stretch, last
             super()._tiles(carried, body)
             if self.coded:
@@ -102,7 +106,11 @@ class BlockSource(CpuSource):
     def _prefetch_reads(self) -> None:
         for port in sorted(self.work.reads, key=lambda port: port.position):
             size = 1 if port.block else port.dtype.itemsize
-            here = self._codes(port) if port.block else self._offset(self.pointers[port.position], f"i{8 * size}", self.position)
+            here = (
+                self._codes(port)
+                if port.block
+                else self._offset(self.pointers[port.position], f"i{8 * size}", self.position)
+            )
             for offset in range(_AHEAD * size, (_AHEAD + self.width) * size, CACHE_LINE):
                 ahead = self._offset(here, I8, offset)
                 self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
@@ -136,7 +144,9 @@ class BlockSource(CpuSource):
 
     def _block(self, port: Port) -> str:
         number = self._do(f"udiv i64 {self.position}, {port.block}")
-        return self._offset(self.pointers[port.position], I8, self._do(f"mul i64 {number}, {port.block + codec.HEADER}"))
+        return self._offset(
+            self.pointers[port.position], I8, self._do(f"mul i64 {number}, {port.block + codec.HEADER}")
+        )
 
     def _codes(self, port: Port) -> str:
         within = self._do(f"urem i64 {self.position}, {port.block}")

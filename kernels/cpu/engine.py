@@ -78,7 +78,9 @@ _NATIVE_ORDER = {op: functools.partial(_unless_native, op) for op in ("maximum",
 
 
 def _lowered(work: Pass, cpu: Target) -> Pass:
-    return work.lowered(lowering.COMPILED | noise.WIDE_LANES | _NATIVE_ORDER | (rounding.NATIVE_HALF if cpu.converts_half else {}))
+    return work.lowered(
+        lowering.COMPILED | noise.WIDE_LANES | _NATIVE_ORDER | (rounding.NATIVE_HALF if cpu.converts_half else {})
+    )
 
 
 def _registers(work: Pass, cpu: Target) -> int:

@@ -96,7 +96,11 @@ def test_gpu_kernels_on_8_bit_state_have_no_spills(name, tmp_path):
     for plan in (plan for routine in optimizer.rule.derived.values() for plan in routine.plans.values()):
         for each in plan.compiled.values():
             texts = [text for work in each.passes if work.block for text in cuda.sources(work, len(plan.traits.ready))]
-            parts = [part for sweep in each.course.script.sweeps for part in cuda_sweeps.parts(sweep)] if each.course else []
+            parts = (
+                [part for sweep in each.course.script.sweeps for part in cuda_sweeps.parts(sweep)]
+                if each.course
+                else []
+            )
             for text in texts + [cuda_sweeps.source(part.work, part.tiling) for part in parts if part.work.block]:
                 assert_no_spills(cuda.machine_code(text, 90), tmp_path)
 

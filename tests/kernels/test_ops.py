@@ -8,6 +8,7 @@ from support import INTERPRETED
 
 import flatparams as fp
 from flatparams.kernels import eager, ir, lowering, ops
+from flatparams.kernels.cpu import blocks as cpu_blocks
 from flatparams.kernels.cpu import source as cpu_source
 from flatparams.kernels.cpu import stacks as cpu_stacks
 from flatparams.kernels.cuda import source as cuda_source
@@ -34,8 +35,8 @@ def test_the_eager_engine_has_a_meaning_or_a_lowering_for_each_op():
 
 def test_each_engine_has_each_structural_op():
     assert STRUCTURAL - methods(eager.Evaluator) == set()
-    for engine in (cpu_stacks.StackSource, cuda_source.PassSource):
-        assert STRUCTURAL - methods(engine) == {"decode", "encode"} <= lowering.COMPILED.keys()
+    for found in (methods(cpu_stacks.StackSource) | methods(cpu_blocks.BlockSource), methods(cuda_source.PassSource)):
+        assert STRUCTURAL - found == {"decode", "encode"} <= lowering.COMPILED.keys()
 
 
 def test_an_op_outside_the_table_is_refused():

@@ -294,7 +294,9 @@ def test_each_member_of_a_stack_runs_as_it_would_alone():
     assert optimizer.state[stack]["exp_avg"].shape == (2, 35, 132)
     for member, (model, other) in enumerate(zip(alone, others)):
         assert torch.equal(models[member].weight, model.weight)
-        assert torch.equal(decoded_state(optimizer, stack)["exp_avg"][member], decoded_state(other, model.weight)["exp_avg"])
+        assert torch.equal(
+            decoded_state(optimizer, stack)["exp_avg"][member], decoded_state(other, model.weight)["exp_avg"]
+        )
 
 
 def test_a_resized_parameter_starts_anew():
