@@ -17,7 +17,7 @@ from .llvm_text import Typed, lane_numbers, llvm_type, overload
 from .source import CACHE_LINE, CpuSource
 
 _REGISTERS = 8  # in a tile
-# In elements. The hardware's prefetcher loses its way between turns: on Zen 5 this takes AdamW from 118 ns a block to 75.
+# In elements. The hardware loses its way between turns: on Zen 5 this takes AdamW from 118 ns a block to 75.
 _AHEAD = 1024
 
 
@@ -66,7 +66,7 @@ class BlockSource(CpuSource):
             super()._tiles(carried, body)
             if self.coded:
                 self._headers()
-                self._encode(last)
+                self._store_blocks(last)
 
     def _tile(self, stores: list[Store], reductions: list[Reduction], sums: list[Typed]) -> list[Typed]:
         within, number = self._place()
@@ -93,7 +93,7 @@ class BlockSource(CpuSource):
                 self._put(array, 0, self.lanes, self.emit(value))
         self.block_lanes = 0
 
-    def _encode(self, last: str) -> None:
+    def _store_blocks(self, last: str) -> None:
         """The last block is padded, so its tiles are whole."""
         with self._loop(self.stretch, last, self.width, []) as self.position:
             within, number = self._place()
