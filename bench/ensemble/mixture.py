@@ -39,5 +39,5 @@ def _mixed(setting: Setting, frozen: bool) -> Contest:
     return Contest(ours, dict(zip(names, peers)), lambda: all_agree(results, 3))
 
 
-job("mixed of 8, forward + backward", targets=3)(functools.partial(_mixed, frozen=False))
+job("mixed of 8, forward + backward", targets=2)(functools.partial(_mixed, frozen=False))
 job("mixed of 8 frozen, forward + backward")(functools.partial(_mixed, frozen=True))

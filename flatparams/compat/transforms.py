@@ -69,7 +69,12 @@ add_batch_dim = required("torch._C:_functorch._add_batch_dim", "run an ensemble 
 vmap_level = required("torch._C:_functorch.current_level", "run an ensemble under vmap")
 unwrap_batched = required("torch._C:_functorch._unwrap_batched", "run an ensemble under vmap")
 leave_level = required("torch._C:_functorch.pop_dynamic_layer_stack", "run an ensemble under vmap")
-enter_level = required("torch._C:_functorch.push_dynamic_layer_stack", "run an ensemble under vmap")
+open_level = required("torch._C:_functorch._vmap_increment_nesting", "run an ensemble under vmap")
+close_level = required("torch._C:_functorch._vmap_decrement_nesting", "run an ensemble under vmap")
+remove_batch_dim = required("torch._C:_functorch._remove_batch_dim", "run an ensemble under vmap")
+resume_level = required("torch._C:_functorch.push_dynamic_layer_stack", "run an ensemble under vmap")
+# Without it, vmap loops over the members in a few operations.
+load_batching_rules = private("torch._functorch.vmap:lazy_load_decompositions", lambda: None)
 # In doubt there are some, and modules are called.
 has_global_hooks = private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
 # Called with True, it returns None unless hooks are set.

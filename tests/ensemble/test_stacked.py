@@ -65,6 +65,8 @@ CASES = MODELS | {
     "tokens under vmap": (hidden(tokens), None, True),
     "many rows under vmap": (hidden(mlp), (3, 4, 5), True),
     "one sample": (mlp, (5,), True),
+    "more kernel than image": (lambda: nn.Conv2d(8, 24, (3, 2), (2, 1), (1, 0)), (2, 8, 4, 3), True),
+    "the same under vmap": (hidden(lambda: nn.Conv2d(24, 24, 1, 2, bias=False)), (2, 24, 3, 3), True),
     "one image": (lambda: nn.Conv2d(3, 2, 2), (3, 3, 3), True),
     "reflection": (lambda: nn.Conv1d(3, 2, 3, padding=1, padding_mode="reflect"), (2, 3, 4), True),
     "masks": (lambda: Wrapped(masked, net=nn.MultiheadAttention(4, 2, batch_first=True)), (2, 3, 4), True),

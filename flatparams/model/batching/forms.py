@@ -43,12 +43,35 @@ def _flat(stack: Tensor | None) -> Tensor | None:
     return None if stack is None else stack.flatten(0, 1)
 
 
+def _pair(value: Any) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * (2 // len(values))
+
+
+def _on_patches(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Any:
+    """A 2-D convolution as a product with its patches, if copying those is less work than copying the kernels."""
+    (count, batch, channels, *image), (outputs, inputs, *kernel) = x.shape, weight.shape[1:]
+    strides, pads = _pair(stride), _pair(padding)
+    height, width = ((size + 2 * pad - k) // step + 1 for size, pad, k, step in zip(image, pads, kernel, strides))
+    patch, patches = inputs * kernel[0] * kernel[1], batch * height * width
+    if channels != inputs or min(batch, height, width) < 1 or patches * (patch + outputs) > patch * outputs:
+        return NotImplemented
+    x = F.pad(x, (pads[1], pads[1], pads[0], pads[0])) if any(pads) else x
+    x = x.unfold(3, kernel[0], strides[0]).unfold(4, kernel[1], strides[1]).permute(0, 2, 5, 6, 1, 3, 4)
+    y = linear_on_columns(x.reshape(count, patch, patches), weight.flatten(2), bias)
+    return y.view(count, outputs, batch, height, width).permute(2, 0, 1, 3, 4).contiguous().transpose(0, 1)
+
+
 def convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
     groups: int = 1,
 ) -> Any:  # fmt: skip
     if input.ndim != weight.ndim:
         return NotImplemented
+    # A grouped convolution needs the members' kernels side by side, and in their rows they are not.
+    plain = weight.ndim == 5 and groups == 1 and not isinstance(padding, str) and _pair(dilation) == (1, 1)
+    if plain and weight.is_cpu and (y := _on_patches(input, weight, bias, stride, padding)) is not NotImplemented:
+        return y
     count, function = len(weight), (F.conv1d, F.conv2d, F.conv3d)[weight.ndim - 4]
     shared = groups == 1 and not input.stride(0) and not input.requires_grad
     x, groups = (input[0], 1) if shared else (folded(input), groups * count)

@@ -12,8 +12,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...compat.transforms import add_batch_dim, enter_level, leave_level, unwrap_batched, vmap_level
-from ...compat.trees import tree_flatten, tree_unflatten
+from ...compat.transforms import (
+    add_batch_dim,
+    close_level,
+    leave_level,
+    load_batching_rules,
+    open_level,
+    remove_batch_dim,
+    resume_level,
+    unwrap_batched,
+    vmap_level,
+)
+from ...compat.trees import tree_map
 from ..substitution import Substitution
 from .arguments import Arguments
 from .forms import FORMS
@@ -76,7 +86,7 @@ class _Forms(TorchFunctionMode):
             get = stacks.get
             result = form(*map(get, map(id, args), args), **{key: get(id(x), x) for key, x in kwargs.items()})
         finally:
-            enter_level(outer)
+            resume_level(outer)
         if type(result) is tuple:
             return add_batch_dim(result[0], 0, level), *result[1:]
         return result if result is NotImplemented else add_batch_dim(result, 0, level)
@@ -90,32 +100,28 @@ class Mapped:
         return True
 
     def call(self, stacks: Sequence[Tensor], arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
-        leaves: list[Any] = []
-        structure: list[Any] = []
+        # torch.vmap would spend as long on its pytrees as a small model spends on its forward.
+        load_batching_rules()
+        count, level = arguments.count, open_level(arguments.count, "different")
 
-        def forward(_: Tensor) -> Any:
-            level = vmap_level()
-            tensors, varying = (list(map(add_batch_dim, each, repeat(0), repeat(level))) for each in (stacks, inputs))
-            lead = (tensors, _Forms(level, arguments.count), *arguments.given(varying))
-            output = self.substitution.call(tensors, self._lead, lead, {})
-            if type(output) is Tensor:
-                return output
-            leaves[:], spec = tree_flatten(output)
-            structure.append(spec)
-            if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
-                raise _Unbatchable
-            return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        def stacked(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return remove_batch_dim(leaf, level, count, 0)
+            if leaf is None or isinstance(leaf, (int, float, str)):
+                return leaf
+            raise _Unbatchable
 
         try:
-            outputs = torch.vmap(forward, randomness="different")(torch.empty(arguments.count, 0, device="cpu"))
+            tensors, varying = (list(map(add_batch_dim, each, repeat(0), repeat(level))) for each in (stacks, inputs))
+            lead = (tensors, _Forms(level, count), *arguments.given(varying))
+            output = self.substitution.call(tensors, self._lead, lead, {})
+            outputs = stacked(output) if type(output) is Tensor else tree_map(stacked, output)
         finally:
+            close_level()
             stored = self.verdict.undo()
         if stored:
             raise _Unbatchable
-        if not structure:
-            return outputs
-        results = iter(outputs)
-        return tree_unflatten([next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure[0])
+        return outputs
 
     def _lead(self, tensors: Sequence[Tensor], mode: _Forms, args: Any, kwargs: dict[str, Any]) -> Any:
         with mode:
