@@ -233,6 +233,9 @@ class Launcher:
 
     def __call__(self, queue: engine.Queue, first: int, last: int, arrays: list[Any]) -> None:
         for sweep, launches in zip(self.sweeps[first:last], self.parts[first:last]):
+            # With no terms the map does not say where the results are.
+            for route in () if sweep.domain.count else filter(lambda route: route.reduces, sweep.routes):
+                arrays[route.array].fill_(IDENTITY[KINDS[route.move]])
             for part, numbers in launches:
                 self._launch(queue, sweep, part, numbers, arrays)
 

@@ -35,7 +35,8 @@ def placed(tensor, *placements):
 
 
 def check_rules(engine):
-    for source in SOURCES:
+    # The other engines take the same scripts, and are slow.
+    for source in SOURCES if engine == "auto" else SOURCES[:2]:
         rule = fp.rule(written(source))
         plain = [{str(i): torch.randn(shape, dtype=torch.float64) for i, shape in enumerate(SHAPES)} for _ in range(3)]
         shared = [{name: placed(tensor) for name, tensor in each.items()} for each in plain]

@@ -101,6 +101,13 @@ def test_awkward_sizes(on, shape):
     assert_means_its_loop(written(source), vectors(shapes=[shape], dtype=torch.float64, device=on), steps=2000)
 
 
+def test_a_sum_of_no_rows_is_zero(on, monkeypatch):
+    monkeypatch.setattr(torch, "empty", lambda *args, empty=torch.empty, **kwargs: empty(*args, **kwargs).fill_(7))
+    assert_means_its_loop(
+        written("p += g[:0].sum(0) + (m[:, :0] + 1).sum(1, True)"), vectors(shapes=[(3, 9)], device=on)
+    )
+
+
 def test_a_large_model_goes_through_its_passes_a_parameter_at_a_time():
     shapes = [(300_000,), *[(20_000,), (17,), (0,)] * 12, (70_001,)]
     source = "m += g / g.norm();; p += m * (m - m.sum()).square().sum().tanh();; return p.sum(), g.norm()"
