@@ -5,6 +5,7 @@ from .adam import Adam, Adamax, AdamW, NAdam, RAdam
 from .adaptive import Adadelta, Adagrad, RMSprop
 from .ademamix import AdEMAMix
 from .came import CAME
+from .coded import decoded_state
 from .lamb import LAMB
 from .lion import Lion
 from .mezo import MeZO
@@ -42,4 +43,5 @@ __all__ = [
     "RMSprop",
     "RuleOptimizer",
     "SparseAdam",
+    "decoded_state",
 ]

@@ -61,7 +61,8 @@ def prodigy(
 
 
 def _flattened(entry: Entry, parameter: Tensor, group: Mapping[str, Any]) -> Entry:
-    return entry | {key: entry[key].flatten() for key in ("s", "p0") if key in entry and not is_dtensor(entry[key])}
+    floats = (key for key in ("s", "p0") if key in entry and entry[key].is_floating_point())
+    return entry | {key: entry[key].flatten() for key in floats if not is_dtensor(entry[key])}
 
 
 class Prodigy(Builtin):
