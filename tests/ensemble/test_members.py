@@ -169,6 +169,23 @@ def test_small_steps_add_up_in_16_bits_and_differently_in_each_member():
     assert first.mean().item() == pytest.approx(1.1, abs=0.005) and first.min() > 1 and (first != second).any()
 
 
+def test_8_bit_state_is_each_members_own():
+    ens = fp.Ensemble([nn.Linear(130, 70, bias=False) for _ in range(2)])
+    twin, start = copy.deepcopy(ens.members[1]), ens[1].to_vector()
+    ours, theirs = fp.optim.AdamW(ens.stacked, state_dtype=torch.int8), torch.optim.AdamW(twin.parameters())
+    for _ in range(6):
+        ens.stacked.weight.grad = torch.randn(2, 70, 130) * torch.tensor([1e4, 1e-4]).view(2, 1, 1)
+        twin.weight.grad = ens.stacked.weight.grad[1].clone()
+        ours.step(), theirs.step()
+        ours.load_state_dict(ours.state_dict())
+    moved, expected = ens[1].to_vector() - start, twin.weight.detach().flatten() - start
+    assert (moved - expected).norm() < 0.07 * expected.norm()
+    (entry,) = ours.state.values()
+    assert sum(value.nbytes for value in entry.values()) < 2.2 * ens.tensor.numel()
+    ens.copy_member(1, 0, ours)
+    assert all(torch.equal(*value) for value in entry.values())
+
+
 def test_globs_groups_and_values_inside_tuples():
     betas, limits = (fp.each([0.5, 0.8, 0.9]), 0.99), {"0.*": fp.each([0.1, 1, 0.01]), "*": None}
     trial = Trial(fp.optim.Adam, betas=betas)
