@@ -124,7 +124,7 @@ class MuonAdamW(Builtin):
         names, lines = dict(zip(everything := members(self.param_groups), self._names_of(everything))), []
         for group in self.param_groups:
             count = sum(p.numel() for p in group["params"])
-            lines.append(f"{_TITLES[_role(group)]}, lr {float(group['lr']):g}: {count:,} weights")
+            lines.append(f"{_TITLES[_role(group)]}, lr {group['lr']:g}: {count:,} weights")
             lines += [f"  {names[p]} {tuple(p.shape)}" for p in group["params"]]
         return "\n".join(lines)
 

@@ -75,6 +75,7 @@ def test_a_stack_trains_as_separate_runs(device, name, model):
     trial.check()
     torch.testing.assert_close(trial.ours.grad_norm, torch.stack([each.grad_norm for each in trial.theirs]))
     assert isinstance(trial.ours, getattr(fp.optim, name)) and len(trial.ours._runs.copies) == 1
+    assert "0.001" in str(trial.ours)
 
 
 def test_it_agrees_with_torchs_own_runs():
@@ -85,7 +86,8 @@ def test_it_agrees_with_torchs_own_runs():
     trial.run().check()
 
 
-OTHERS = sorted(set(fp.optim.__all__) - {"SGD", "AdamW", "LAMB", "MuonAdamW", "RuleOptimizer", "SAM", "MeZO"})
+CLASSES = {name for name in fp.optim.__all__ if isinstance(getattr(fp.optim, name), type)}
+OTHERS = sorted(CLASSES - {"SGD", "AdamW", "LAMB", "MuonAdamW", "RuleOptimizer", "SAM", "MeZO"})
 
 
 @pytest.mark.parametrize("name", OTHERS)
