@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy as copying
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,8 @@ from .lineage import Live, pinned_part
 
 # Frozen weights are copied too, up to this size or that of the others. A copy of an adapter's base might not fit.
 _FROZEN_BYTES = 256 << 20
+# Where peft's and loralib's layers note that an adapter has been added to their weight.
+_MERGED = ("merged_adapters", "merged")
 _grad = operator.attrgetter("grad")
 _exists = functools.partial(operator.is_not, None)
 
@@ -79,6 +82,8 @@ class Parts:
         saved -= {id(model.objects[index]) for index, _, _ in model.layout.sharers}
         self.unsaved = tuple(tensor for tensor in self.tensors if id(tensor) not in saved)
         self.leaves = tuple(tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter))
+        layers = map(vars, model.module.modules()) if isinstance(model, Live) else ()
+        self.marks = [(layer, key) for layer in layers for key in _MERGED if type(layer.get(key)) in (list, bool)]
 
     @functools.cached_property
     def watch(self) -> Frozen:
@@ -91,6 +96,7 @@ class Aside:
         self.parts, self.holder, model = parts, holder, parts.model
         self.registries = model.registries if isinstance(model, Live) else []
         self.named = model.named
+        self.marks = parts.marks and [copying.copy(layer[key]) for layer, key in parts.marks]
         # `half()` gives these other memory, and there is no copy of their values.
         self.unsaved = (*parts.unsaved, *filter(_exists, map(_grad, parts.leaves)))
         self.memory = tuple(map(Tensor.detach, self.unsaved))
@@ -138,6 +144,8 @@ class Aside:
     def restore(self) -> None:
         """It can be run again, if it was interrupted."""
         parts = self.parts
+        for (layer, key), mark in zip(parts.marks, self.marks):
+            layer[key] = mark
         try:
             if parts.model.table is not parts.table or not parts.table.refresh():
                 with normal_mode():

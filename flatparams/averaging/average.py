@@ -17,7 +17,7 @@ from ..memory.owned import Owned
 from ..tracing.trace import Spread
 from ..vectors import coercion
 from ..vectors.vector import Vector, like, snapshot_of
-from .kinds import settling, write
+from .kinds import require_same_packed, settling, write
 from .lora import fit, read_updates
 from .sources import checked_weights, combining, destination, lacks_buffers, readable, untied_in
 
@@ -118,7 +118,7 @@ def average(
         return out if out is not None else snapshot_of(target)  # type: ignore[arg-type]
     settle = settling(target, operands)
     updates = read_updates(lora, target, operands)
-    if settle is None and lora is None and exact and "module" in last:
+    if settle is None and lora is None and exact and "module" in last and not last.get("packed"):
         last["plain"] = last["table"].stamp
     fitted = updates and fit(target, updates, _shares(given or (1.0,) * len(sources), normalize))
     WEIGHTED_MEAN.run((target, *operands), numbers, exact=exact)
@@ -138,6 +138,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool, l
     given = None if weights is None else checked_weights(weights, None)
     divisor = _divisor(given, normalize) if given else 1.0
     count, updates = 0, []
+    packed: dict[str, bytes] = {}
     for count, source in enumerate(sources, 1):
         if given is not None and count > len(given):
             raise ValueError(f"There are {len(given)} weights, and more sources than that.")
@@ -151,6 +152,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool, l
             kept = _entries((target or operand).check(), total.layout)
             if bare and (out is None or isinstance(out, Vector)):
                 total, common, whole = total.subset(kept), common.subset(kept), False
+        require_same_packed(operand, packed)
         for name, alias in untied_in(total.layout, operand):
             raise ValueError(
                 f"{name!r} and {alias!r} are tied in the first source, and differ in a later one. "
@@ -166,6 +168,7 @@ def _streamed(sources: Iterator[Any], weights: Any, out: Any, normalize: bool, l
     if given is not None and count != len(given):
         raise ValueError(f"There are {len(given)} weights for {count} sources.")
     result = target or Owned.allocate(like(common.layout))
+    require_same_packed(result, packed)
     numbers = {"divisor": divisor if given else count, "normalized": normalize}
     fitted = updates and fit(result, updates, _shares(given or (1.0,) * count, normalize))
     _FINISH_MEAN.run((result, total, common), [numbers], exact=whole and not isinstance(out, Vector))

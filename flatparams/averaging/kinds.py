@@ -7,6 +7,8 @@ the last source, as integers do. Spectral normalization's vectors are computed a
 from __future__ import annotations
 
 import collections
+import hashlib
+import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.spectral import spectral_axis, spectral_names
-from ..memory.layout import Layout, is_computed
+from ..memory.layout import Layout, is_computed, plain_name
 from ..memory.operand import Borrowed, Operand
 from ..memory.owned import Owned
 from ..memory.shards import local
@@ -144,6 +146,24 @@ def module_of(operand: Operand) -> nn.Module | None:
     return module if module is None or isinstance(module, nn.Module) else module()
 
 
+def packed_layers(operand: Operand) -> dict[str, nn.Module]:
+    """Its module's quantized layers whose weights no kernel can reach, as `quantize_dynamic` makes them."""
+    module: Any = module_of(operand)
+    return {plain_name(name): module.get_submodule(name) for name in vars(operand).get("packed", ())}
+
+
+def require_same_packed(operand: Operand, seen: dict[str, bytes]) -> None:
+    """Packed layers stay out of a result, which is right only if all models agree on them. It adds to `seen`."""
+    operand.check()
+    for name, layer in packed_layers(operand).items():
+        torch.save(layer.state_dict(), file := io.BytesIO())
+        if seen.setdefault(name, digest := hashlib.blake2b(file.getvalue()).digest()) != digest:
+            raise ValueError(
+                f"The packed, quantized weights of {name!r} differ between the models, and cannot be combined. "
+                "Combine the models as they were before quantizing."
+            )
+
+
 def _entries(layout: Layout) -> dict[str, Entry]:
     segments = {name: layout.segments[index] for name, index in layout.positions.items()}
     return {name: Entry(segment.whole_shape, segment.dtype, segment.buffer) for name, segment in segments.items()}
@@ -206,6 +226,10 @@ def settling(target: Operand, sources: Sequence[Operand], like: Operand | None =
         if "module" not in last.__dict__:
             like = sources[0] if "module" in sources[0].__dict__ else target if "module" in target.__dict__ else last
     kinds = kinds_of(like)
+    if like.__dict__.get("packed"):
+        seen: dict[str, bytes] = {}
+        for operand in (target, *sources):
+            require_same_packed(operand, seen)
     return None if kinds is None else _settler(within(kinds, target.check()), target, reader(last))
 
 

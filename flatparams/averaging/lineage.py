@@ -38,6 +38,7 @@ class Live(Borrowed):
         self.named = {n: t for n, t in contents.named.items() if self._reads(n, t, n in contents.buffers)}
         self.skipped = {name: tensor for name, tensor in contents.named.items() if name not in self.named}
         self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
+        self.packed = contents.packed
         vars(self).pop("registries", None)
         super().rebind()
 

@@ -18,7 +18,6 @@ from ..memory.operand import DictOperand, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import coercion
 from ..vectors.vector import Vector, copied, like, snapshot_of
-from .kinds import reader
 
 _DICTS, _MODULES = (dict, OrderedDict), itertools.repeat(nn.Module)
 
@@ -77,14 +76,20 @@ def readable(source: Any) -> Operand:
 
 
 def destination(out: Any, sources: Sequence[Any]) -> Operand:
-    return out._weights if isinstance(out, Vector) and any(map(lacks_buffers, sources)) else complete(out, True)
+    target = out._weights if isinstance(out, Vector) and any(map(lacks_buffers, sources)) else complete(out, True)
+    if type(target) is not DictOperand or not target.layout.sharers:
+        return target
+    # A state dict has a view for each name of a tied weight. As one object, they are seen to be tied.
+    named, views = dict(target.named), {}  # type: ignore[var-annotated]
+    for index, _, _ in target.layout.sharers:
+        segment = target.layout.segments[index]
+        named[segment.name] = views.setdefault((segment.shares, *segment[1:4]), target.objects[index])
+    return DictOperand(named)
 
 
 def untied_in(layout: Layout, source: Operand) -> list[tuple[str, str]]:
     """The pairs of names that `layout` ties, and that have different values in `source`."""
-    pairs = layout.parted(source.check())
-    read = reader(source) if pairs else None
-    return [pair for pair in pairs if read and not torch.equal(*map(read, pair))]
+    return source.differing(layout.doubled(source.check()))
 
 
 def _untied(layout: Layout, sources: Sequence[Operand]) -> Layout:

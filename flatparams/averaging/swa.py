@@ -53,11 +53,9 @@ class SWA(Fusable):
         if opened:
             self._require_own_weights()
         require_uncaptured("A sample's share of an SWA")
-        self._next_total = self.total
-        if self.calls < self.start:
-            return 1.0
-        if not weight or (self.calls + 1 - self.start) % self.every:
-            return None
+        if self.calls < self.start or not weight or (self.every > 1 and (self.calls + 1 - self.start) % self.every):
+            self._next_total = self.total
+            return 1.0 if self.calls < self.start else None
         self._next_total = total = self.total + weight
         return weight / (total if total < math.inf else _checked_weight("The sum of the weights", total))
 

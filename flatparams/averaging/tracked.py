@@ -37,6 +37,10 @@ def ema_update(average: Tensor, current: Tensor, *, weight: Tensor) -> None:
 UPDATE = Routine(ema_update, integers_from=1, rounding="nearest")
 
 
+def _sizes(layer: nn.Module) -> dict[str, int]:
+    return {key: value for key, value in vars(layer).items() if type(value) is int and key != "zero_point"}
+
+
 def require_count(name: str, value: Any, least: int) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"{name}={value!r} is not an integer of at least {least}.")
@@ -194,12 +198,23 @@ class Tracked(Following):
 
         averaged, frozen = layout.derived(("averaged in", memory.layout), split)
         quantized = [] if own else self._quantized_in(other, target)
+        packed = [] if own else self._packed_in(target)
         if frozen:
             copy(target.subset(frozen), self._whole_model)
         if averaged:
             copy(target.subset(averaged) if frozen else target, memory)
         for theirs, ours in quantized:
             theirs.detach().copy_(ours.detach())
+        for layer, source in packed:
+            layer.load_state_dict(source.state_dict())
+
+    def _packed_in(self, target: Operand) -> list[tuple[nn.Module, nn.Module]]:
+        """Each packed layer of another model, with this model's."""
+        ours, theirs = kinds.packed_layers(self._whole_model), kinds.packed_layers(target)
+        for name, layer in theirs.items():
+            if type(layer) is not type(ours.get(name)) or _sizes(layer) != _sizes(ours[name]):
+                raise ValueError(f"{name!r} is quantized differently in the two models. Copy first, and then quantize.")
+        return [(layer, ours[name]) for name, layer in theirs.items()]
 
     def _quantized_in(self, other: Any, target: Operand) -> list[tuple[Tensor, Tensor]]:
         """Another model's version of each weight that no kernel reads, with this model's."""

@@ -92,8 +92,11 @@ class Alias(Ordered):
 
     @classmethod
     def of(cls, tensor: Tensor, link: Link) -> Alias:
-        with torch.inference_mode() if tensor.is_inference() else normal_mode():
+        if (inference := tensor.is_inference()) == torch.is_inference_mode_enabled():
             alias = tensor.as_subclass(cls)
+        else:
+            with torch.inference_mode(inference):
+                alias = tensor.as_subclass(cls)
         alias.link = link
         return alias
 

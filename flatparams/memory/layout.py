@@ -281,6 +281,15 @@ class Layout:
         pairs = ((segment.name, alias) for segment in self.tied for alias in segment.aliases)
         return [pair for pair in pairs if len(set(map(other.find, pair)) - {None}) == 2]
 
+    def doubled(self, other: Layout) -> list[tuple[str, str]]:
+        """Those of `parted` that may have two values. A tied model's state dict has two views of one tensor."""
+
+        def form(name: str) -> tuple[Any, ...]:
+            segment = other.segments[other.find(name) or 0]
+            return segment.shares or (name,), segment.shape, segment.strides
+
+        return [(name, alias) for name, alias in self.parted(other) if form(name) != form(alias)]
+
     def require_ties(self, other: Layout) -> None:
         for name, alias in self.parted(other):
             raise ValueError(

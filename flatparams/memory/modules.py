@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import ScriptObject, Tensor, nn
 
 from .. import _runtime
 from ..compat import fsdp
@@ -28,6 +28,13 @@ def never() -> _runtime.Guard:
     return _runtime.Guard([], [], bool)
 
 
+def _is_packed(module: nn.Module) -> bool:
+    """Whether it is a quantized layer of torch.ao, whose weights are neither parameters nor buffers."""
+    return type(module).__module__.startswith("torch.ao.nn.") and any(
+        isinstance(value, ScriptObject) for each in module.modules() for value in vars(each).values()
+    )
+
+
 class Contents:
     """A module's parameters and persistent buffers by name, in state dict order, and a guard on the way to them."""
 
@@ -36,6 +43,7 @@ class Contents:
         self.named: dict[str, Tensor] = {}
         self.buffers: set[str] = set()
         self.others: list[Tensor] = []  # buffers that are not persistent
+        self.packed: list[str] = []  # the names of quantized layers
         whole, entries, scripted = [], [], []
         pending: list[tuple[str, Any, tuple[nn.Module, ...]]] = [("", root, ())]
         while pending:
@@ -54,6 +62,8 @@ class Contents:
                 elif value is not None:
                     self.named[prefix + name] = value
                     self.buffers.add(prefix + name)
+            if _is_packed(module) and not any(map(_is_packed, ancestors)):
+                self.packed.append(prefix[:-1])
             ancestors = (*ancestors, module)
             children = [
                 (name, child) for name, child in module._modules.items() if child is not None and child not in ancestors
@@ -186,7 +196,7 @@ class ModuleOperand(Borrowed):
         module = self.module()
         contents = Contents(module, watch_root=False)
         self.parameters, self.buffers, self.children = (getattr(module, registry) for registry in _REGISTRIES)
-        self.named, self.guard = contents.named, contents.guard
+        self.named, self.guard, self.packed = contents.named, contents.guard, contents.packed
         integers = (
             name for name, tensor in self.named.items() if not (tensor.is_floating_point() or tensor.is_complex())
         )

@@ -26,6 +26,12 @@ from .shards import local
 _grad = operator.attrgetter("grad")
 
 
+def _same(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 class Operand(Lender):
     layout: Layout
     table: _runtime.Table
@@ -41,6 +47,18 @@ class Operand(Lender):
     def tensors(self) -> Sequence[Any]:
         """Each segment's memory, or None. For use inside the library: writes to them notify nobody."""
         raise NotImplementedError
+
+    def _tensor(self, index: int) -> Any:
+        return self.tensors()[index]
+
+    def differing(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Those pairs of its names that have different values."""
+        found = []
+        for pair in pairs:
+            first, second = (self._tensor(self.layout.find(name) or 0) for name in pair)
+            if first is not None and second is not None and not _same(first.detach(), second.detach().to(first)):
+                found.append(pair)
+        return found
 
     def subset(self, indices: tuple[int, ...]) -> Operand:
         """Some of the segments, in the same memory."""
@@ -119,6 +137,9 @@ class Borrowed(Operand):
 
     def tensors(self) -> Sequence[Any]:
         return list(map(local, self.objects))
+
+    def _tensor(self, index: int) -> Any:
+        return local(self.objects[index])
 
     def subset(self, indices: tuple[int, ...]) -> Borrowed:
         buffers = (segment.name for segment in self.layout.segments if segment.buffer)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat.dynamo import untraced
-from ..compat.tensors import FOREACH, as_plain_tensors, base_of
+from ..compat.tensors import FOREACH, as_plain_tensors, base_of, is_alias_of
 from .layout import Layout, Segment, contiguous_strides
 
 # One weight's shape, strides and offset.
@@ -27,6 +27,8 @@ _PICKS = frozenset({"__getitem__", "index_select", "gather", "take", "masked_sel
 _POSITIONS = frozenset(
     {"argmax", "argmin", "argsort", "argwhere", "kthvalue", "multinomial", "nonzero", "sort", "topk"}
 )
+_LISTS = frozenset({"__getitem__", "masked_select", "masked_scatter", "masked_scatter_", "index_put", "index_put_"})
+_RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
 _LITERAL = frozenset({"equal", "allclose", "isclose", "is_set_to", "grad", "backward"})
 # Plain tensors over memory that is in `to_vector` order, on which an attribute would be saved with them.
 _unscrambled: Any = WeakIdKeyDictionary()
@@ -59,6 +61,24 @@ class Order:
         """That of `to_vector`."""
         *offsets, length = itertools.accumulate(map(math.prod, shapes), initial=0)
         return cls.of(length, zip(shapes, map(contiguous_strides, shapes), offsets))
+
+    @functools.cached_property
+    def pieces(self) -> dict[tuple[int, int], Order]:
+        """The order of each weight that is not contiguous, by its offset and length."""
+        return {
+            (offset, math.prod(shape)): Order.of(math.prod(shape), [(shape, strides, 0)])
+            for shape, strides, offset in self.parts
+            if strides != contiguous_strides(shape) and not self.overlaps
+        }
+
+    def require_key(self, found: Order | None) -> None:
+        """Refuses a mask or positions that were found in another order."""
+        if found is not None and found is not self and (found.scrambled or self.scrambled):
+            raise ValueError(
+                "This index was found in one of to_vector() and `.tensor`, and is used in the order of the other. They "
+                "differ, since some weights are channels_last, transposed or overlapping. Find it in `.tensor` to "
+                "use it there, and else in to_vector()."
+            )
 
     def sources(self, source: Order, device: torch.device) -> Tensor:
         """For each of its positions, that of the same element in `source`, or -1 in a gap. The first name wins."""
@@ -97,7 +117,7 @@ class Trail:
 
     taken = False  # `torch.tensor(x)` and `y.data = x` drop a tag unseen, so from then on any tensor may hold them
     exported = False  # all of them were seen to go where no tag can follow
-    counted = False  # the latest positions that were found among the weights count in memory order
+    exported_logical = False  # so were those in `to_vector` order
     last: tuple[Any, ...] = (None,)  # the latest conversion, with its index and its gaps
 
 
@@ -106,8 +126,11 @@ class Tag(NamedTuple):
     trails: Sequence[Trail]
 
     def note(self, exported: bool = False) -> None:
-        for trail in self.trails if self.order.scrambled else ():
-            trail.taken, trail.exported = True, exported or trail.exported
+        for trail in self.trails:
+            if self.order.scrambled:
+                trail.taken, trail.exported = True, exported or trail.exported
+            elif exported:
+                trail.exported_logical = True
 
     def converted(self, tensor: Tensor, source: Order, target: Order) -> Tensor:
         """A differentiable copy of `tensor` in another order."""
@@ -147,6 +170,19 @@ def over_memory(tensor: Tensor, order: Order, trails: Sequence[Trail]) -> Tensor
     return tensor
 
 
+def found_in(positions: Any) -> Order | None:
+    """The order that a tensor of positions counts in, if it was found among the weights."""
+    return positions.found if isinstance(positions, Ordered) else None
+
+
+def _mark_positions(result: Any, given: Sequence[Tensor], found: Order | None) -> Any:
+    for tensor in _tensors([result]) if found else ():
+        if type(tensor) is Tensor and tensor.dtype is torch.int64 and not any(tensor is each for each in given):
+            tensor.__class__ = Ordered
+            vars(tensor)["found"] = found
+    return result
+
+
 def _known(tensor: Tensor) -> Tag | None:
     order = vars(tensor).get("unscrambled") or _unscrambled.get(tensor)
     return tag_of(tensor) if order is None else Tag(order, ())
@@ -166,12 +202,53 @@ def _replaced(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
     return replace(item) if isinstance(item, Tensor) else item
 
 
+def _require_known(name: str, args: Any, kwargs: dict[str, Any], tags: dict[int, Tag], lead: Tag) -> None:
+    """A tensor with no tag meets memory order only if that is the one order that the program has exported."""
+    if all(trail.exported and not trail.exported_logical for trail in lead.trails):
+        return
+    # A first argument that is written to only receives memory order.
+    writes = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
+    receives = writes or name.startswith(("all_", "reduce_"))
+    for item in (*args[receives:], *(value for key, value in kwargs.items() if key != "out")):
+        unknown = isinstance(item, Tensor) and id(item) not in tags and item.shape == (lead.order.length,)
+        if unknown and item.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                "This 1-D tensor may be in to_vector() order, and it meets `.tensor`, which is in memory order. They "
+                "differ, since some weights are channels_last, transposed or overlapping. Make it with "
+                "torch.zeros_like(flat.tensor) or randn_like, or say which it is in, as in "
+                "flat.clone().load_vector(tensor, memory_order=False).tensor."
+            )
+
+
+def _as_weight(name: str, piece: Any, part: Part) -> Tensor:
+    """One weight's stretch of memory order, in that weight's shape."""
+    shape, strides, _ = part
+    if not name.endswith("_as"):
+        raise ValueError(
+            f"This part of `.tensor` is in the memory order of a weight with strides {strides}, which {name}{shape} "
+            "would scramble. Use view_as(weight), or take it from to_vector()."
+        )
+    arguments = piece, shape, [stride * piece.stride(0) for stride in strides]
+    kind = type(piece) if isinstance(piece, Ordered) else Ordered
+    return kind.__torch_function__(Tensor.as_strided, (Ordered,), arguments)
+
+
+def _piece_of(whole: Tensor, tensor: Tensor, order: Order) -> Order | None:
+    if whole.shape != (order.length,) or not is_alias_of(tensor, whole) or tensor.stride() != whole.stride():
+        return None
+    start = int(tensor.storage_offset() - whole.storage_offset()) // (whole.stride(0) or 1)
+    return order.pieces.get((start, len(tensor)))
+
+
 def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs the torch function `name` with its tensors in the order of the first, and tags what it returns."""
     given = list(_tensors((kwargs.get("out"), *args, *kwargs.values())))
     tags = {id(tensor): tag for tensor in given if (tag := _known(tensor))}
+    found = next(filter(None, map(found_in, given)), None)
     if not any(tag.trails or tag.order.scrambled for tag in tags.values()):
-        return run(args, kwargs)
+        for tag in tags.values():
+            tag.order.require_key(found)
+        return _mark_positions(run(args, kwargs), given, found)
     lead = next(iter(tags.values()))
     order, is_list = lead.order, name.startswith(FOREACH)
 
@@ -181,14 +258,23 @@ def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: d
             return tensor
         return (lead if lead.trails else own).converted(tensor, own.order, order)
 
-    if len(tags) > 1 and name not in _LITERAL and not is_list:
-        args, kwargs = _replaced(args, aligned), {key: _replaced(value, aligned) for key, value in kwargs.items()}
+    if name not in _LITERAL and not is_list:
+        order.require_key(found)
+        if name in _LISTS or (name == "__setitem__" and getattr(args[2], "shape", None)):
+            for mask in given[1:]:
+                order.require_key(tags[id(mask)].order if mask.dtype is torch.bool and id(mask) in tags else None)
+        if order.scrambled and len(given) > len(tags):
+            _require_known(name, args, kwargs, tags, lead)
+        if len(tags) > 1:
+            args, kwargs = _replaced(args, aligned), {key: _replaced(value, aligned) for key, value in kwargs.items()}
     result = run(args, kwargs)
+    if name in _RESHAPES and order.scrambled and given[0].ndim == 1 and order.shapes == (result.shape,):
+        return _as_weight(name, given[0], order.parts[0])
     if name in _EXPORTS:
         lead.note(exported=True)
     if name in _POSITIONS or (name == "where" and len(args) + len(kwargs) == 1):
-        for trail in lead.trails if given[0].ndim == 1 else ():
-            trail.counted = order.scrambled
+        found = order if given[0].shape == (order.length,) and given[0].dtype is not torch.int64 else found
+    _mark_positions(result, given, found)
     untagged = 0
     for tensor in _tensors([args[0] if name == "__setitem__" else result]):
         if id(tensor) in tags:
@@ -197,7 +283,10 @@ def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: d
         picked = name in _PICKS and given[0].ndim == 1 and base_of(tensor) is None
         if order.length in tensor.shape and not picked and not any(tensor is each for each in given):
             tagged(tensor, lead)
-        elif (untagged := untagged + tensor.numel()) >= order.length:
+            continue
+        if order.scrambled and (piece := _piece_of(given[0], tensor, order)):
+            tagged(tensor, Tag(piece, ()))
+        if (untagged := untagged + tensor.numel()) >= order.length:
             lead.note(exported=True)
     return result
 
@@ -207,6 +296,7 @@ class Ordered(Tensor):
     """Computes as a plain tensor, and passes its tag on to each result that still has an axis of the weights."""
 
     tag: Tag | None = None
+    found: Order | None = None  # of positions: the order that they count in
 
     def plain(self) -> Tensor:
         with as_plain_tensors():

@@ -88,10 +88,11 @@ class Owned(Operand):
         return cls(known[1], [vector.detach() if vector.requires_grad else vector], known[2], watchers)
 
     def tensors(self) -> Sequence[Tensor]:
-        return [
-            self.buffers[buffer][offset:].as_strided(segment.shape, segment.strides)
-            for segment, (buffer, offset) in zip(self.layout.segments, self.placement.spots)
-        ]
+        return list(map(self._tensor, range(len(self.layout.segments))))
+
+    def _tensor(self, index: int) -> Tensor:
+        segment, (buffer, offset) = self.layout.segments[index], self.placement.spots[index]
+        return self.buffers[buffer][offset:].as_strided(segment.shape, segment.strides)
 
     def subset(self, indices: tuple[int, ...], names: tuple[str, ...] | None = None) -> Owned:
         def chosen() -> tuple[Layout, Placement]:

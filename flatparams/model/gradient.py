@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import weakref
@@ -19,13 +20,15 @@ from ..memory.alias import Alias, Link, normal_mode
 from ..memory.layout import Layout, describe
 from ..memory.modules import look_up
 from ..memory.operand import GradientOperand
-from ..memory.order import memory_orders, over_memory
+from ..memory.order import Order, memory_orders, over_memory
 from ..memory.owned import Owned
 from ..vectors import arithmetic
 from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.indexing import refuse_shard
 from ..vectors.rounding import rounding
 from ..vectors.vector import Vector
+
+_exists = functools.partial(operator.is_not, None)
 
 
 def assign(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
@@ -54,13 +57,14 @@ class _Summed(Link):
         )
 
 
-def _packed_form(layout: Layout) -> tuple[Layout, tuple[tuple[Any, ...], ...]]:
-    """The parameters' layout with the gradients' dtypes; and the buffer, shape, strides and offset of each segment."""
+def _packed_form(layout: Layout) -> tuple[Layout, list[Order], tuple[tuple[Any, ...], ...]]:
+    """The parameters' layout in the gradients' dtypes, its orders, and each one's buffer, shape, strides and offset."""
     assert layout.parameters is not None
     layout.parameters.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
     packed = layout.parameters.fresh(lambda segment: layout.segments[layout.positions[segment.name]].dtype)
     spots = zip(packed.segments, packed.placement.spots)
-    return packed, tuple(zip(*((buffer, s.shape, s.strides, offset) for s, (buffer, offset) in spots)))
+    forms = tuple(zip(*((buffer, s.shape, s.strides, offset) for s, (buffer, offset) in spots)))
+    return packed, memory_orders(packed), forms
 
 
 def _views(buffers: list[Tensor], forms: tuple[tuple[Any, ...], ...], chosen: list[Any]) -> list[Tensor]:
@@ -88,10 +92,10 @@ class GradientVector(Vector):
         layout, parameters, present = gradients.check(), gradients.source.objects, gradients.table.pointers
         if gradients.source.layout.sharers:
             return self._summed()
-        packed, forms = layout.derived("packed", lambda: _packed_form(layout))
+        packed, orders, forms = layout.derived("packed", lambda: _packed_form(layout))
         known, references, pointers = self._packed
-        buffers: list[Any] = [reference() for reference in references]
-        if not (known is packed and present in pointers and any(present) and all(map(torch.is_tensor, buffers))):
+        buffers: list[Any] = list(map(weakref.ref.__call__, references))
+        if not (known is packed and present in pointers and any(present) and all(map(_exists, buffers))):
             # New memory each time, since the caller may have kept the last step's.
             memory = Owned.allocate(packed)
             arithmetic.COPY.run((memory, gradients), NO_NUMBERS)
@@ -99,15 +103,18 @@ class GradientVector(Vector):
             assign(itertools.compress(parameters, present), _views(buffers, forms, present))
             gradients.check()
             self._packed = packed, list(map(weakref.ref, buffers)), [gradients.table.pointers, memory.table.pointers]
-        missing = list(map(operator.not_, present))
-        if zeros := _views(buffers, forms, missing) if any(missing) else []:
-            zero_each(zeros)
-        link = _Pending(itertools.compress(parameters, missing), zeros)
-        return self._handed_out(buffers, packed, rounding(link, gradients.clock) if packed.narrow else link)
+        link = Link()
+        if not all(present):
+            missing = list(map(operator.not_, present))
+            zero_each(zeros := _views(buffers, forms, missing))
+            link = _Pending(itertools.compress(parameters, missing), zeros)
+        return self._handed_out(buffers, orders, rounding(link, gradients.clock) if packed.narrow else link)
 
-    def _handed_out(self, buffers: list[Tensor], layout: Layout, link: Link) -> tuple[Tensor, ...]:
-        aliases = map(Alias.of, buffers, itertools.repeat(link))
-        return tuple(map(over_memory, aliases, memory_orders(layout), itertools.repeat([self._weights.trail])))
+    def _handed_out(self, buffers: list[Tensor], orders: list[Order], link: Link) -> tuple[Tensor, ...]:
+        trails, tensors = [self._weights.trail], []
+        for buffer, order in zip(buffers, orders):
+            tensors.append(over_memory(Alias.of(buffer, link), order, trails))
+        return tuple(tensors)
 
     def _summed(self) -> tuple[Tensor, ...]:
         """The gradient of memory that parameters share is a sum, of which no `p.grad` can be a view."""
@@ -115,7 +122,7 @@ class GradientVector(Vector):
         layout.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
         memory = Owned.allocate(layout, zero=True)
         arithmetic.STORE.run((memory, self._weights), [{"rounding": "nearest"}])
-        return self._handed_out(memory.buffers, layout, _Summed())
+        return self._handed_out(memory.buffers, memory_orders(layout), _Summed())
 
     def _named(self, name: str) -> Tensor:
         _, parameter = look_up(self._weights.source, name) or self._unknown(name)

@@ -181,13 +181,15 @@ class FlatParams(Vector):
     def restore(self, snapshot: Any) -> FlatParams:
         """Copies the weights from a Snapshot, a Vector, a module or a state dict, and the buffers if it has them."""
         target, whole = self._weights, self._whole
-        if isinstance(snapshot, Vector):
-            source = snapshot._whole or snapshot._weights
+        source: Operand
+        if type(snapshot) is Snapshot:
+            source = snapshot._whole
+            layout = source.layout
+            target = target if source is snapshot._weights else whole or target
         else:
-            source = coercion.operand(snapshot, target)
-        if type(snapshot) is Snapshot and source is not snapshot._weights:
-            target = whole or target
-        elif whole is not None and source.check() is not target.layout and _has_buffers(source, whole):
+            source = coercion.source(snapshot) if isinstance(snapshot, Vector) else coercion.operand(snapshot, target)
+            layout = source.check()
+        if layout is not target.layout and whole is not None and target is not whole and _has_buffers(source, whole):
             # By name, since what came from a state dict cannot tell floating buffers from weights.
             target = whole
         arithmetic.COPY.run((target, source), NO_NUMBERS)
@@ -226,10 +228,13 @@ class FlatParams(Vector):
             self._spare = [kept]
 
     def _salvage(self, kept: Snapshot) -> None:
-        """After Ctrl-C, or if a tensor was added or resized in the block, brings back all that still fits."""
+        """After Ctrl-C, or if a tensor was added, resized or tied in the block, brings back all that still fits."""
         operand, saved = self._preserved, kept._whole.layout
         shapes = {segment.name: segment.shape for segment in saved.segments}
-        fitting = tuple(i for i, s in enumerate(operand.check().segments) if shapes.get(s.name) == s.shape)
+        tied = {name for name, _ in kept._whole.differing(operand.check().parted(saved))}
+        fitting = tuple(
+            i for i, s in enumerate(operand.layout.segments) if shapes.get(s.name) == s.shape and s.name not in tied
+        )
         part = operand.subset(fitting)
         part.watchers = operand.watchers
         arithmetic.COPY.run((part, kept._whole), NO_NUMBERS)

@@ -15,6 +15,10 @@ from ..memory.operand import DictOperand, Operand, from_array
 from ..memory.order import Order, Ordered, logical_order, memory_orders, tag_of
 from ..memory.owned import Owned
 
+# A test against an abstract class takes 7% of a small model's call, so the concrete one goes first.
+_MAPPINGS = (dict, Mapping)
+_MODELS = (dict, nn.Module, Mapping)
+
 
 class Addressed:
     """What this layer needs of a Vector."""
@@ -35,6 +39,8 @@ class Addressed:
 def is_scalar(value: object) -> bool:
     if type(value) is float:
         return True
+    if isinstance(value, dict):
+        return False
     return value.ndim == 0 if isinstance(value, (Tensor, np.ndarray)) else isinstance(value, numbers.Real)
 
 
@@ -51,7 +57,7 @@ def source(value: Any) -> Operand:
         return modules.whole(value)
     if isinstance(value, Addressed):
         return value._whole or value._weights
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         return DictOperand(value)
     raise TypeError(f"Expected a module, a Vector or a state dict; got {type(value).__name__}.")
 
@@ -60,9 +66,11 @@ def operand(value: Any, like: Operand) -> Operand:
     """`value` as an operand that pairs with the weights `like`."""
     if isinstance(value, Addressed):
         return value._weights
+    if isinstance(value, dict):
+        return DictOperand(value)
     if isinstance(value := from_array(value), Tensor):
         return flat(value, like)
-    if isinstance(value, (nn.Module, Mapping)):
+    if isinstance(value, _MODELS):
         return source(value)
     if not isinstance(value, Iterable) or isinstance(value, (str, bytes)):
         raise TypeError(
@@ -130,7 +138,7 @@ def gather(lead: Addressed, others: Sequence[Any], covers: bool = False) -> tupl
     """The operands of a call, with the buffers if `lead` covers them and every other argument has some to give."""
     if (lead._covers or covers) and lead._whole is not None:
         for other in others:
-            if other._whole is None if isinstance(other, Addressed) else not isinstance(other, (nn.Module, Mapping)):
+            if other._whole is None if isinstance(other, Addressed) else not isinstance(other, _MODELS):
                 break
         else:
             return (lead._whole, *map(source, others))

@@ -17,7 +17,7 @@ from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.layout import Layout, Segment, contiguous_strides
 from ..memory.operand import Operand, from_array
-from ..memory.order import Tag, logical_order, memory_orders, over_memory, tag_of, tagged
+from ..memory.order import Tag, found_in, logical_order, memory_orders, over_memory, tag_of, tagged
 from ..memory.owned import Owned
 from ..memory.pool import LARGE
 from ..recent import Recent
@@ -183,12 +183,13 @@ class Vector(Algebra["Vector"]):
             chosen = torch.zeros(layout.numel, dtype=torch.bool, device=layout.segments[0].device)
             operands = Owned.over(chosen, layout, []), coercion.operand(indices, self._weights)
             arithmetic.MARK.run(operands, NO_NUMBERS)
-            indices = chosen.nonzero()[:, 0]
-        elif layout.scrambled and self._weights.trail.counted and isinstance(indices, Tensor):
-            raise ValueError(
-                "Positions count in to_vector() order, but the latest were found in `.tensor`, which is in memory "
-                "order. Find them in to_vector(), or use them on `.tensor`."
-            )
+            tag, indices = tag_of(indices) if isinstance(indices, Tensor) else None, chosen.nonzero()[:, 0]
+            if tag and tag.order.scrambled:
+                # The values go in the order that this mask gives them from `.tensor`.
+                places = logical_order(layout).sources(tag.order, indices.device)
+                indices = indices[places[indices].argsort(stable=True)]
+        elif found := found_in(indices):
+            logical_order(layout).require_key(found)
         return Index(layout, indices)
 
     def index_add_(self: Self, index: Index, values: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:

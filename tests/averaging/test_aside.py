@@ -162,3 +162,19 @@ def test_ctrl_c_anywhere_in_an_update_counts_it_if_it_was_made(kind, fused):
         call(), record()
     for _ in interrupts(call):
         record()
+
+
+@pytest.mark.parametrize("merged_before", [False, True])
+def test_merging_an_adapter_is_undone(merged_before):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    model, x = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), config), torch.randn(3, 4)
+    ema = fp.EMA(model, 0.5)
+    fp.flatten(model).perturb_(1.0, seed=0)
+    if merged_before:
+        model.merge_adapter()
+    expected = model(x)
+    with ema.applied():
+        (model.unmerge_adapter if merged_before else model.merge_adapter)()
+    assert model.base_model.model[0].merged == merged_before
+    assert_same(model(x), expected)

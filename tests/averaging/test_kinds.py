@@ -168,3 +168,33 @@ def test_an_ema_of_normalized_layers_has_norms_of_one_at_all_times(normalized):
         assert_same(model.eval()(x), other.eval()(x))
         for layer in model:
             assert_near(torch.linalg.matrix_norm(layer.weight, 2), torch.ones(()))
+
+
+def packed(seed, kind=nn.Linear):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 4), kind(4, 4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pytest.importorskip("torch.ao.quantization").quantize_dynamic(model, {"1"})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LSTM])
+def test_copy_to_writes_packed_weights(kind):
+    model, other, x = packed(0, kind), packed(1, kind), torch.randn(3, 2, 4)
+    fp.EMA(model).copy_to(other)
+    assert_same(other(x)[0], model(x)[0])
+    with pytest.raises(ValueError, match="'1' is quantized differently"):
+        fp.EMA(nn.Sequential(nn.Linear(4, 4), kind(4, 4))).copy_to(other)
+    assert_same(other(x)[0], model(x)[0])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LSTM])
+@pytest.mark.parametrize("combine", [fp.average, lambda m: fp.average(iter(m)), lambda m: fp.merge(m, "linear")])
+def test_packed_weights_must_be_the_same_in_every_source(combine, kind):
+    first, same, other = packed(0, kind), packed(0, kind), packed(1, kind)
+    fp.flatten(same).add_(2.0)
+    assert_near(combine([first, same])["0.bias"], first[0].bias + 1)
+    with pytest.raises(ValueError, match="weights of '1' differ"):
+        combine([other, same])

@@ -168,10 +168,76 @@ def test_the_summed_gradient_of_overlapping_weights_refuses_a_write():
 )
 def test_positions_in_memory_order_are_not_taken_for_others(find):
     flat = fp.flatten(channels_last())
-    with pytest.raises(ValueError, match="Find them in to_vector"):
-        flat[find(flat.tensor.abs())] = 0
-    positions = find(flat.to_vector())
-    assert torch.equal(flat[positions], flat.to_vector()[positions].reshape(-1))
+    before, in_memory, positions = flat.to_vector(), find(flat.tensor.abs()), find(flat.to_vector())
+    for target, key in (flat, in_memory), (before, in_memory), (flat.tensor, positions):
+        with pytest.raises(ValueError, match="found in one of"):
+            target[key] = 0
+    assert torch.equal(flat[positions], before[positions].reshape(-1))
+    assert torch.equal(flat.tensor[in_memory], flat.tensor[torch.tensor(in_memory.tolist())])
+    assert_same(flat.to_vector(), before)
+
+
+@pytest.mark.parametrize("align", [0, 64])
+def test_a_mask_lists_values_in_its_own_order(align):
+    give_gradients(model := channels_last())
+    expected = joined(torch.where(p > 0, p - p.grad, p) for p in model.parameters())
+    flat = fp.flatten(model, align=align)
+    mask = flat.tensor > 0
+    for values, key in (flat.grad.to_vector(), mask), (flat.grad.tensor, flat.to_vector() > 0):
+        with pytest.raises(ValueError, match="found in one of"):
+            flat[key] -= values[key]
+    flat[mask] -= flat.grad.tensor[mask]
+    assert_same(joined(model.parameters()), expected)
+
+
+@pytest.mark.parametrize("take", [lambda v: v.tensor.clone(), lambda v: v.clone().tensor, lambda v: v.tensor])
+@pytest.mark.parametrize("make", [channels_last, transposed])
+def test_vector_to_parameters_takes_memory_order(make, take):
+    model, other = make(), make()
+    expected = joined(model.parameters())
+    nn.utils.vector_to_parameters(take(fp.flatten(model)), other.parameters())
+    assert_same(joined(other.parameters()), expected)
+
+
+def test_a_weights_stretch_of_memory_order_is_not_reshaped_as_if_contiguous():
+    conv = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    piece, _ = fp.flatten(conv).tensor.split([48, 4])
+    with pytest.raises(ValueError, match="view_as"):
+        piece.view(conv.weight.shape)
+    assert torch.equal(piece.view(4, 2, 2, 3).permute(0, 3, 1, 2), conv.weight)
+    piece.view_as(conv.weight)[0, 1, 0, 1] = 7
+    assert conv.weight[0, 1, 0, 1] == 7
+
+
+@pytest.mark.parametrize(
+    "meet",
+    [
+        lambda flat, x: flat.tensor.copy_(x),
+        lambda flat, x: flat.tensor.__setitem__(slice(None), x),
+        lambda flat, x: flat.tensor.sub_(x, alpha=0.1),
+        lambda flat, x: flat.copy_(x - flat.tensor),
+        lambda flat, x: setattr(flat, "tensor", x),
+    ],
+)
+@pytest.mark.parametrize("plain", [lambda m: joined(m.parameters()), lambda m: torch.tensor(np.asarray(fp.flatten(m)))])
+def test_memory_order_refuses_a_tensor_that_may_be_in_the_other(plain, meet):
+    model = channels_last()
+    flat, before, x = fp.flatten(model), state_of(model), plain(model)
+    with pytest.raises(ValueError, match="say which"):
+        meet(flat, x)
+    flat.tensor.copy_(flat.clone().load_vector(x, memory_order=False).tensor)
+    assert_same(model, before)
+
+
+def test_a_program_that_exports_only_memory_order_gets_it_back():
+    give_gradients(model := channels_last())
+    flat, expected = fp.flatten(model), joined(p - p.grad for p in model.parameters())
+    momentum, kept = torch.zeros(flat.numel()).add_(flat.grad.tensor), flat.tensor.numpy().copy()
+    flat.zero_().tensor.copy_(torch.from_numpy(kept)).sub_(momentum)
+    assert_same(joined(model.parameters()), expected)
+    np.asarray(flat)
+    with pytest.raises(ValueError, match="say which"):
+        flat.tensor.sub_(momentum)
 
 
 def test_memory_order_that_was_split_and_joined_is_not_taken_for_the_other():

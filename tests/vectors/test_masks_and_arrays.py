@@ -34,8 +34,15 @@ def test_no_elements_have_no_maximum():
         fp.flatten(bag((0,))).max()
 
 
-@pytest.mark.parametrize("form", [lambda m: m, lambda m: m.to_vector(), lambda m: m.tensor, np.asarray])
-def test_a_mask_as_a_key(form):
+def as_they_lie(tensors):
+    return joined({name: each.permute(0, 2, 3, 1) if each.ndim == 4 else each for name, each in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("form", "joined"),
+    [(lambda m: m, joined), (lambda m: m.to_vector(), joined), (lambda m: m.tensor, as_they_lie), (np.asarray, joined)],
+)
+def test_a_mask_as_a_key(form, joined):
     model = convnet().to(memory_format=torch.channels_last)
     flat, expected = fp.flatten(model), joined(trainable(model))
     mask, chosen = form(flat > 0), expected > 0
