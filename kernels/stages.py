@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,26 @@ def mapped(tree: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(tree)
 
 
+def _filler(tree: Any) -> Callable[..., Any]:
+    """A function of the tensors, the scalars and the device that puts those in place of their stand-ins."""
+    if isinstance(tree, Input):
+        return lambda tensors, scalars, device: tensors[tree.index]
+    if isinstance(tree, Scalar):
+        return lambda tensors, scalars, device: scalars[tree.index]
+    if isinstance(tree, Device):
+        return lambda tensors, scalars, device: device
+    if isinstance(tree, dict):
+        values = _filler(list(tree.values()))
+        return lambda *given: dict(zip(tree, values(*given)))
+    if isinstance(tree, slice):
+        ends = _filler((tree.start, tree.stop, tree.step))
+        return lambda *given: slice(*ends(*given))
+    if isinstance(tree, (tuple, list)):
+        items, kind = list(map(_filler, tree)), type(tree)
+        return lambda *given: kind([item(*given) for item in items])
+    return lambda *_: tree
+
+
 def listed(returned: Any) -> list[Any]:
     return [returned] if isinstance(returned, Tensor) else list(returned)
 
@@ -54,13 +75,12 @@ class Function:
     spelling: str  # of the arguments, which cannot be hashed
     batches: bool
 
-    def once(self, tensors: Sequence[Tensor], scalars: Any, device: torch.device) -> Any:
-        def filled(leaf: Any) -> Any:
-            if isinstance(leaf, (Input, Scalar)):
-                return (tensors if isinstance(leaf, Input) else scalars)[leaf.index]
-            return device if isinstance(leaf, Device) else leaf
+    @cached_property
+    def _filled(self) -> Callable[..., Any]:
+        return _filler(self.arguments)
 
-        args, kwargs = mapped(self.arguments, filled)
+    def once(self, tensors: Sequence[Tensor], scalars: Any, device: torch.device) -> Any:
+        args, kwargs = self._filled(tensors, scalars, device)
         # What it gives must be what it gave when it was traced.
         casts = "cpu" if device.type == "meta" else device.type
         if torch.is_autocast_enabled(casts):

@@ -46,6 +46,13 @@ _ON_MATRICES = _names("""
     matmul svd inverse matrix_exp matrix_power tril triu linalg_eigh linalg_eigvalsh linalg_qr linalg_svd linalg_svdvals
     linalg_inv linalg_pinv linalg_cholesky linalg_det linalg_matrix_exp linalg_matrix_power
 """)
+# Given this argument, they write in place, though their names do not say so.
+_WRITES_WITH = {
+    **dict.fromkeys(["batch_norm", "instance_norm", "native_batch_norm"], (1, "running_mean")),
+    "embedding": (3, "max_norm"),
+    "embedding_bag": (3, "max_norm"),
+    "fused_moving_avg_obs_fake_quant": (3, "running_min"),
+}
 _META = torch.device("meta")
 
 
@@ -192,6 +199,9 @@ def call(name: str, function: Callable[..., Any] | None, args: Sequence[Any], kw
     sizes = current.trace.sizes
     if is_random(name) or name.rstrip("_") in _IMPURE:
         raise Unfusable(f"uses {name}, which does not fuse", f"docs/rules.md lists what does. {FALLBACK}")
+    position, keyword = _WRITES_WITH.get(name, (len(args), ""))
+    if (args[position] if position < len(args) else kwargs.get(keyword)) is not None:
+        raise Unfusable(f"uses {name} with {keyword}, which writes to an argument", FALLBACK)
     if name in _RESHAPING:
         return args[0].become(call(name[:-1], None, args, kwargs))
     function = function or _named(name, bool(args) and isinstance(args[0], Value))

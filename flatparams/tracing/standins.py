@@ -57,6 +57,7 @@ def _recorded(function: Callable[..., Any], on_tensors: Callable[..., Value] | N
     """`function`, taking Numbers without fixing their values, and values that the kernel computes per parameter."""
 
     def shim(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(arg.as_lone() if type(arg) is Value and on_tensors else arg for arg in args)
         tensors = [arg for arg in args if isinstance(arg, Value)]
         if on_tensors and tensors and not kwargs and not any(tensor.elementwise for tensor in tensors):
             if function not in _NEVER_RAISE:
@@ -237,3 +238,13 @@ STAND_INS: dict[int, Any] = {
 }
 STAND_INS |= {id(original(each)): each for each in BUILTINS.values() if type(each) is StandIn}
 STAND_INS[id(torch.is_tensor)] = StandIn(torch.is_tensor, lambda value: _isinstance(value, Tensor))
+
+
+def _with_sizes_together(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch takes a Number that comes first for the whole shape, and then refuses the other sizes."""
+    return lambda *sizes, **options: factory(*([sizes] if len(sizes) > 1 else sizes), **options)
+
+
+STAND_INS |= {
+    id(each): _with_sizes_together(each) for each in (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
+}

@@ -178,6 +178,12 @@ class Value:
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Unfusable("copies or pickles a tensor outside torch", f"Use clone(). {FALLBACK}")
 
+    def as_lone(self) -> Value:
+        """Itself, but as one value for the parameter if it has one element."""
+        if not self.elementwise or isinstance(self.extent, Selection) or self.count != 1:
+            return self
+        return Value.of_shape(as_value(self).node, self.dtype, ())
+
     def as_number(self) -> Value:
         number = Value(self.node, self.dtype, False)
         number.number = True

@@ -78,8 +78,7 @@ def _as_tensor(input: Any, dtype: torch.dtype | None = None, **options: Any) -> 
 
 @fuses("item")
 def item(input: Value) -> Value:
-    if input.elementwise and input.extent is not None and input.count == 1:
-        input = Value.of_shape(input.node, input.dtype, ())
+    input = input.as_lone()
     return float(input) if input.elementwise else held(input).as_number()  # type: ignore[return-value]
 
 
