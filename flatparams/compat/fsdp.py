@@ -56,3 +56,16 @@ def reshard_owners(shards: Iterable[Tensor]) -> _runtime.Guard:
                 group._to_sharded()
                 watched.append((owned[0].module._parameters, [owned[0].param_name]))
     return _runtime.Guard([], watched, None)
+
+
+def holds_gradients(shards: Iterable[Tensor]) -> bool:
+    """Whether FSDP2 has gradients for these that it has not reduced, as after `set_requires_gradient_sync(False)`."""
+    wanted = set(map(id, shards))
+    with _groups() as groups:
+        for group in groups:
+            for each in group.fsdp_params:
+                gathered = getattr(getattr(each, "_unsharded_param", None), "grad", None)
+                kept = each.unsharded_accumulated_grad, gathered, group._partial_reduce_output
+                if id(each.sharded_param) in wanted and any(gradient is not None for gradient in kept):
+                    return True
+    return False

@@ -36,6 +36,12 @@ class Stepper(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
 
+def step_hooks(optimizer: Optimizer) -> bool:
+    """Whether any may run around its step."""
+    shared = _global_pre_hooks or _global_post_hooks
+    return bool(shared or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def holds_hooks(name: str) -> bool:
     """Whether an optimizer keeps hooks under this attribute."""
     return name.endswith("_hooks")

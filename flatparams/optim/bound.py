@@ -121,7 +121,6 @@ class Report:
 
 
 class Bound:
-    _uncounted: State | None
     rows: Any = None  # the form that the last step on sparse gradients took
     norms: Any = None  # of the last step, if they were measured before it
     latest: Any = None  # "step", "rows" or None: how the last step ran
@@ -200,12 +199,6 @@ class Bound:
         self._convert_state()
         self.read_state()
 
-    def uncounted(self) -> Operand | None:
-        """The counts, for the runtime to read and not to advance."""
-        if self._uncounted is None and self.steps is not None:
-            self._uncounted = State("step", self.steps.objects, self.steps.blank)
-        return self._uncounted
-
     def _blank(self, key: str) -> Layout:
         each = zip(self.layout.segments, self.parameters.objects, self.grouping.indices)
         found = (self.description.segment(key, like, p, self.groups[at], self.by_rows[at]) for like, p, at in each)
@@ -255,7 +248,6 @@ class Bound:
         )
         self.by_key = {operand.key: operand for operand in (*state, counts)}
         self.steps = None if self.device_counts else counts
-        self._uncounted = None
         self.operands: tuple[Operand, ...] = (
             self.parameters,
             self.gradients,

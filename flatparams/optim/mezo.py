@@ -226,6 +226,9 @@ class MeZO(RuleOptimizer):
             run._step(iter(pair).__next__)
         return losses[0] / 2 + losses[1] / 2
 
+    def backward_step(self, loss: Tensor, *, scaler: Any = None) -> None:
+        raise TypeError("MeZO needs no backward, so it has no backward_step. Call step(closure).")
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_device": self._device, "_frozen_too": self._frozen_too}
 

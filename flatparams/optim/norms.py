@@ -43,6 +43,13 @@ def measure(bound: Bound) -> Norms:
     return Norms(*found or [torch.zeros((), dtype=torch.float64)] * 2)
 
 
+def combined(parts: Sequence[Norms]) -> Norms:
+    """Those of several sets of gradients together. A set with no gradient has its zeros on the host."""
+    device = max((part.whole.device for part in parts), key=lambda device: device.type != "cpu")
+    columns = ([norm.to(device, non_blocking=norm.is_cpu) for norm in column] for column in zip(*parts))
+    return Norms(*(torch.linalg.vector_norm(torch.stack(column)) for column in columns))
+
+
 def update_rest(split: Any, weight: float | None, norm: Tensor) -> None:
     """What `split.update_rest` does, unless the norm is not finite."""
     if split.rest is not None and weight:

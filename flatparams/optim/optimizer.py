@@ -117,7 +117,7 @@ class RuleOptimizer(Stepping):
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
         self._description = Description(self.rule)
         self._keys, self._shared = self._description.keys, tuple(self.rule.shared)
-        self._bound = self._verdict = self._returns = None
+        self._bound = self._verdict = self._returns = self._experience = None
 
     # What a subclass may override
 

@@ -174,6 +174,9 @@ class SAM(torch.optim.Optimizer):
     # The base optimizer's step runs the hooks, so torch need not wrap this one.
     step.hooked = True  # type: ignore[attr-defined]
 
+    def backward_step(self, loss: Tensor, *, scaler: Any = None) -> None:
+        raise TypeError("SAM evaluates the loss twice a step, so it has no backward_step. Call step(closure).")
+
     def _own(self) -> dict[str, Any]:
         return {"format": FORMAT.number, "rho": self.rho, "adaptive": self.adaptive, "steps": self.steps}
 

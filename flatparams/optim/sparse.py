@@ -104,7 +104,7 @@ class Rows(Bound):
 
     def _borrow_state(self) -> None:
         whole = self.whole
-        self.source, self.steps, self._uncounted, operands = whole.operands, whole.steps, None, []
+        self.source, self.steps, operands = whole.operands, whole.steps, []
         self.layouts = [operand.layout for operand in whole.operands[2 : 2 + len(whole.keys)]]
         for operand in map(whole.by_key.get, self.keys):
             objects, blanks = list(operand.objects), list(operand.blank.segments)

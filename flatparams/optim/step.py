@@ -46,8 +46,6 @@ class Form(NamedTuple):
     """All that a Step depends on, besides its rule."""
 
     emas: int
-    clips: bool
-    counts: bool
     measured: bool  # the norm to clip by is given
     gated: bool  # a norm is given, and the kernel writes back what it read unless that is finite
     returns: Kinds | None
@@ -125,9 +123,9 @@ class Step(Routine):
         ]
         before: list[Any] = [] if finite is None else [each.clone() for each in kept]
         trace.step = operands[size] + 1 if form.device_counts else trace.recorder.let("step")
-        if form.device_counts and form.counts:
+        if form.device_counts:
             operands[size].copy_(trace.step)
-        limit = trace.keyword("max_grad_norm", None) if form.clips and form.may_clip else None
+        limit = trace.keyword("max_grad_norm", None) if form.may_clip else None
         if limit is not None:
             norm = as_value(self._given(trace, form.emas)) if form.measured else total(g * g).sqrt()
             g = clipped(g, limit, norm)

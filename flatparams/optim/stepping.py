@@ -15,15 +15,16 @@ from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..compat.optimizers import Stepper
 from ..kernels.ir import NARROW
-from ..memory.operand import Operand
 from ..memory.owned import Owned
 from ..rules.rule import Rule
 from ..tracing.errors import RuleError
 from ..vectors.vector import Vector
 from . import looping, norms, sparse
+from .backward import BackwardStep, Experience
 from .bound import Bound, FoundSparse
+from .buckets import Bucket
 from .description import widened
-from .step import PARTIAL, Form, Kinds, Returns, step_routine
+from .step import PARTIAL, Form, Kinds, Returns, Step, step_routine
 
 
 class MustWait(Exception):
@@ -50,6 +51,8 @@ class Stepping(Stepper):
     _waits = False  # whether the host must decide what skip_nonfinite skips
     _skipped: Tensor | None = None
     _verdict: norms.Verdict | None = None
+    _measured: norms.Norms | None = None  # for this step, of gradients that backward_step has freed
+    _experience: Experience | None = None
 
     def _bind(self) -> Bound:
         raise NotImplementedError
@@ -73,6 +76,17 @@ class Stepping(Stepper):
 
     def _factor(self, group: Mapping[str, Any]) -> float | None:
         """If all that the rule then does is to add a multiple of the gradient, that multiple."""
+        return None
+
+    def _require_ready(self, bound: Bound) -> None:
+        """What an override of `_update` does before the rule runs. `backward_step` needs that earlier."""
+
+    def _needs_whole(self) -> str | None:
+        """Why a step cannot be taken in buckets, as far as the class shows."""
+        kind = type(self)
+        prepared = kind._update is Stepping._update or kind._require_ready is not Stepping._require_ready
+        if kind.step is not Stepping.step or kind._step is not Stepping._step or not prepared:
+            return f"{kind.__name__} has a step of its own"
         return None
 
     # What a step leaves to be read
@@ -133,6 +147,8 @@ class Stepping(Stepper):
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
+            if type(closure) is BackwardStep:
+                return closure.step()
             with torch.enable_grad():
                 loss = closure()
         bound = self._bind()
@@ -167,6 +183,31 @@ class Stepping(Stepper):
             self._step()
         return loss
 
+    def backward_step(self, loss: Tensor, *, scaler: Any = None) -> None:
+        """`loss.backward()`, `step()` and `zero_grad()`, freeing each gradient as soon as it has been used.
+
+        With `max_grad_norm`, `skip_nonfinite` or a scaler, backward runs twice, first to measure the norm. A step that
+        needs all gradients at once, as under DDP, keeps them and warns.
+
+        scaler: a GradScaler, which scales the loss and may skip the step. Call its `update()` afterwards.
+
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = fp.optim.SGD([weight], lr=0.25)
+        >>> optimizer.backward_step(weight.square().sum())
+        >>> weight.data, weight.grad
+        (tensor([0.5000, 0.5000]), None)
+        """
+        BackwardStep(self, loss, scaler).run()
+
+    def _step_measured(self, measured: norms.Norms | None) -> None:
+        """Steps the gradients that are left, by the norms of all."""
+        self._bind().careful |= measured is not None
+        self._measured = measured
+        try:
+            self._step()
+        finally:
+            self._measured = None
+
     def _rows(self, bound: Bound, adds: bool) -> tuple[Bound, dict[int, float]]:
         """What to step, and with `adds`, the sparse gradients that are left out of it, to be added with a factor."""
         if bound.sparse and bound.parameters.check() is not bound.layout:
@@ -191,12 +232,13 @@ class Stepping(Stepper):
 
     def _prepared_step(self, whole: Bound, weights: list[Any]) -> None:
         """A step that first gathers rows, or measures the norm."""
+        whole.careful = whole.skips or self._measures or self._measured is not None
         if self._partial and whole.careful:
             raise ValueError(PARTIAL)
         bound, factors = self._rows(whole, not (whole.careful or whole.clips))
         whole.latest = "step" if bound is whole else "rows"
         bound.careful, bound.gated = whole.careful, whole.gated and bound is whole
-        bound.norms = norms.measure(bound) if bound.careful else None
+        bound.norms = (self._measured or norms.measure(bound)) if bound.careful else None
         if bound.skips and not bound.gated and not math.isfinite(bound.norms.whole):
             self.result = None
             return self._count_skip(torch.tensor(True, device="cpu"))
@@ -226,7 +268,7 @@ class Stepping(Stepper):
 
     def _update(self, bound: Bound, weights: list[Any]) -> None:
         try:
-            self._run(bound, self.rule, weights)
+            self._run(bound, weights)
         except RuleError as error:
             if error.mistake or not (self.rule.fallback or bound.gated):
                 raise
@@ -235,47 +277,35 @@ class Stepping(Stepper):
             self.result = _wrapped(looping.step(self.rule, bound, self._initial))
             self._apply_emas(weights)
 
-    def _run(
-        self,
-        bound: Bound,
-        rule: Rule,
-        weights: list[Any],
-        extra: tuple[Operand, ...] = (),
-        clips: bool = True,
-        counts: bool = True,
-    ) -> None:
-        """Runs a rule on the parameters, the gradients, the state and `extra`, with an EMA for each of `weights`.
+    def _routine(self, bound: Bound, emas: int, measured: bool, gated: bool, returns: Any, partial: bool) -> Step:
+        form = Form(emas, measured, gated, returns, bound.device_counts, bound.may_clip, partial, bound.free)
+        return step_routine(self.rule, form)
 
-        A step made of several rules clips in its first and counts in its last.
-        """
+    def _run(self, bound: Bound, weights: list[Any]) -> None:
+        """Runs the rule on the parameters, the gradients and the state, with an EMA for each of `weights`."""
         # A parameter with an EMA and no gradient could not return what the others do.
         returns = self._returns
         if weights and returns:
             if bound.gated:
                 raise MustWait
-            self._run(bound, rule, [], extra, clips, counts)
+            self._run(bound, [])
             return self._apply_emas(weights)
         splits, averages = [], []
         for ema in self._emas if weights else ():
             splits.append(split := ema._split(bound.parameters))
             averages.append(split.fused)
-        key = (rule, len(splits), clips, counts, bound.careful, bound.gated, returns)
+        key = (self.rule, len(splits), bound.careful, bound.gated, returns)
         routine = bound.routines.get(key)
         if routine is None:
-            routine = bound.routines[key] = step_routine(
-                rule, Form(*key[1:], bound.device_counts, bound.may_clip, self._partial, bound.free)
-            )
+            partial = self._partial or isinstance(bound, Bucket)
+            routine = bound.routines[key] = self._routine(bound, *key[1:], partial)
         while True:
             operands = bound.operands
-            if extra:
-                operands = (*operands[: 2 + len(bound.keys)], *extra, *operands[2 + len(bound.keys) :])
             if splits:
                 operands = (*operands, *averages)
             given = [*weights, *(bound.norms or ()), {}] if bound.careful or bound.shared else weights
             try:
-                returned = routine.run(
-                    operands, bound.groups, bound.grouping, bound.steps if counts else bound.uncounted(), 0, given
-                )
+                returned = routine.run(operands, bound.groups, bound.grouping, bound.steps, 0, given)
                 break
             except _runtime.Missing as missing:
                 wanted = collections.defaultdict(list)
@@ -284,7 +314,7 @@ class Stepping(Stepper):
                 self._allocate(bound, wanted)
             except Returns as found:
                 self._returns = found.args[0]
-                return self._run(bound, rule, weights, extra, clips, counts)
+                return self._run(bound, weights)
         if returns:
             self.result = _wrapped(returned)
         if bound.shared and (index := bound.first_stepped()) is not None:

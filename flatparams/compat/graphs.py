@@ -1,0 +1,136 @@
+"""What an autograd graph will read and reach when it runs. Torch has public names for its edges only."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from .lookup import private, required
+
+_SAVED = "_raw_saved_"
+_JOB = "step inside backward"
+_DispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", object)
+_leaves = required("torch.utils._pytree:tree_leaves", _JOB)
+unwatched = required("torch.utils._python_dispatch:_disable_current_modes", _JOB)
+# Before a saved tensor could be looked at without unpacking it, what a graph reads has to be watched.
+_SAVED_VISIBLE = hasattr(private("torch._C:_autograd.SavedTensor", None), "unpack_hook")
+
+
+class Graph(NamedTuple):
+    leaves: list[Tensor]
+    saved: list[tuple[Tensor, Any]]  # each with its node
+    kinds: list[type]  # of all nodes, in an order that depends only on the graph's shape
+    functions: list[type]  # of the nodes that are written in Python
+    recomputes: bool  # some node runs code that may read any tensor, as activation checkpointing does
+    nests: bool  # and may run a backward of its own, to leaves that the graph does not show
+    foreign: bool  # some node is a Function from outside torch
+    sparse: bool  # some leaf will get a sparse gradient
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(kind: type) -> tuple[bool, bool, bool, tuple[Any, ...]]:
+    """Whether such a node is a leaf's, is written in Python and may be sparse, and how to get what it saved."""
+    getters = tuple(operator.attrgetter(name) for name in dir(kind) if name.startswith(_SAVED) and _SAVED_VISIBLE)
+    return hasattr(kind, "variable"), issubclass(kind, BackwardCFunction), hasattr(kind, "_saved_sparse"), getters
+
+
+def _from_torch(kind: Any) -> bool:
+    return getattr(kind, "_forward_cls", kind).__module__.startswith("torch.")
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def survey(loss: Tensor) -> Graph:
+    leaves, saved, kinds, functions = [], [], [], []
+    recomputes, nests, sparse = not _SAVED_VISIBLE, False, False
+    nodes: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    for node in nodes:
+        kinds.append(kind := type(node))
+        is_leaf, in_python, may_be_sparse, getters = _described(kind)  # type: ignore[arg-type]
+        if is_leaf:
+            leaves.append(node.variable)
+            continue
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+        for getter in getters:
+            found = getter(node)
+            for each in found if type(found) is tuple else (found,):
+                if each.unpack_hook is not None:
+                    recomputes = True
+                elif (tensor := each.data) is not None:
+                    saved.append((tensor, node))
+        sparse = sparse or (may_be_sparse and node._saved_sparse)
+        if in_python:
+            functions.append(kind)
+            kept = _leaves(vars(node))
+            saved += [(each, node) for each in kept if isinstance(each, Tensor)]
+            if not _from_torch(kind) or hasattr(node, "run_function"):
+                nests = nests or any(map(_is_code, kept))
+    foreign = not all(map(_from_torch, functions))
+    return Graph(leaves, saved, kinds, functions, recomputes or nests, nests, foreign, sparse)
+
+
+def is_tracked(saved: Tensor, node: Any, leaf: Tensor) -> bool:
+    """Whether `node`, which saved some of the leaf's memory, must run before the leaf gets its gradient."""
+    if not isinstance(node, BackwardCFunction) and (saved is leaf or (saved._base is leaf and saved.grad_fn)):
+        return True
+    return any(getattr(following, "variable", None) is leaf for following, _ in node.next_functions)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(getattr(leaf, "_post_accumulate_grad_hooks", True))
+
+
+class Reads(_DispatchMode):
+    """Tells `notice` of each tensor that an operation is given."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notice: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.notice = notice
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled layer would be recomputed uncompiled, and save other tensors than it did at first."""
+        return True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            for each in argument if isinstance(argument, (list, tuple)) else (argument,):
+                if isinstance(each, Tensor):
+                    self.notice(each)
+        return function(*args, **kwargs or {})
+
+
+class GradientReads(torch.overrides.TorchFunctionMode):
+    """Calls `notice` just before Python code reads a `.grad`."""
+
+    def __init__(self, notice: Callable[[], None]) -> None:
+        super().__init__()
+        self.notice = notice
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__self__", None) is Tensor.grad:
+            self.notice()
+        return function(*args, **kwargs or {})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()

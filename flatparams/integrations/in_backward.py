@@ -1,0 +1,17 @@
+"""What the trainers that step inside backward share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def prepared(wrapped: Any, max_grad_norm: float | None, scaler: Any) -> Any:
+    """The optimizer in a trainer's wrapper, which takes over the clipping, since the trainer will see no gradient."""
+    optimizer = getattr(wrapped, "optimizer", wrapped)
+    if not hasattr(optimizer, "backward_step"):
+        raise TypeError(f"Stepping in backward needs an optimizer from fp.optim; got {type(optimizer).__name__}.")
+    if scaler is not None:
+        raise ValueError("Stepping in backward cannot share a trainer's float16 GradScaler. Train in bfloat16.")
+    for group in optimizer.param_groups if max_grad_norm else ():
+        group["max_grad_norm"] = min(max_grad_norm, group.get("max_grad_norm") or max_grad_norm)  # type: ignore[type-var]
+    return optimizer

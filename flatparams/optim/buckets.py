@@ -1,0 +1,198 @@
+"""A backward pass that hands over the gradients in buckets, each as soon as nothing more needs it or its weights."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import graphs
+from ..execution.planning import Grouping
+from ..memory.shards import local
+from ..model.gradient import assign
+from ..recent import Recent
+from .bound import Bound, Gradients
+
+_SHARE = 64  # a bucket is full with this fraction of the elements
+_MOST = 1 << 22  # or with this many, beside which the cost of a call is nothing
+
+
+class Bucket(Bound):
+    """Some of the parameters of `whole`. Their names, counts and streams are the same, and so are their random bits."""
+
+    def __init__(self, whole: Bound, indices: tuple[int, ...]) -> None:
+        vars(self).update(vars(whole), rows=None, gated=False, sparse=set())
+        self.parameters = whole.parameters.subset(indices)
+        self.gradients = Gradients(self.parameters, None)
+        groups = tuple(whole.grouping.indices[index] for index in indices)
+        self.grouping = self.parameters.layout.derived(("groups", groups), lambda: Grouping(groups))
+        self.describe_parameters()
+
+
+def _extent(tensor: Tensor) -> int:
+    """In bytes, from its first element to past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+
+
+class Addresses:
+    """Finds the parameters whose memory a tensor lies in, however it was made: `.data` leaves no other trace."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        tensors = map(local, parameters)
+        spans = sorted((each.data_ptr(), each.data_ptr() + _extent(each), at) for at, each in enumerate(tensors))
+        self.starts, self.indices = [span[0] for span in spans], [span[2] for span in spans]
+        self.ends = list(itertools.accumulate((span[1] for span in spans), max))
+
+    def under(self, tensor: Tensor) -> list[int]:
+        tensor = local(tensor)
+        try:
+            start = tensor.data_ptr()
+            end = start + _extent(tensor)
+        except RuntimeError:  # sparse, nested and wrapped tensors have no memory of their own
+            return []
+        return self.indices[bisect.bisect_right(self.ends, start) : bisect.bisect_left(self.starts, end)]
+
+
+class Buckets:
+    """What backward has shown about an optimizer's parameters. Buckets form in the order in which gradients arrive."""
+
+    def __init__(self, whole: Bound) -> None:
+        self.layout, self.parameters = whole.layout, whole.parameters.objects
+        self.positions = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.limit = min(sum(p.numel() for p in self.parameters if p.requires_grad) // _SHARE, _MOST)
+        self.members: list[tuple[int, ...]] = []
+        self.homes: dict[int, int] = {}
+        # Those that wait for the end of backward, since a later part of it reads them or adds to their gradient.
+        self.held = {index for index, segment in enumerate(whole.layout.segments) if segment.shares is not None}
+        self.seen: set[int] = set()  # those that a rehearsal reached
+        self.rehearsed: Recent[Hashable, None] = Recent(64)
+        self._bound: dict[tuple[int, ...], Bucket] = {}
+        self._source: Any = None
+        self._pointers: Any = None
+
+    def follow(self, whole: Bound) -> bool:
+        """Whether these are still the optimizer's parameters. If so, takes up their present memory and state."""
+        if whole.layout is not self.layout or list(map(id, whole.parameters.objects)) != list(self.positions):
+            return False
+        if self._source is not whole.operands:
+            self._source, self._bound = whole.operands, {}
+        if self._pointers != (pointers := list(whole.parameters.table.pointers)):
+            self._pointers, self.addresses = pointers, Addresses(self.parameters)
+        return True
+
+    def bound(self, whole: Bound, indices: tuple[int, ...]) -> Bucket:
+        if indices not in self._bound:
+            self._bound[indices] = Bucket(whole, indices)
+        return self._bound[indices]
+
+    def add(self, indices: Iterable[int]) -> int:
+        self.members.append(tuple(sorted(indices)))
+        self.homes.update(dict.fromkeys(self.members[-1], len(self.members) - 1))
+        return len(self.members) - 1
+
+    def hold(self, indices: set[int]) -> None:
+        self.held |= indices
+        if not indices.isdisjoint(self.homes):
+            self.members, self.homes, self._bound = [], {}, {}
+
+    def hold_untracked(self, graph: graphs.Graph) -> None:
+        under, found = self.addresses.under, set()
+        for tensor, node in graph.saved:
+            for index in under(tensor):
+                if not graphs.is_tracked(tensor, node, self.parameters[index]):
+                    found.add(index)
+        self.hold(found)
+
+
+class Sweep:
+    """One backward pass. `take` gets each bucket, whose gradients are then freed. Those of no bucket are left.
+
+    `expected` are the parameters that may get a gradient. `surprise` is told of one that backward comes back to.
+    """
+
+    def __init__(
+        self,
+        buckets: Buckets,
+        expected: set[int],
+        take: Callable[[tuple[int, ...]], None],
+        surprise: Callable[[int], None],
+    ) -> None:
+        self.buckets, self.expected, self.take, self.surprise = buckets, expected - buckets.held, take, surprise
+        self.waiting = [len(self.expected.intersection(members)) for members in buckets.members]
+        self.arrived: set[int] = set()
+        self.late: set[int] = set()
+        self._open: list[int] = []
+        self._filled = 0
+        self._unwatched: Callable[[], Any] = contextlib.nullcontext
+        self._lock = threading.RLock()  # autograd has a thread for each device
+
+    def run(self, loss: Tensor, keep_graph: bool, watch: Callable[[Tensor], None] | None = None) -> None:
+        """With `watch`, reads of parameters are looked for too, and it is shown every tensor that is used."""
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, index))
+            for index, parameter in enumerate(self.buckets.parameters)
+            if parameter.requires_grad
+        ]
+        try:
+            if watch is None:
+                loss.backward(retain_graph=keep_graph)
+            else:
+                self._unwatched = graphs.unwatched
+                with graphs.Reads(functools.partial(self._read, watch)):
+                    loss.backward(retain_graph=keep_graph)
+        finally:
+            for hook in hooks:
+                hook.remove()
+            self.buckets.hold(self.late)
+
+    def _read(self, watch: Callable[[Tensor], None], tensor: Tensor) -> None:
+        watch(tensor)
+        for index in self.buckets.addresses.under(tensor):
+            if index in self.arrived:
+                self._return_to(index)
+
+    def _return_to(self, index: int) -> None:
+        if index not in self.buckets.held:
+            self.late.add(index)
+            self.surprise(index)
+
+    def _arrive(self, index: int, parameter: Tensor) -> None:
+        with self._lock:
+            if index in self.arrived:
+                return self._return_to(index)
+            self.arrived.add(index)
+            gradient = parameter.grad
+            if index not in self.expected or (gradient is not None and gradient.layout is not torch.strided):
+                return
+            home = self.buckets.homes.get(index)
+            if home is None:
+                home = self._place(index)
+            else:
+                self.waiting[home] -= 1
+            if home is not None and not self.waiting[home]:
+                members = self.buckets.members[home]
+                with self._unwatched():
+                    self.take(members)
+                    assign(map(self.buckets.parameters.__getitem__, members), itertools.repeat(None))
+
+    def _place(self, index: int) -> int | None:
+        """The new bucket that a parameter's first gradient completes, if any."""
+        size, members = self.buckets.sizes[index], [index]
+        if 2 * size < self.buckets.limit:
+            self._open.append(index)
+            self._filled += size
+            if self._filled < self.buckets.limit:
+                return None
+            members, self._open, self._filled = self._open, [], 0
+        self.waiting.append(0)
+        return self.buckets.add(members)
