@@ -25,6 +25,7 @@ from ..memory.operand import Operand
 from ..memory.owned import Owned
 from ..model.batching.arguments import Arguments, in_turn
 from ..model.params import FlatParams, claimants
+from ..model.sharers import one_search
 from ..tracing.functions import ranked_sum
 from ..vectors import arithmetic, coercion
 from ..vectors.vector import Vector, like, snapshot_of
@@ -158,10 +159,11 @@ class Ensemble(NoticesMoves):
             packings = [flat._packing for flat in flats]
             if self._rows is None or self._rows.packings != packings or self._rows.strayed() is not None:
                 self._rows, self._aliases = None, ()
-                state.obstacle = rows.obstacle(flats)
-                if state.obstacle:
-                    return state
-                self._rows = rows.Rows(flats)
+                with one_search():
+                    state.obstacle = rows.obstacle(flats)
+                    if state.obstacle:
+                        return state
+                    self._rows = rows.Rows(flats)
                 self._aliases, state = self._rows.aliases(), self._current()
             state.batched = Batched(state.members, self._rows)
         return state

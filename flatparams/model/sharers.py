@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -38,6 +40,28 @@ def _storage(tensor: Tensor) -> Any:
         return None
 
 
+_searches: ContextVar[dict[Any, Any] | None] = ContextVar("searches", default=None)
+
+
+@contextlib.contextmanager
+def one_search() -> Iterator[None]:
+    """For moving many models in a row. A search of all live objects takes tenths of a second, so they share one."""
+    token = _searches.set({})
+    try:
+        yield
+    finally:
+        _searches.reset(token)
+
+
+def _found(search: Callable[[], Any]) -> Any:
+    known = _searches.get()
+    if known is None:
+        return search()
+    if search not in known:
+        known[search] = search()
+    return known[search]
+
+
 class Sharers:
     """Live objects are searched only if a storage has more users than these parameters, or is not torch's own."""
 
@@ -64,6 +88,7 @@ class Sharers:
                 if self.anchors:
                     # They may be garbage.
                     self.anchors, self._followers = {}, {}
+                    (_searches.get() or {}).clear()
                     gc.collect()
                     self._search()
         self._shared = {}
@@ -77,12 +102,12 @@ class Sharers:
                 if high > start:
                     yield self._parameters[index], low, high
 
-        named, arrays = named_by_python() if self._arrays else (set(), [])
+        named, arrays = _found(named_by_python) if self._arrays else (set(), [])
         for array in arrays:
             bounds = _bounds(array.ctypes.data, array.shape, array.strides, array.itemsize) if array.size else (0, 0)
             self.anchors.update((id(parameter), "a NumPy array") for parameter, _, _ in under(*bounds))
         own = set(map(id, self._parameters))
-        others = [t for t in live_tensors() if id(t) not in own and id(_storage(t)) in self._shared and t.numel()]
+        others = [t for t in _found(live_tensors) if id(t) not in own and id(_storage(t)) in self._shared and t.numel()]
         views = Counter(id(base_of(tensor)) for tensor in others)
         for tensor in others:
             start, end = _span(tensor)

@@ -108,3 +108,12 @@ def test_sending_a_flattened_cuda_parameter_names_the_remedy():
     fp.flatten(model := mlp().cuda())
     with pytest.raises(RuntimeError, match=r"release\(\)"):
         torch.multiprocessing.reductions.reduce_tensor(model[2].bias.detach())
+
+
+def test_the_members_of_an_ensemble_share_one_search(monkeypatch):
+    torch.save([nn.Linear(3, 2) for _ in range(6)], file := io.BytesIO())
+    models, searches = torch.load(io.BytesIO(file.getvalue()), weights_only=False), []
+    expected = torch.stack([nn.utils.parameters_to_vector(model.parameters()).detach() for model in models])
+    monkeypatch.setattr(gc, "get_objects", lambda found=gc.get_objects: searches.append(1) or found())
+    assert torch.equal(fp.Ensemble(models).tensor, expected)
+    assert len(searches) <= 2
