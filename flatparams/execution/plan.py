@@ -71,7 +71,10 @@ class Plan:
         self.native = not (self.staged or self.launch.exchange or self.traits.stages) and all(
             place.engine == "cpu" for place in places
         )
-        self.direct = self.native and not self.traits.results
+        # The names of a tied tensor that is written, where another operand has a tensor for each.
+        doubled = ((at, each, self.lead.doubled(each)) for at, each in enumerate(layouts) if at not in routine.free)
+        self.doubled = [entry for entry in doubled if entry[2]] if self.lead.tied and 0 in self.traits.written else []
+        self.direct = self.native and not (self.traits.results or self.doubled)
 
     def outgrown(self) -> bool:
         """Whether a branch has been traced since that this plan does not allow for."""
@@ -129,6 +132,8 @@ class Plan:
         self, operands: tuple[Operand, ...], numbers: list[Any], steps: Operand | None, context: list[Any]
     ) -> Any:
         """Returns what the rule returns, with an Owned for each elementwise value."""
+        if self.doubled:
+            self._require_ties(operands)
         outputs: list[Owned] = []
         if self.outputs:
             outputs = [Owned.allocate(layout, self.zero_outputs, operands[0]) for layout in self.outputs]
@@ -141,6 +146,16 @@ class Plan:
         results = self._results(reduced, outputs) if self.traits.results else None
         self.binding.recycle(call)
         return results
+
+    def _require_ties(self, operands: Sequence[Operand]) -> None:
+        for position, layout, pairs in self.doubled:
+            if operands[0].check() is not self.lead or operands[position].check() is not layout:
+                raise _runtime.Stale
+            for name, alias in operands[position].differing(pairs):
+                raise ValueError(
+                    f"{name!r} and {alias!r} are one tensor in the destination, but are given different values, so one "
+                    "would be lost. Untie them there, or give only one of the names."
+                )
 
     def _results(self, reduced: bytearray | Tensor | None, outputs: Sequence[Operand]) -> Any:
         if len(outputs) == len(self.traits.results):
