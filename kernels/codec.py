@@ -50,9 +50,10 @@ def encoded(port: Port, coded: Node) -> Iterator[Store]:
     """A value that was decoded comes back the same."""
     (value, tick), position = coded.args, coded.attr
     bits = value.bits(I32)
-    magnitude = (bits & 0x7FFFFFFF).apply("minimum", _NAN)
-    # The lowest that is not zero.
-    top, low, signed = _largest(magnitude), 0 - _largest(0 - magnitude), _largest(bits) >> 31
+    unsigned, signed = bits & 0x7FFFFFFF, _largest(bits) >> 31
+    # `low` is the lowest that is not zero. All NaNs become one, which no rounding can overflow.
+    parts = unsigned, _largest(unsigned), 0 - _largest(0 - unsigned)
+    magnitude, top, low = (each.apply("minimum", _NAN) for each in parts)
     most, one = 255 - (signed << 7), top.like(1)
 
     def above(shift: Node) -> Node:

@@ -42,4 +42,4 @@ def beside_torchao(setting: Setting) -> Contest:
 
 for package, build in ("bitsandbytes", beside_bitsandbytes), ("torchao", beside_torchao):
     if importlib.util.find_spec(package):
-        job(f"8-bit AdamW, {package}", models=("resnet50",))(build)
+        job(f"8-bit AdamW, {package}", models=("mlp", "resnet50"))(build)

@@ -142,7 +142,7 @@ def decoded_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[s
     >>> optimizer = fp.optim.SGD([weight], lr=0.1, momentum=0.9, state_dtype=torch.int8)
     >>> weight.sum().backward()
     >>> optimizer.step()
-    >>> fp.optim.coded.decoded_state(optimizer, weight)["momentum_buffer"][0, :2]
+    >>> fp.optim.decoded_state(optimizer, weight)["momentum_buffer"][0, :2]
     tensor([1., 1.])
     """
     if not any(parameter is each for group in optimizer.param_groups for each in group["params"]):

@@ -17,8 +17,8 @@ from .llvm_text import Typed, lane_numbers, llvm_type, overload
 from .source import CACHE_LINE, CpuSource
 
 _REGISTERS = 8  # in a tile
-# In elements. The hardware loses its way between turns: on Zen 5 this takes AdamW from 118 ns a block to 75.
-_AHEAD = 1024
+# In elements, beyond half a stretch. On Zen 5, AdamW on 25M takes 5.6 ms; 6.8 fetching in one turn, 11.6 in none.
+_AHEAD = 512
 
 
 class BlockSource(CpuSource):
@@ -81,7 +81,7 @@ class BlockSource(CpuSource):
                 lanes = self._maximum(lanes, self._get(array, slot, width), width)
             self._put(array, slot, width, lanes)
         if not self.mask:
-            self._prefetch_reads()
+            self._prefetch_reads(0)
         return super()._tile([store for store in stores if not store.port.block], reductions, sums)
 
     def _headers(self) -> None:
@@ -99,11 +99,16 @@ class BlockSource(CpuSource):
             within, number = self._place()
             self.names |= {value: self._get(array, within, self.width) for value, array in self.kept.items()}
             self.names |= {value: self._load(array, I32, number) for value, array in self.of_blocks.items()}
+            self._prefetch_reads(1)
             for port, raw in self.coded:
                 address = self._block(port) if raw.axes & BLOCK else self._codes(port)
                 self._say(f"store {llvm_type(raw.type, self._width(raw))} {self.emit(raw)}, ptr {address}, align 1")
 
-    def _prefetch_reads(self) -> None:
+    def _prefetch_reads(self, turn: int) -> None:
+        """The first turn and the last each fetch half a stretch, so that memory is busy during both."""
+        turns, position = 2 if self.coded else 1, self.position
+        lead = self._do(f"add i64 {self.stretch}, {_AHEAD + (turn + 1) * self.lanes * self.work.block // turns}")
+        self.position = self._do(f"add i64 {lead}, {self._do(f'udiv i64 {self._place()[0]}, {turns}')}")
         for port in sorted(self.work.reads, key=lambda port: port.position):
             size = 1 if port.block else port.dtype.itemsize
             here = (
@@ -111,9 +116,10 @@ class BlockSource(CpuSource):
                 if port.block
                 else self._offset(self.pointers[port.position], f"i{8 * size}", self.position)
             )
-            for offset in range(_AHEAD * size, (_AHEAD + self.width) * size, CACHE_LINE):
+            for offset in range(0, self.width * size // turns, CACHE_LINE):
                 ahead = self._offset(here, I8, offset)
-                self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
+                self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+        self.position = position
 
     # Pieces
 

@@ -14,7 +14,7 @@ from support import INTERPRETED, assert_near, bag, give_gradients
 from torch import nn
 
 import flatparams as fp
-from flatparams.optim.coded import decoded_state
+from flatparams.optim import decoded_state
 
 INT8 = {"state_dtype": torch.int8}
 # Blocks of 128 in rows, of 32, across rows with a short last one, and a tensor that is too small.
@@ -177,7 +177,7 @@ def test_adamw_with_every_kind_of_block(on):
     assert shapes == [(33, 1, 132), (43, 3, 36), (35, 132), (7, 5), (3, 64, 132)]
 
 
-OPTIONS = dict(CASES) | {name: {} for name in ("AdEMAMix", "AdamWScheduleFree", "CAME", "MuonAdamW", "SOAP")}
+OPTIONS = dict(CASES) | {name: {} for name in ("AdEMAMix", "AdamWScheduleFree", "CAME", "MuonAdamW", "Prodigy", "SOAP")}
 
 
 @pytest.mark.parametrize("name", OPTIONS)

@@ -67,8 +67,8 @@ def resumable(name, folder, steps):
         for key in optimizer.state[p].keys() - {"step"}:
             assert optimizer.state[p][key].dtype is torch.int8
             assert torch.equal(optimizer.state[p][key].full_tensor(), unbroken.state[its][key])
-            decoded = fp.optim.coded.decoded_state(optimizer, p)[key].full_tensor()
-            assert torch.equal(decoded, fp.optim.coded.decoded_state(unbroken, its)[key])
+            decoded = fp.optim.decoded_state(optimizer, p)[key].full_tensor()
+            assert torch.equal(decoded, fp.optim.decoded_state(unbroken, its)[key])
 
 
 @pytest.mark.parametrize("name", MAKERS)
