@@ -28,6 +28,8 @@ _HARMLESS = re.compile(
 # A base may have been made for another task.
 _OF_THE_HEAD = re.compile(r"id2label|num_labels|num_classes|summary_\w+")
 _SCALED_IF_TIED = re.compile(r"(u?m|long)?t5")
+_SCHEDULER = Path("scheduler/scheduler_config.json")  # diffusers'; the rest of it tells how to sample
+_POOLING = "*_Pooling/config.json"  # sentence-transformers'
 
 
 def settings(checkpoint: Checkpoint, key: str) -> list[Any]:
@@ -85,7 +87,14 @@ def check(template: Checkpoint, other: Checkpoint, ignored: Sequence[str], of_ba
     """Raises if the two compute differently with the same weights, but for keys that match a glob in `ignored`."""
     if template.home is None or other.home is None:
         return
-    for sub in (Path(), *template.components):
-        paths = [home / sub / "config.json" for home in (template.home, other.home)]
+    files = [sub / "config.json" for sub in (Path(), *template.components)]
+    # These say what the outputs were trained to be, which fine-tuning a base may change.
+    if not of_base:
+        files += [_SCHEDULER, *(path.relative_to(template.home) for path in template.home.glob(_POOLING))]
+    for file in files:
+        paths = [home / file for home in (template.home, other.home)]
         if all(map(Path.is_file, paths)):
-            _compare(list(map(read_object, paths)), paths, ignored, of_base)
+            found = list(map(read_object, paths))
+            if file == _SCHEDULER:
+                found = [{key: each[key] for key in each.keys() & {"prediction_type"}} for each in found]
+            _compare(found, paths, ignored, of_base)

@@ -97,7 +97,8 @@ def _components(folder: Path) -> list[Path]:
 
 
 def holds_weights(folder: Path) -> bool:
-    return any(roles.is_weights(path) for sub in (Path(), *_components(folder)) for path in (folder / sub).iterdir())
+    files = (path for sub in (Path(), *_components(folder)) for path in (folder / sub).iterdir())
+    return any(roles.is_weights(path) or path.name in roles.LORA_FILES for path in files)
 
 
 def _main_file(folder: Path) -> Path | None:
@@ -133,6 +134,8 @@ class _Survey:
         for sub in dict.fromkeys([*self.modules, *_components(folder)]):
             if file := index if index and not sub.parts else _main_file(folder / sub):
                 self.parts[_prefix(sub)] = self._part(file)
+        if not self.parts and (file := next(filter(Path.is_file, map(folder.joinpath, roles.LORA_FILES)), None)):
+            self.parts[""] = self._part(file)
         self.main, self._taken = list(self.parts), set[Path]().union(*(part.files for part in self.parts.values()))
         self._shapes = _shapes(part.checkpoint for part in self.parts.values())
         # accelerate's and the Trainer's FSDP checkpoints have their weights under other names alone.
@@ -270,7 +273,7 @@ def _updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _within(output: Output, prefix: str, names: Sequence[str], part: Part) -> Output:
+def _within(output: Output, prefix: str, names: Sequence[str], part: Part, is_first: bool) -> Output:
     """Some of the output, under the names that the part has."""
 
     def pieces(asked: Iterable[str]) -> Iterator[tuple[str, memoryview]]:
@@ -280,7 +283,8 @@ def _within(output: Output, prefix: str, names: Sequence[str], part: Part) -> Ou
     firsts = {output.ties.get(prefix + name, prefix + name): name for name in reversed(forms)}
     kept = {name: firsts[output.ties.get(prefix + name, prefix + name)] for name in forms}
     ties = {name: first for name, first in kept.items() if first != name}
-    metadata = output.metadata_for(part.checkpoint)
+    # The folder's metadata is its first part's, and may have been changed, as for an adapter's new rank.
+    metadata = output.metadata if is_first else output.metadata_for(part.checkpoint)
     return output._replace(template=part.checkpoint, forms=forms, ties=ties, pieces=pieces, metadata=metadata, files={})
 
 
@@ -317,7 +321,7 @@ def _write(formats: Formats, output: Output, path: Path) -> list[str]:
         names[prefix].append(name)
     left = list(survey.left)
     for prefix, part in template.parts.items():
-        target, inner = path / part.file, _within(output, prefix, names[prefix], part)
+        target, inner = path / part.file, _within(output, prefix, names[prefix], part, prefix == survey.main[0])
         target.parent.mkdir(parents=True, exist_ok=True)
         if not inner.forms:
             left.append(part.file)
@@ -332,7 +336,8 @@ def _write(formats: Formats, output: Output, path: Path) -> list[str]:
             f"These files of the template have weights that were not combined, and are left out: {listing(left)}."
         )
     if not resumable and any(file.name.startswith("optimizer") for file in survey.training):
-        notes.append("The template's optimizer and trainer state are left out. --resumable takes them along.")
+        remedy = " --resumable takes them along." if output.resumable is None else ""
+        notes.append(f"The template's optimizer and trainer state are left out.{remedy}")
     return notes
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import filecmp
 import functools
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +18,11 @@ from torch import Tensor
 from ..averaging import lora
 from ..averaging.lora import Factors, Pair, Update
 from ..memory.layout import plain_name
-from . import configs, folder, pairing, renaming
+from . import configs, folder, pairing, renaming, roles
 from .adapters import PEFT_PREFIX, Adapter, summed
 from .checkpoint import Checkpoint
 from .entries import Entry, Form, dtype_name
+from .parsing import listing
 
 # How kohya and diffusers start a layer's name, and how the base may: as a pipeline's folder, or as a single file.
 _COMPONENTS = {
@@ -34,6 +37,7 @@ _COMPONENTS = {
 }
 # These keep their projections as [in, out], in transformers' Conv1D.
 _TRANSPOSING = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CLASSES = re.compile(r"(classifier|score|(classifier|classification_head)\.out_proj)\.weight")
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
@@ -220,7 +224,12 @@ def fold(
     untied = _untied(base, before, entries)
     entries = {name: entry for name, entry in entries.items() if untied or name not in implied}
     notes = [
-        f"The base has no {name!r}, so it is the adapters'. The config is still the base's." for name in sorted(new)
+        f"The base has no {name!r}, so it is the adapters'. The config names the base's class." for name in sorted(new)
+    ]
+    notes += [
+        f"The output has the base's tokenizer. If training changed it, copy these from {each.file.parent}: {differing}."
+        for each in adapters
+        if each.file and base.home and (differing := listing(_own_tokenizer(each.file.parent, base.home)))
     ]
     notes += [
         f"{each.path} does not give its scale, alpha / rank, which is taken to be 1. --weights multiplies it."
@@ -230,14 +239,33 @@ def fold(
     if base.beside - base.variants.keys():
         notes.append("The base's further sets of weights, such as an EMA, are copied without the adapter.")
     checkpoint, files = base.having(entries), {}
-    if untied and base.config is not None:
-        settings = {"tie_word_embeddings": False} | dict.fromkeys(
-            ("dtype", "torch_dtype") if dtype else (), dtype and dtype_name(dtype)
-        )
-        checkpoint.config = folder._updated(base.config, settings) | {"tie_word_embeddings": False}
+    untying = {"tie_word_embeddings": False} if untied else {}
+    if base.config is not None and (changed := untying | _labels(base.config, {name: entries[name] for name in new})):
+        dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)) if dtype else {}
+        checkpoint.config = folder._updated(base.config, untying | dtypes) | changed
         files["config.json"] = (json.dumps(checkpoint.config, indent=2) + "\n").encode()
+    if untied and base.config is not None:
         notes.append("The adapter treats the embedding and the output layer differently, so they are no longer tied.")
     return Folded(checkpoint, files, notes)
+
+
+def _own_tokenizer(home: Path, base: Path) -> list[str]:
+    """The files of an adapter's tokenizer, such as a chat template, that are not as its base has them."""
+    names = sorted(path.name for path in home.iterdir() if roles.TOKENIZER.fullmatch(path.name))
+    _, changed, lacking = filecmp.cmpfiles(home, base, names, shallow=False)
+    return changed + lacking
+
+
+def _labels(config: Mapping[str, Any], new: Mapping[str, Entry]) -> dict[str, Any]:
+    """What a config must say for a new classifier to load. transformers takes two classes unless it is told."""
+    counts = [entry.form.shape[0] for name, entry in new.items() if _CLASSES.fullmatch(name) and entry.form.shape]
+    if not counts or counts[0] == len(config.get("id2label") or range(2)):
+        return {}
+    labels = [f"LABEL_{at}" for at in range(counts[0])]
+    return {
+        "id2label": {str(at): each for at, each in enumerate(labels)},
+        "label2id": {each: at for at, each in enumerate(labels)},
+    }
 
 
 def _untied(base: Checkpoint, before: dict[str, Entry], after: dict[str, Entry]) -> bool:

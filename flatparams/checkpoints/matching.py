@@ -198,7 +198,7 @@ def match(
     notes += tokens.pair_rows(combined, checkpoints, lead, weights)
     heads = _new_heads(combined, base) if base is not None and tuned else set()
     tensors: dict[str, Match] = {}
-    lacking, dropped = list[str](), list[str]()
+    lacking, dropped, partial = list[str](), list[str](), list[str]()
     for name, entries in (cells | combined).items():
         own, form = cells[name][lead], forms[name]
         constant = not form.averaged or (template.config is not None and pairing.CONSTANT.search(name))
@@ -214,6 +214,7 @@ def match(
         row: Row = tuple(filter(None, entries[:count]))
         # A base has no part in a further set that it does not have, as it has none in a new head.
         complete = len(row) == count and (base is None or based or constant or name in heads or name in template.beside)
+        partial += [name] if not complete and choice.missing == "keep" else []
         if not complete and missing != "keep":
             (lacking if missing == "error" else dropped).append(name)
         elif not form.averaged:
@@ -230,6 +231,8 @@ def match(
         raise ValueError("There is nothing to combine: every tensor is excluded, or missing from some input.")
     if heads:
         notes.append(f"The base has no {listing(map(repr, sorted(heads)), 3)}, so each is the mean of the fine-tunes'.")
+    if partial:
+        notes.append(f"Not all inputs have these, which come from those that do: {listing(map(repr, partial), 3)}.")
     if dropped:
         notes.append(f"Not all inputs have these, which are left out: {listing(map(repr, dropped), 3)}.")
     return Matched(tensors, untied, notes)

@@ -72,4 +72,5 @@ def average(
     # One input at its own weight is only converted, whatever kind of adapter it is.
     if rank is not None or (shares != [1] and any(map(is_adapter, job.sources))):
         return stacking.combine(job, lambda _: shares, rank, recipe)
+    stacking.note_lost_config(job)
     return job.combine(lambda _: mean, recipe)

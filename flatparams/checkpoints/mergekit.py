@@ -44,6 +44,7 @@ class Config(NamedTuple):
     layers: int | None  # how many a slice takes
     text: bytes
     notes: list[str]
+    unites: bool  # whether it asks for the tokens of all the models
 
 
 class _Source(NamedTuple):
@@ -154,11 +155,13 @@ def _flag(name: str, levels: Sequence[Mapping[str, Any]], default: bool | None) 
     return None if default is None else bool(value)
 
 
-def _check_tokenizer(config: Mapping[str, Any], base: str) -> None:
+def _unites(config: Mapping[str, Any], base: str) -> bool:
     source = _mapping(config.get("tokenizer", {"source": "base"}), "'tokenizer'", ("source",)).get("source", "union")
-    for key, value in (("tokenizer", source), ("tokenizer_source", config.get("tokenizer_source", "base"))):
-        if value not in ("base", base, f"model:{base}"):
-            raise ValueError(f"its {key!r} is {reprlib.repr(value)}, and only 'base' is supported.")
+    sources = {"tokenizer": source, "tokenizer_source": config.get("tokenizer_source", "base")}
+    for key, value in sources.items():
+        if value not in ("base", "union", base, f"model:{base}"):
+            raise ValueError(f"its {key!r} is {reprlib.repr(value)}, and only 'base' and 'union' are supported.")
+    return "union" in sources.values()
 
 
 def _parsed(tree: Any, text: bytes, home: Path) -> Config:
@@ -175,7 +178,7 @@ def _parsed(tree: Any, text: bytes, home: Path) -> Config:
     if "base_model" not in config and method != "linear":
         raise ValueError(f"it has no 'base_model', which {method} needs.")
     base = _model(config.get("base_model", sources[0].model))
-    _check_tokenizer(config, base)
+    unites = _unites(config, base)
     inputs = [named.pop(base, _Source(base, {})), *named.values()]
     weighed = inputs[METHODS[method].based :]
     check_inputs(method, len(weighed), METHODS[method].based)
@@ -194,7 +197,7 @@ def _parsed(tree: Any, text: bytes, home: Path) -> Config:
         f"As in mergekit, {name!r} has no effect where the recipe gives it." for name in sorted(unused - {*_NO_EFFECT})
     ]
     models = [_located(each.model, home) for each in inputs]
-    return Config(recipe, models, config.get("dtype"), config.get("out_dtype"), layers, text, notes)
+    return Config(recipe, models, config.get("dtype"), config.get("out_dtype"), layers, text, notes, unites)
 
 
 def read(file: PathLike) -> Config:

@@ -13,12 +13,13 @@ from ..compat.dynamo import untraced
 from ..merging.measuring import Pieces
 from ..merging.recipe import Recipe
 from ..merging.settings import Model
-from . import mergekit, stacking, streaming
+from . import mergekit, stacking, streaming, tokens
 from .adapters import Adapter, is_adapter, passed
 from .checkpoint import Checkpoint
 from .combining import Globs, Job, Options, Summary, _dtype
 from .folding import fold
 from .formats import Keys, PathLike
+from .parsing import listing
 from .streaming import Piece, Progress, Row
 
 
@@ -158,12 +159,25 @@ def _with_adapters(job: Job, recipe: Recipe) -> Summary | None:
     return None
 
 
+def _check_union(base: Checkpoint, others: Sequence[Checkpoint]) -> None:
+    """The union of the tokenizers is the base's, unless another has further tokens."""
+    known = (base.home and tokens.vocabulary(base.home)) or {}
+    for other in others:
+        if added := [token for token in (other.home and tokens.vocabulary(other.home)) or () if token not in known]:
+            raise ValueError(
+                f"The recipe's tokenizer is 'union', and {other.path} has tokens that {base.path} lacks: "
+                f"{listing(map(repr, added))}. Tokens cannot be added; 'tokenizer_source: base' leaves them out."
+            )
+
+
 def _by_recipe(config: mergekit.Config, out: PathLike, options: Options, seed: int | None) -> Summary:
     """The base is the template, as in mergekit, so it is the first of the sources."""
     cast = _dtype(config.dtype)
     job = Job(config.models, out, options._replace(dtype=options.dtype or config.out_dtype or cast))
     if len(job.sources) != len(config.models):
         raise ValueError("A model in a recipe is one path, not a pattern.")
+    if config.unites:
+        _check_union(job.template, job.sources[1:])
     dtypes = [
         {each.form.dtype for each in source.entries.values() if each.form.dtype.is_floating_point}
         for source in job.sources

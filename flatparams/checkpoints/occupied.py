@@ -19,6 +19,12 @@ _LOADED = re.compile(
     r".*config\.json|(modules|model_index)\.json|.*\.(jinja|model(\.v\d+)?|spm|bpe|codes|tiktoken)"
     r"|(modeling|modular|configuration|tokenization|\w*processing|feature_extraction)_\w+\.py"
 )
+# What the libraries save a model as. Another name, such as model.old.safetensors, may be the only copy of a model.
+_SAVED = re.compile(
+    r"(model(?=.*safetensors)|(diffusion_)?pytorch_model|adapter_model)(_\d+)?"
+    r"(\.(b?fp?(16|32)|(non_)?ema|safetensors|bin|index|json))+",
+    re.I,
+)
 
 
 def _is_the_models(path: Path, config: str) -> bool:
@@ -43,6 +49,15 @@ def _keep_aside(path: Path, new: Path) -> None:
         shutil.copy2(path, target)
 
 
+def _refuse_stacking(folder: Path) -> None:
+    stems = {standard.stem for standard in roles.standard_sets(folder)}
+    if stems and "adapter_model" not in stems and (folder / "config.json").exists():
+        raise FileExistsError(
+            f"{folder}: it holds a whole model, on top of which a loader would put the adapter. Choose another folder, "
+            "or fold the adapter in with 'flatparams merge LORA --base MODEL'."
+        )
+
+
 def clear(new: Path, old: Path) -> Clearing:
     """Takes out of `new` what would replace a file of the user's, and says which of the files in `old` must go."""
     stale, spared, renamed = [], [], []
@@ -51,14 +66,21 @@ def clear(new: Path, old: Path) -> Clearing:
         stems = {standard.stem for name in written if (standard := roles.Standard.of(name))}
         has_tokenizer = any(map(roles.TOKENIZER.fullmatch, written))
         config = (source / "config.json").read_text(errors="replace") if "config.json" in written else ""
+        if stems == {"adapter_model"}:
+            _refuse_stacking(target)
         for path in sorted(filter(Path.is_file, target.iterdir())):
             standard = roles.Standard.of(path.name)
-            if path.name in written:
+            replaced = path.name in written or (standard and standard.stem in stems and not standard.number)
+            if replaced and standard and not _SAVED.fullmatch(roles.SHARD.sub("", path.name)):
+                _keep_aside(path, source)
+                stale += [] if path.name in written else [path]
+                renamed.append(path)
+            elif path.name in written:
                 mine = source / path.name
                 if mine.is_file() and not _is_the_models(path, config) and not filecmp.cmp(mine, path, shallow=False):
                     mine.unlink()
                     spared.append(path)
-            elif standard and standard.stem in stems and not standard.number:
+            elif replaced:
                 stale.append(path)
             elif (
                 # A loader would put an adapter on top of the new weights, or take these in their place.

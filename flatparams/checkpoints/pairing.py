@@ -74,8 +74,9 @@ def _reprefixed(other: Checkpoint, wanted: set[str]) -> Checkpoint:
         votes["", ""] += name in wanted
         votes[f"{first}.", ""] += rest in wanted
         votes.update(("", f"{start}.") for start in firsts if f"{start}.{name}" in wanted)
-    old, new = votes.most_common(1)[0][0]
-    if old == new:
+    ((old, new), most), *others = votes.most_common(2)
+    # It could be either of two models in one state dict, such as a student and its teacher.
+    if old == new or others[0][1] == most:
         return other
     names = {name: plain_name(name) for name in other}
     names = {name: plain if plain in wanted else new + plain.removeprefix(old) for name, plain in names.items()}
@@ -97,6 +98,9 @@ def _respelt(other: Checkpoint, template: Checkpoint) -> Checkpoint:
         return found
     if not _is_misspelt(modern := _reprefixed(renaming.modernised(other), wanted), wanted):
         return modern
+    if template.config is None:
+        # A state dict has the names of the model in memory, perhaps under those of a module around it.
+        return _reprefixed(renaming.as_loaded(other), wanted)
     return renaming.as_in(other, template) or found
 
 
@@ -104,9 +108,12 @@ def aligned(other: Checkpoint, template: Checkpoint, is_base: bool = False) -> C
     """`other` under the template's names, as far as they are another spelling of its own."""
     if other is template or other.entries.keys() == template.entries.keys():
         return other
-    return _in_sets(
-        _respelt(other, template) if configs.same_architecture(other, template) else other, template, is_base
-    )
+    # A plain state dict beside a model's folder is taken to be of that model.
+    plain = [each for each in (other, template) if each.config is None]
+    beside_model = len(plain) == 1 and not (plain[0].choices or plain[0].components or other.beside)
+    if beside_model or configs.same_architecture(other, template):
+        other = _respelt(other, template)
+    return _in_sets(other, template, is_base)
 
 
 def module_of(name: str) -> str:

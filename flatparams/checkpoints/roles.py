@@ -34,6 +34,7 @@ HISTORY = re.compile(
     rf"|__pycache__|zero_to_fp32\.py|latest|checkpoints|{STEP.pattern}",
     re.I,
 )
+LORA_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")  # diffusers'
 COMPONENT = re.compile(r"(unet|transformer|vae|text_encoder|controlnet|prior|t2iadapter)(_\w+)?")
 TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|chat_template\..*"

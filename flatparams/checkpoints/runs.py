@@ -7,13 +7,18 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 
 from . import folder, formats, roles
 from .parsing import listing
 
-# A decimal is a metric, as in "epoch=3-val_loss=0.25.ckpt".
-_NUMBER = re.compile(r"(?P<decimal>((?<==)-)?\d+\.\d+(e[-+]?\d+)?)|\d+")
+# A decimal is a metric, as in "epoch=3-val_loss=0.25.ckpt", unless it has a unit, as in "step-1.5k.pt".
+_NUMBER = re.compile(
+    r"(?P<count>\d+(\.\d+)?)(?P<unit>[kmb])(?![a-z\d])|(?P<decimal>((?<==)-)?\d+\.\d+(e[-+]?\d+)?)|\d+", re.I
+)
+_UNITS = {"k": 10**3, "m": 10**6, "b": 10**9}
+_REPEATED = re.compile(r"(last|best)-v\d+\.ckpt")  # Lightning's name for a file that it finds there already
 _WORD = re.compile(r"([a-z]+)[-_= ]?$")
 _EPOCH = re.compile(r".*epochs?|ep|e")
 _STEP = re.compile(r".*(step|iter|iteration|update)s?|it|itr|batch|ba")
@@ -33,7 +38,7 @@ def _members(run: Path) -> list[Path]:
     paths = [
         path for path in sorted(run.iterdir()) if not (_NOT_WEIGHTS.match(path.name) or roles.SHARD.search(path.name))
     ]
-    paths = [path for path in paths if _numbers(path.name)]
+    paths = list(_counted({path: path.name for path in paths}))
     # A folder whose save was cut short is an error later, which is better than an older one in its place.
     found = [
         path
@@ -49,8 +54,19 @@ def _numbers(name: str) -> list[tuple[str, int]]:
     for number in _NUMBER.finditer(name):
         if not number["decimal"]:
             word = _WORD.search(name[: number.start()])
-            found.append((word[1] if word else "", int(number[0])))
+            value = Fraction(number["count"]) * _UNITS[number["unit"]] if number["unit"] else number[0]
+            found.append((word[1] if word else "", int(value)))
     return found
+
+
+def _pattern(name: str) -> str:
+    return _NUMBER.sub("*", name)
+
+
+def _counted(names: Mapping[Path, str]) -> dict[Path, str]:
+    """Those with a step number, and those like them: "epoch-1.5" among "epoch-1" and "epoch-2" must not be skipped."""
+    patterns = {_pattern(name) for name in names.values() if _numbers(name) and not _REPEATED.fullmatch(name)}
+    return {path: name for path, name in names.items() if _pattern(name) in patterns}
 
 
 def _ordered(names: Mapping[Path, str], where: str) -> list[tuple[tuple[int, ...], Path]]:
@@ -99,14 +115,15 @@ def newest(paths: Sequence[Path], count: int, out: Path) -> list[Path]:
     apart = len({path.parent for path in found}) == len(set(found)) > 1
     nested = apart and len({tuple(_numbers(path.name)) for path in found}) == 1
     series: dict[str, dict[Path, str]] = {}
-    for path in found:
-        if _numbers(name := f"{path.parent.name}/{path.name}" if nested else path.name):
-            series.setdefault(_NUMBER.sub("*", name).lower(), {})[path] = name
+    names = {path: f"{path.parent.name}/{path.name}" if nested else path.name for path in found}
+    for path, name in _counted(names).items():
+        series.setdefault(_pattern(name).lower(), {})[path] = name
     # An earlier output is not part of the run.
     series = {name: run for name, run in series.items() if list(map(os.path.abspath, run)) != [os.path.abspath(out)]}
     if len(series) > 1:
+        patterns = (_pattern(next(iter(run.values()))) for run in series.values())
         raise ValueError(
-            f"{where}: there are several series of checkpoints: {listing(series)}. "
+            f"{where}: there are several series of checkpoints: {listing(patterns)}. "
             "Give the paths of one, with a shell pattern, and --last picks among them."
         )
     run = _ordered(next(iter(series.values())), where) if series else []

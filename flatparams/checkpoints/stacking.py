@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,27 @@ from torch import Tensor
 
 from ..averaging import lora
 from ..averaging.lora import Factors, Pair
-from .adapters import CONFIG, PEFT_PREFIX, Adapter, check_shapes, is_adapter, passed, rounded, summed
+from .adapters import (
+    CONFIG,
+    DIFFUSERS_KEY,
+    PEFT_PREFIX,
+    Adapter,
+    _peft_file,
+    check_shapes,
+    is_adapter,
+    passed,
+    rounded,
+    summed,
+)
 from .combining import Job, Summary
 from .destination import Destination
 from .entries import Derived, Entry, Form
+from .parsing import listing
 
 Share = tuple[Adapter, float]
+_BASE_KEY = "base_model_name_or_path"
 _MAX_RANK = 1 << 16
+_WITH_METADATA = ("safetensors", "huggingface")
 
 
 def _check_alike(first: Adapter, other: Adapter) -> None:
@@ -130,15 +145,31 @@ def combine(job: Job, factors: Factors, rank: int | None, recipe: Mapping[str, A
         last = adapters[-1].whole[name]
         entries[name] = _whole(name, list(zip(adapters, factors(name))), job.dtype) if last.form.averaged else last
     _describe(job, lead, ranks)
+    bases = {str(base) for each in adapters if (base := each.configs.get(PEFT_PREFIX, {}).get(_BASE_KEY))}
+    if len({Path(base).name for base in bases}) > 1:
+        job.notes.append(f"The adapters name different bases: {listing(sorted(bases))}. Each fits only its own.")
     return job.write(entries, {**recipe, "rank": rank})
+
+
+def note_lost_config(job: Job) -> bool:
+    """Whether the template is an adapter with a config, for which the output has no place. If so, a note says it."""
+    format = Destination.of(job.out, job.template, job.options.force).format
+    if (file := _peft_file(job.template)) and file.is_file():
+        lost = format.kind != "folder"
+    else:
+        lost = DIFFUSERS_KEY in job.template.metadata and format.name not in _WITH_METADATA
+    if lost:
+        job.notes.append(
+            f"The output lacks the adapter's config, which has its scale. Load it with that of {job.template.path}."
+        )
+    return lost
 
 
 def _describe(job: Job, lead: Adapter, ranks: Mapping[Pair, int]) -> None:
     """Puts the new ranks where a loader looks for them."""
     own = {pair: lead.rank(pair) for pair in lead.pairs.values()}
-    format = Destination.of(job.out, job.template, job.options.force).format
-    has_room = format.kind == "folder" if lead.file else not lead.configs or format.name == "safetensors"
-    if ranks != own and (lead.live or not has_room):
+    lost = note_lost_config(job)
+    if ranks != own and (lead.live or lost):
         cause = "is a model's state dict" if lead.live else "has a config, for which this output has no place"
         remedy = (
             "" if lead.live else " Or give the inputs and the output peft's folders, or diffusers' safetensors files."

@@ -35,6 +35,23 @@ def test_configs_that_differ_are_refused_unless_told(tmp_path, key, a, b):
     assert json.loads((out / "config.json").read_text()) == a
 
 
+@pytest.mark.parametrize(
+    ("file", "key", "values"),
+    [
+        ("scheduler/scheduler_config.json", "prediction_type", ("epsilon", "v_prediction")),
+        ("1_Pooling/config.json", "pooling_mode_cls_token", (True, False)),
+    ],
+)
+def test_models_trained_for_other_outputs_are_refused(tmp_path, file, key, values):
+    paths, _ = folders(tmp_path, {}, {})
+    for path, value in zip(paths, values):
+        (path / file).parent.mkdir()
+        (path / file).write_text(json.dumps({key: value} | ({"steps_offset": value} if "scheduler" in file else {})))
+    refused(paths, tmp_path, f"--ignore-config {key} ", paths[1] / file)
+    fp.checkpoints.average(paths, tmp_path / "out", ignore_config=key)
+    fp.checkpoints.merge(paths[:1], tmp_path / "tuned", base=paths[1])
+
+
 def test_a_key_that_one_config_lacks_has_its_default(tmp_path):
     pytest.importorskip("transformers")
     paths, _ = folders(

@@ -85,6 +85,27 @@ def test_a_model_that_renames_on_saving(tmp_path, make):
     assert fp.checkpoints.open(tmp_path / "saved", rename=False).keys() == stored.keys()
 
 
+@pytest.mark.parametrize(("make", "prefix"), [(vit, ""), (vit, "net."), (mixtral, "net.")])
+def test_a_state_dict_pairs_with_its_models_folder(tmp_path, make, prefix):
+    base, tuned = make(), make()
+    base.save_pretrained(tmp_path / "base")
+    states = [{prefix + name: value for name, value in each.state_dict().items()} for each in (tuned, base)]
+    path = save({"state_dict": states[0]}, tmp_path / "tuned.ckpt")
+    out = fp.checkpoints.merge([path], tmp_path / "out.ckpt", base=tmp_path / "base", weights=[0.5]).path
+    assert_same(dict(torch.load(out)["state_dict"]), mean(states))
+    if not prefix:
+        out = fp.checkpoints.average([tmp_path / "base", path], tmp_path / "out").path
+        assert_same(type(base).from_pretrained(out), mean(states))
+
+
+def test_a_state_dict_with_two_models_is_not_guessed_at(tmp_path):
+    model = vit()
+    model.save_pretrained(tmp_path / "base")
+    state = {f"{role}.{name}": value.clone() for role in "ab" for name, value in model.state_dict().items()}
+    with pytest.raises(ValueError, match="nothing to combine"):
+        fp.checkpoints.average([save(state, tmp_path / "two.pt"), tmp_path / "base"], tmp_path / "out", missing="drop")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "kind"),

@@ -140,6 +140,19 @@ def test_force_leaves_nothing_stale_and_loses_nothing(tmp_path):
     assert "train.py" in notes[0] and "adapter_config.json" in notes[1]
 
 
+def test_force_keeps_weights_under_names_that_the_user_chose(tmp_path):
+    paths, out = folders(tmp_path), tmp_path / "out"
+    for path in paths:
+        (path / "model.old.safetensors").write_bytes((path / "model.safetensors").read_bytes())
+    out.mkdir()
+    names = ("model.old.safetensors", "model.v1.safetensors", "pytorch_model.backup.bin", "model.bin")
+    for name in names:
+        (out / name).write_text(name)
+    fp.checkpoints.average(paths, out, force=True)
+    assert all((out / f"{name}.replaced").read_text() == name for name in names)
+    assert [name for name in names if (out / name).exists()] == ["model.old.safetensors"]
+
+
 def test_a_file_that_is_replaced_keeps_its_mode(tmp_path):
     paths = save_all(states(2), tmp_path)
     paths[0].chmod(0o600)

@@ -43,8 +43,10 @@ def picked(folder, names, count=2):
         ("m_acc91_3.pt m_acc90_5.pt m_acc95_1.pt", "m_acc91_3.pt m_acc90_5.pt"),
         ("epoch-9.weights.h5 epoch-10.weights.h5 best.weights.h5", "epoch-9.weights.h5 epoch-10.weights.h5"),
         ("s9/unet/diffusion_pytorch_model.bin s10/model.safetensors s11/notes.txt", "s9 s10"),
+        ("m_900.pt m_1k.pt m_1.5k.pt m_900k.pt m_1M.pt m_1.2M.pt", "m_1M.pt m_1.2M.pt"),
+        ("epoch=1.ckpt epoch=2.ckpt last.ckpt last-v1.ckpt loss=0.5.ckpt", "epoch=1.ckpt epoch=2.ckpt"),
     ],
-    ids=["Trainer", "Lightning", "metrics", "fairseq", "loop", "TensorFlow", "in epochs", "ep", "acc", "h5", "unet"],
+    ids=lambda names: names.split()[0],
 )
 def test_the_newest_by_step(tmp_path, names, expected):
     assert picked(tmp_path, names) == expected
@@ -56,6 +58,8 @@ def test_the_newest_by_step(tmp_path, names, expected):
         ("a1.pt a2.pt", 3, "found 2: a1.pt, a2.pt"),
         ("a1.pt a2.pt", 0, "at least 1"),
         ("model_1.pt model_2.pt ema_1.pt ema_2.pt", 2, r"several series of checkpoints: ema_\*.pt, model_\*.pt"),
+        ("G_1.pt G_2.pt D_1.pt", 2, r"D_\*.pt, G_\*.pt"),
+        ("epoch1.pt epoch1.5.pt epoch2.pt", 2, "do not say which is the newest"),
         ("a1.pt a01.pt a2.pt", 2, "same step"),
         ("m_91_3.pt m_90_5.pt m_95_1.pt", 2, "do not say which is the newest"),
         ("1_iter900.pt 2_iter100.pt", 1, "do not say which is the newest"),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -187,19 +188,56 @@ def test_kohyas_files_are_averaged_and_folded():
     assert_close(load_file("out.safetensors"), {name: base[name] + each / 2 for name, each in zip(base, b.values())})
 
 
-def test_diffusers_metadata_has_the_scale_and_gets_the_rank():
-    expected = 0
+@pytest.mark.parametrize("inner", [".safetensors", "/pytorch_lora_weights.safetensors"])
+def test_diffusers_metadata_has_the_scale_and_gets_the_rank(inner):
+    expected, suffix = 0, inner.partition("/")[0]
     for at, alpha in enumerate((4, 1)):
         down, up = torch.randn(2, 5), torch.randn(4, 2)
+        Path(str(at)).mkdir()
         metadata = {"lora_adapter_metadata": json.dumps({"unet.r": 2, "unet.lora_alpha": alpha})}
-        save_file({"unet.to_q.lora_A.weight": down, "unet.to_q.lora_B.weight": up}, f"{at}.safetensors", metadata)
+        save_file({"unet.to_q.lora_A.weight": down, "unet.to_q.lora_B.weight": up}, f"{at}{inner}", metadata)
         expected += alpha / 2 * up @ down / 2
-    run("average", "0.safetensors", "1.safetensors", "-o", "out.safetensors")
-    with safe_open("out.safetensors", "pt") as file:
+    run("average", f"0{suffix}", f"1{suffix}", "-o", f"out{suffix}")
+    with safe_open(f"out{inner}", "pt") as file:
         config = json.loads(file.metadata()["lora_adapter_metadata"])
         product = file.get_tensor("unet.to_q.lora_B.weight") @ file.get_tensor("unet.to_q.lora_A.weight")
     assert config["unet.r"] == 4
     assert_close(config["unet.lora_alpha"] / 4 * product, expected)
+
+
+def test_a_folded_classifier_loads_with_its_classes_and_its_tokenizer_is_named():
+    gpt2().save_pretrained("base")
+    load = pytest.importorskip("transformers").AutoModelForSequenceClassification.from_pretrained
+    model = adapted(load("base", num_labels=3), target_modules=["c_attn"], task_type="SEQ_CLS").eval()
+    paths, tokens = saved(model), torch.arange(1, 5)[None]
+    Path("lora0/chat_template.jinja").write_text("its own")
+    assert "chat_template.jinja" in run("merge", *paths, "--base", "base", "-o", "out").stderr
+    assert_close(load("out")(tokens).logits, model(tokens).logits)
+
+
+def test_an_adapter_is_not_written_on_top_of_a_whole_model():
+    paths = saved(adapted(), adapted())
+    gpt2().save_pretrained("out")
+    with pytest.raises(FileExistsError, match="holds a whole model"):
+        fp.checkpoints.average(paths, "out", force=True)
+    assert not list(Path("out").glob("*adapter*"))
+
+
+def test_notes_name_other_bases_and_offer_no_option_that_is_refused():
+    models = [adapted(), adapted()]
+    for model, base in zip(models, ("owner/small", "owner/small-instruct")):
+        model.peft_config["default"].base_model_name_or_path = base
+    paths = saved(*models)
+    torch.save({}, "lora0/optimizer.pt")
+    notes = run("average", *paths, "-o", "out").stderr
+    assert (
+        "owner/small, owner/small-instruct" in notes
+        and "optimizer" in notes
+        and "--resumable" not in notes
+        and "scale" not in notes
+    )
+    assert "has its scale" in run("average", paths[0], "-o", "converted.pt").stderr
+    assert "has its scale" in run("average", *paths, "--rank", 2, "-o", "cut.safetensors").stderr
 
 
 def test_state_dicts_of_live_models_keep_their_rank():

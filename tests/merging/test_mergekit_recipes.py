@@ -56,6 +56,15 @@ def elected(changes, weights, normalize):
     return (weights * changes * agrees).sum(0) / ((weights * agrees).sum(0).clamp(min=1e-9) if normalize else 1)
 
 
+def test_a_union_of_tokenizers_is_the_bases_unless_it_adds_tokens(states):
+    text = f"merge_method: task_arithmetic\n{BASED}\ntokenizer_source: union"
+    base, a, b = (state["lm_head.weight"] for state in states)
+    assert_near(merged(text)["lm_head.weight"], (base + 0.6 * (a - base) + 0.2 * (b - base)).float())
+    Path("b/vocab.json").write_text(json.dumps({"_": 0, "<tool>": 1}))
+    with pytest.raises(ValueError, match="b has tokens that base lacks: '<tool>'"):
+        merged(text)
+
+
 def test_the_command_runs_ties_with_mergekits_defaults(states):
     base, a, b = states
     Path("r.yml").write_text(f"merge_method: ties\n{BASED}\nparameters: {{int8_mask: true}}\ntokenizer_source: base")
@@ -132,7 +141,7 @@ SLICE = "{sources: [{model: a, layer_range: [0, %d]}, {model: b, layer_range: [%
     [
         (f"merge_method: della\n{BASED}\nparameters: {{epsilon: 0.1}}", "'della' is not supported"),
         (f"merge_method: ties\n{BASED}\nchat_template: auto", "'chat_template'"),
-        (f"merge_method: ties\n{BASED}\ntokenizer_source: union", "'tokenizer_source' is 'union'"),
+        (f"merge_method: ties\n{BASED}\ntokenizer_source: a", "'tokenizer_source' is 'a'"),
         (f"merge_method: ties\n{BASED}\nparameters: {{densty: 0.5}}", "'densty'"),
         (f"merge_method: ties\n{BASED}\nparameters: {{density: 50}}", "outside"),
         (f"merge_method: ties\n{BASED}\nparameters: {{density: '0,5'}}", "takes a number"),
