@@ -373,3 +373,12 @@ def test_the_fixture_opens():
     for parameter in model:
         expected = torch.arange(parameter.numel()).sin().view_as(parameter)
         torch.testing.assert_close(optimizer.state[parameter]["momentum_buffer"], expected, rtol=1 / 8, atol=2**-15)
+
+
+def test_a_gradient_that_is_sparse_within_rows_is_refused():
+    model = bag((64, 128))
+    optimizer, before = fp.optim.SparseAdam(model, **INT8), model[0].detach().clone()
+    model[0].grad = torch.eye(64, 128).to_sparse()
+    with pytest.raises(ValueError, match="cuts through the blocks"):
+        optimizer.step()
+    assert torch.equal(model[0], before)

@@ -114,3 +114,21 @@ def test_replicas_stay_equal():
         optimizer.step()
     dist.broadcast(first := model.module.weight.detach().clone(), 0)
     assert torch.equal(model.module.weight, first)
+
+
+@on_ranks(2)
+def test_replicated_dtensors_step_as_plain_tensors():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    plain = bag((67, 65), (33, 128))
+    mesh = init_device_mesh("cpu", (2,))
+    model = torch.nn.ParameterList(distribute_tensor(p.detach().clone(), mesh, [Replicate()]) for p in plain)
+    optimizers = [fp.optim.AdamW(each, state_dtype=torch.int8) for each in (plain, model)]
+    for step in range(2):
+        give_gradients(plain, seed=step)
+        share_gradients(model, plain)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+    assert all(torch.equal(p.to_local(), its) for p, its in zip(model, plain))
