@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..rules.rule import PerParameter, rule
 from ..rules.state import state
+from . import loading
 from .formulas import inverse_root, rms, unfactored
 from .options import require
 from .ported import Ported, ThreeBetas, with_decay
@@ -89,6 +90,18 @@ class CAME(Ported):
         for name in "eps1", "eps2":
             require(group[name] >= 0, name, group[name], "not negative")
         require(group["clip_threshold"] > 0, "clip_threshold", group["clip_threshold"], "positive")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and "eps" in param_group:
+            param_group.update(_split_eps(param_group))
+            del param_group["eps"]
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for group in saved["param_groups"] if loading.ABOUT in saved else ():
+            group["eps"] = group["eps1"], group["eps2"]
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "param_groups" in state_dict:

@@ -29,7 +29,8 @@ def adjustment(matrices: Tensor, adjust_lr_fn: str | None) -> float:
     rows, columns = matrices.shape[-2:]
     if adjust_lr_fn == "match_rms_adamw":
         return 0.2 * math.sqrt(max(rows, columns))
-    return math.sqrt(rows / columns if adjust_lr_fn == "spectral_unclamped" else max(1, rows / columns))
+    ratio = rows / max(columns, 1)
+    return math.sqrt(ratio if adjust_lr_fn == "spectral_unclamped" else max(1, ratio))
 
 
 @rule

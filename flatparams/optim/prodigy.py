@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ..rules.rule import rule
 from ..rules.state import shared, state
 from ..tracing.functions import total
 from .adam import Betas
+from .groups import Globs
 from .optimizer import Builtin
 from .options import require
 from .ported import Entry, converted
@@ -23,6 +25,15 @@ from .sgd import penalized
 def _sample(x: Tensor, slice_p: int) -> Tensor:
     """The elements that the distance is estimated from."""
     return x if slice_p == 1 else x.flatten()[::slice_p]
+
+
+def _estimating(group: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The hyperparameters of the one estimate that all groups share, or None while globs stand for some."""
+    found = {name: group[name] for name in ("d0", "d_coef", "growth_rate", "beta3")}
+    betas = group["betas"] if group["beta3"] is None else (None, None)
+    if any(isinstance(value, Mapping) for value in (betas, *found.values())):
+        return None
+    return found | {"betas[1]": betas[1]}
 
 
 @rule
@@ -103,6 +114,15 @@ class Prodigy(Builtin):
             require(group[name] > 0, name, group[name], "positive")
         require(0 <= (group["beta3"] or 0) <= 1, "beta3", group["beta3"], "from 0 to 1, or None for sqrt(betas[1])")
         require(isinstance(every := group["slice_p"], int) and every > 0, "slice_p", every, "a positive integer")
+
+    def _split(self, group: dict[str, Any], globs: Globs) -> list[dict[str, Any]]:
+        parts = super()._split(group, globs)
+        earlier = itertools.takewhile(lambda each: each is not group, self.param_groups)
+        for before, after in itertools.pairwise(filter(None, map(_estimating, [*earlier, *parts]))):
+            for name, value in before.items():
+                wanted = f"{value} as in the first param group, since Prodigy finds one rate for all of them"
+                require(after[name] == value, name, after[name], wanted)
+        return parts
 
     def state_dict(self) -> dict[str, Any]:
         return converted(self, super().state_dict(), _flattened)

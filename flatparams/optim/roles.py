@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,9 +20,18 @@ _ELEMENTWISE = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _DECLARATIONS = ("get_output_embeddings", "get_classifier")
 
 
+def _task_heads(module: Any) -> list[nn.Module]:
+    """A transformers classifier declares no output layer. It is the one beside the base model that gives the labels."""
+    with contextlib.suppress(AttributeError):
+        base, widths = module.base_model, (1, module.config.num_labels)
+        beside = (layer for child in module.children() if base not in (child, module) for layer in child.modules())
+        return [layer for layer in beside if isinstance(layer, nn.Linear) and layer.out_features in widths]
+    return []
+
+
 def _outputs(model: nn.Module) -> set[Tensor]:
     """Any module may declare one, since the model may be wrapped."""
-    found: set[Tensor] = set()
+    found: set[Tensor] = {p for module in model.modules() for head in _task_heads(module) for p in head.parameters()}
     for module, method in itertools.product(model.modules(), _DECLARATIONS):
         with contextlib.suppress(AttributeError, NotImplementedError):
             declared = getattr(module, method)()

@@ -54,7 +54,7 @@ class Axes:
         """Each turn contracts the first axis and puts the result last."""
         x = self.fold(x)
         for axis in range(len(self.merged)):
-            x = torch.tensordot(x, bases[axis], ([0], [int(back)])) if axis in bases else x.movedim(0, -1)
+            x = torch.tensordot(x, bases[axis].type_as(x), ([0], [int(back)])) if axis in bases else x.movedim(0, -1)
         return self.unfold(x)
 
 

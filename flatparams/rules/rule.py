@@ -108,6 +108,13 @@ class Rule:
         self._most = max(self._most, len(self.tensors))
         marked = (_is_per_parameter(parameter.annotation, function) for parameter in self.positional[2 : self.vectors])
         self.singles = [position for position, single in enumerate(marked, 2) if single]
+        for parameter in self.positional[self.vectors :]:
+            declared = type(parameter.default) in (State, Shared)
+            if not declared and _is_per_parameter(parameter.annotation, function):
+                raise TypeError(
+                    f"rule {function.__name__!r} gives {parameter.name!r} a default, which makes it a hyperparameter "
+                    "and not PerParameter state. Remove the default, or make it fp.state(lambda p: 0.0)."
+                )
         self._accepted = _RESERVED.union(self.keywords)
         self._glob_defaults = {name: value for name, value in self.keywords.items() if type(value) is dict}
         self._free = range(self.vectors, len(self.tensors))

@@ -112,8 +112,9 @@ def _is_used(value: ir.Node, used: set[ir.Node]) -> bool:
 
 def _view_or_copy() -> Unfusable:
     return Unfusable(
-        "depends on whether flatten, reshape or contiguous gave a view or a copy, which varies with memory format",
-        f"Call clone() for a copy, and write to the tensor itself to change it. {FALLBACK}",
+        "depends on whether flatten, reshape, contiguous or indexing by a 0-d tensor gave a view or a copy",
+        "Call clone() for a copy. To change the tensor, write to it directly, as in x.add_(y.reshape_as(x)) or "
+        f"x[i] = x[i] + y. {FALLBACK}",
     )
 
 

@@ -190,7 +190,8 @@ def _tried(call: Function, inputs: Sequence[Value], scalars: dict[int, Any]) -> 
     finally:
         sys.settrace(watching)
     if not _is_dense(run[1]):
-        raise Unfusable(f"uses {call.name}, which does not give dense tensors", FALLBACK)
+        known = "A rule knows a tensor's shape, dtype and device, but not its values or how it lies in memory."
+        raise Unfusable(f"uses {call.name}, which does not give dense tensors", f"{known} {FALLBACK}")
     return run
 
 

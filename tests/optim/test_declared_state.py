@@ -239,3 +239,12 @@ def test_a_rule_with_state_runs_on_vectors(form):
         rule(flat, flat.grad)
     with pytest.raises(TypeError, match="needs an optimizer"):
         fp.rule(by_its_norm)(flat, flat.grad)
+
+
+def test_a_default_would_turn_per_parameter_state_into_a_number_that_is_lost():
+    def counted(p, g, seen: fp.PerParameter = 0.0):
+        seen += g.norm()
+        p -= g / seen
+
+    with pytest.raises(TypeError, match=r"'seen' a default.*fp\.state"):
+        fp.rule(counted)

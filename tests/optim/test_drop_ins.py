@@ -273,10 +273,36 @@ def test_came_takes_its_authors_eps_and_state_dict():
     train(model, first, range(4), missing=True)
     optimizer = fp.optim.CAME(model.parameters())
     optimizer.load_state_dict(stored(first))
-    train(model, optimizer, range(4, 10), missing=True)
+    train(model, optimizer, range(4, 7), missing=True)
+    first.load_state_dict(stored(optimizer))
+    train(model, first, range(7, 10), missing=True)
     train(reference, straight, range(10), missing=True)
     assert_weights_near(model, reference)
     assert fp.optim.CAME(model, **options).defaults["eps2"] == 0.2
+    assert fp.optim.CAME([{"params": model.parameters(), "eps": (0.3, 0.4)}]).param_groups[0]["eps2"] == 0.4
+
+
+@pytest.mark.parametrize("other", [{"d0": 0.1}, {"d_coef": 2}, {"growth_rate": 2}, {"beta3": 0.5}, {"betas": (0, 0.5)}])
+def test_prodigy_refuses_groups_that_disagree_about_its_one_estimate(other):
+    model = bag((2,), (3,), (4,))
+    optimizer = fp.optim.Prodigy([{"params": [model[0]]}, {"params": [model[1]], "betas": (0.5, 0.999)}])
+    with pytest.raises(ValueError, match="as in the first param group"):
+        optimizer.add_param_group({"params": [model[2]], **other})
+    train(model, optimizer, [0])
+    assert len(optimizer.state) == 2
+    with pytest.raises(ValueError, match="as in the first param group"):
+        fp.optim.Prodigy([{"params": [model[0]]}, {"params": [model[1]], **other}])
+    with pytest.raises(ValueError, match="as in the first param group"):
+        fp.optim.Prodigy(model, **{name: {"0": optimizer.defaults[name], "*": value} for name, value in other.items()})
+
+
+def test_soap_goes_on_after_the_model_is_made_float64():
+    model, reference = twins((4, 4), (3,))
+    for each in model, reference:
+        optimizer = ours("SOAP", each)
+        train(each, optimizer, range(3))
+        train(each.double() if each is model else each, optimizer, range(3, 5))
+    assert_weights_near(model.float(), reference, 100)
 
 
 def test_adafactor_adapts_to_small_gradients_of_16_bit_weights():

@@ -102,6 +102,22 @@ def test_a_vision_transformers_tokens_and_classifier_go_to_adamw():
     assert sent_to_muon(model, fp.optim.MuonAdamW(model)) == ["patch_embed.proj.weight", *hidden]
 
 
+@pytest.mark.parametrize("task", ["SequenceClassification", "MultipleChoice", "QuestionAnswering"])
+def test_the_head_of_a_transformers_classifier_goes_to_adamw(task):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=9, dim=4, n_layers=1, n_heads=1, hidden_dim=2)
+    model = getattr(transformers, f"DistilBertFor{task}")(config)
+    linear = [f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    assert sent_to_muon(model, fp.optim.MuonAdamW(model)) == linear[:-1]
+
+
+def test_a_matrix_with_no_columns_is_stepped_like_any_other():
+    weights = [torch.ones(3, 0, requires_grad=True), torch.ones(1, 1, requires_grad=True)]
+    sum(each.sum() for each in weights).backward()
+    fp.optim.Muon(weights).step()
+    assert weights[1] < 1
+
+
 def test_without_a_model_each_group_must_say_what_it_is():
     model = mlp()
     with pytest.raises(TypeError, match="use_muon"):

@@ -23,6 +23,7 @@ UNFUSABLE = {
     "p += F.embedding(torch.arange(1), m, max_norm=k)": "max_norm, which writes to an argument",
     "torch._foreach_add_([p, m], [g, g])": "each tensor in turn",
     "p += g.stride(0)": "uses stride.*dense tensors",
+    "p[g[0].argmax()] += 1": r"0-d tensor.*x\[i\] = x\[i\] \+ y",
     "p += g.as_strided((1,), (1,))": "uses as_strided",
     "p += g[g > 0].median()": "what a mask selects.*torch.where",
     "p += g[g[0] > 0].sum()": "indexes a tensor by a mask",
