@@ -50,6 +50,7 @@ STAGED = [
     "p += (g.view(torch.int32) >> 23 & 0xFF) + g.to(torch.float8_e4m3fn).float() + F.softplus(g, beta=k)",
     "x = g.T.contiguous().mul_(2);; p[1].contiguous().add_(1);; m.T.reshape(-1).zero_();; p += x.T",
     "i = g[:, 0].argmax();; p[i] = p[i] + m[0] * (g.layout == torch.strided) * (g.is_cpu != g.is_cuda)",
+    "p += g.sin() * (str(p.shape) == 'torch.Size([6, 4])') + len(f'{p.shape[1:]}{tuple(g.shape)}')",
     "y = torch.empty(0);; torch.mm(g, g.T, out=y);; p += y @ m",
     "p += g @ torch.ones(g.shape[1], 1) + torch.zeros(*g.shape) + torch.rand(g.size(0), 2).sum(1, True) * 0",
     "p *= max(k, m[:1, :1]) + math.tanh(g[:1, 0]) + float(g[0, :1]) + m[:1, 1].item()",

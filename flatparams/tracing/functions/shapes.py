@@ -28,6 +28,9 @@ class Size(tuple[Any, ...]):
     def numel(self) -> Any:
         return math.prod(self)
 
+    def __repr__(self) -> str:
+        return repr(torch.Size([int(size) for size in self]))
+
 
 @fuses("shape", "size")
 def _shape(input: Value, dim: int | None = None) -> Any:
