@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import functools
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -21,7 +23,9 @@ from ..recent import Recent
 from .bound import Bound, Gradients
 
 _SHARE = 64  # a bucket is full with this fraction of the elements
-_MOST = 1 << 22  # or with this many, beside which the cost of a call is nothing
+_MOST = 1 << 20  # or with this many, beside which the cost of a call is nothing
+_LARGE = 1 << 18  # elements. Such a gradient is stepped alone, while it is in cache.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Bucket(Bound):
@@ -34,6 +38,10 @@ class Bucket(Bound):
         groups = tuple(whole.grouping.indices[index] for index in indices)
         self.grouping = self.parameters.layout.derived(("groups", groups), lambda: Grouping(groups))
         self.describe_parameters()
+        # What a new bucket keeps splits the holes that freed gradients leave in glibc's heap, so that the next ones
+        # do not fit. A first step of Adafactor in bfloat16 then took 5.2 bytes a parameter.
+        if _malloc_trim and not self.on_gpu and self.layout.numel >= _LARGE:
+            _malloc_trim(0)
 
 
 def _extent(tensor: Tensor) -> int:
@@ -188,7 +196,7 @@ class Sweep:
     def _place(self, index: int) -> int | None:
         """The new bucket that a parameter's first gradient completes, if any."""
         size, members = self.buckets.sizes[index], [index]
-        if 2 * size < self.buckets.limit:
+        if size < min(self.buckets.limit // 2, _LARGE):
             self._open.append(index)
             self._filled += size
             if self._filled < self.buckets.limit:
