@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _runtime
+from ..compat.transforms import dual_level, transforms_active
 from ..compat.trees import tree_flatten
 from ..memory.layout import DIRECT
 from ..memory.operand import Borrowed, table_of
@@ -44,6 +45,34 @@ class _Stack(torch.autograd.Function):
         stacks: Any = compress(gradients, used)
         # A linear layer's gradient may come transposed, and autograd would copy that once for each member.
         return None, *unstacked(map(Tensor.contiguous, stacks) if ctx.contiguous else stacks, used, ctx.count)
+
+
+class _Unbind(torch.autograd.Function):
+    """Each member's part of each stack. Unlike `unbind`'s, a forward may write to these, as `max_norm` does."""
+
+    @staticmethod
+    def forward(ctx: Any, *stacks: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.count = len(stacks[0])
+        parts = [[part.data for part in stack.data.unbind()] for stack in stacks]
+        ctx.mark_non_differentiable(*chain.from_iterable(compress(parts, map(operator.not_, ctx.needs_input_grad))))
+        return tuple(chain.from_iterable(parts))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return tuple(map(_stacked_gradient, zip(*[iter(gradients)] * ctx.count)))
+
+
+def _stacked_gradient(parts: Sequence[Any]) -> Tensor | None:
+    some = next((part for part in parts if part is not None), None)
+    return None if some is None else torch.stack([torch.zeros_like(some) if part is None else part for part in parts])
+
+
+def _keep_assigned(parts: Sequence[Tensor], pointers: list[int], weights: Sequence[Tensor]) -> None:
+    """What a forward assigns to a stand-in's `data`, as a max-norm constraint does, is meant for the weight."""
+    moved = map(operator.ne, map(Tensor.data_ptr, parts), pointers)
+    for part, weight in compress(zip(parts, weights), moved):
+        weight.data.copy_(part.data)
 
 
 def _buffers(members: Members) -> Borrowed | None:
@@ -107,12 +136,15 @@ class Batched:
         """Gradients reach `leaves`. If they are the members' `own`, they lie where `stacks` do."""
 
         def apart() -> Any:
-            parts = list(map(Tensor.unbind, leaves))
-            members = zip(self._substitutions, self.members.models, zip(*parts))
+            count, writable = self.members.count, own and not transforms_active() and dual_level() < 0
+            parts = _Unbind.apply(*leaves) if writable else tuple(chain.from_iterable(map(Tensor.unbind, leaves)))
+            pointers = list(map(Tensor.data_ptr, parts)) if writable else []
+            members = zip(self._substitutions, self.members.models, (parts[k::count] for k in range(count)))
             outputs = in_turn((functools.partial(_standing_in, *member, own) for member in members), arguments)
-            if not self._watch(outputs):
-                # An output such as a distribution hides its tensors.
-                self._watch([each[0] for each in parts])
+            if writable:
+                _keep_assigned(parts, pointers, self.members.weights)
+            # An output such as a distribution hides its tensors, and a loss may be kept on the module.
+            self._watch((outputs, parts[::count]))
             return outputs
 
         return self._call(arguments, lambda: leaves, apart) if vectorize else apart()
@@ -137,12 +169,11 @@ class Batched:
             self._watch(outputs)
         return outputs
 
-    def _watch(self, outputs: Any) -> bool:
-        """Makes a backward from these raise if a member is written first. Returns whether there can be one."""
+    def _watch(self, outputs: Any) -> None:
+        """Makes a backward from these raise if a member is written first."""
         leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
-        nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn]
+        nodes = {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn}
         if nodes:
             check = functools.partial(require_unwritten, self.watched, _runtime.writes(self.watched))
             for node in nodes:
                 node.register_prehook(check)
-        return bool(nodes)

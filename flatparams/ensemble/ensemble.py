@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..averaging.average import WEIGHTED_MEAN, mean_numbers
 from ..averaging.kinds import settling
 from ..averaging.sources import checked_weights, complete
+from ..averaging.tracked import Tracked
 from ..compat.dynamo import untraced
 from ..compat.layers import NoticesMoves
 from ..compat.transforms import transforms_active
@@ -237,8 +238,11 @@ class Ensemble(NoticesMoves):
         assert self._stacked is not None
         return self._stacked
 
-    def copy_member(self, source: int, target: int, *optimizers: torch.optim.Optimizer) -> None:
-        """Makes member `target` a copy of `source`: its weights, its buffers and its state in each optimizer."""
+    def copy_member(self, source: int, target: int, *optimizers: torch.optim.Optimizer | Tracked) -> None:
+        """Makes member `target` a copy of `source`: its weights, its buffers and its state in each optimizer.
+
+        An EMA or SWA may stand among the optimizers. One that an optimizer has as `ema=` is copied with it.
+        """
         members = self._current().members
         source, target = (range(members.count)[operator.index(index)] for index in (source, target))
         copies = [copy_state(optimizer, members, self._stacked, source, target) for optimizer in optimizers]
@@ -262,6 +266,13 @@ class Ensemble(NoticesMoves):
         if settle:
             settle()
         return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the members' gradients, and those of `stacked`."""
+        super().zero_grad(set_to_none)
+        if self._stacked is not None:
+            # Its own method would raise after `release()`.
+            nn.ParameterList(self._stacked._leaves).zero_grad(set_to_none)
 
     def release(self) -> None:
         """Gives every member ordinary storage again. All but `tensor` keeps working, and calls run them one by one."""

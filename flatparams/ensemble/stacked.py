@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -220,6 +220,10 @@ class Stacked(nn.Module):
 
     def train(self, mode: bool = True) -> Stacked:
         self._ensemble.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Stacked:
+        self._ensemble.members.apply(fn)
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Stacked:

@@ -376,3 +376,26 @@ def test_a_step_runs_no_more_python_for_more_members():
         stacked(torch.randn(4, 5)).sum().backward()
         counts.append([bytecodes(optimizer.step) for _ in range(5)][-1])
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("of_stack", [False, True])
+def test_a_diverged_member_is_replaced_in_its_average_too(of_stack, fused):
+    models = [torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)) for _ in range(3)]
+    for model in models:
+        model[0].bias.requires_grad_(False)
+    ens, x = fp.Ensemble(models), torch.randn(3, 4, 3)
+    ema = fp.EMA(ens.stacked if of_stack else ens, 0.5)
+    optimizer = fp.optim.SGD(ens.stacked, lr=0.1, ema=ema if fused else None)
+    x[1] = torch.nan
+    ens.stacked(fp.each(x)).sin().sum().backward()
+    optimizer.step()
+    if not fused:
+        ema.update()
+    with ema.applied():
+        expected = [copy.deepcopy(models[k].state_dict()) for k in (0, 2, 2)]
+    with pytest.raises(ValueError, match="nothing to copy"):
+        ens.copy_member(2, 1, fp.EMA(models[0]))
+    ens.copy_member(2, 1, optimizer if fused else ema)
+    with ema.applied():
+        torch.testing.assert_close([model.state_dict() for model in models], expected, rtol=0, atol=0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _runtime
 from ...compat.trees import tree_flatten, tree_map, tree_unflatten
 from ..each import Each
 from .likeness import same
@@ -22,6 +23,23 @@ def _stack(given: Each) -> Tensor | None:
     if not all(isinstance(value, Tensor) and value.layout is torch.strided for value in values):
         return None
     return torch.stack(values) if len({(each.shape, each.dtype, each.device) for each in values}) == 1 else None
+
+
+class Originals:
+    """Copies of some inputs, for a forward that writes to them, as `x -= mean` or an in-place first layer does."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        tensors = {id(x): x for x in values if type(x) is Tensor and x.layout is torch.strided}
+        self.kept = [(x, x.clone(), None if x.is_inference() else _runtime.writes((x,))) for x in tensors.values()]
+
+    def suspects(self) -> list[tuple[Tensor, Tensor]]:
+        """Each input that may have been written, with its copy. An inference tensor keeps no count of writes."""
+        return [(x, copy) for x, copy, writes in self.kept if writes is None or _runtime.writes((x,)) != writes]
+
+    def restore(self) -> None:
+        for x, copy in self.suspects():
+            if not x.is_inference() or not x.isclose(copy, 0, 0, equal_nan=True).all():
+                x.copy_(copy)
 
 
 class Arguments:
@@ -39,9 +57,10 @@ class Arguments:
 
     def given(self, values: Iterable[Any]) -> tuple[Any, dict[str, Any]]:
         """`args` and `kwargs`, with these in the places of the varying ones."""
-        if not self.varying:
-            return self.args, self.kwargs
-        leaves, size = list(self.leaves), len(self.args)
+        return self._filled(list(self.leaves), values) if self.varying else (self.args, self.kwargs)
+
+    def _filled(self, leaves: list[Any], values: Iterable[Any]) -> tuple[Any, dict[str, Any]]:
+        size = len(self.args)
         for at, value in zip(self.varying, values):
             leaves[at] = value
         if self.structure is not None:
@@ -49,8 +68,11 @@ class Arguments:
         return leaves[:size], dict(zip(self.kwargs, leaves[size:]))
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, Any]]]:
-        """What each member gets."""
-        return map(self.given, zip(*self.varying.values()) if self.varying else [()] * self.count)
+        """What each member gets, once the one before has run: shared inputs as the caller gave them."""
+        shared = Originals(self.leaves)
+        for values in zip(*self.varying.values()) if self.varying else [()] * self.count:
+            fresh = {id(x): copy.clone() for x, copy in shared.suspects()}
+            yield self._filled([fresh.get(id(x), x) for x in self.leaves], values) if fresh else self.given(values)
 
 
 def _stacked_leaf(*leaves: Any) -> Any:

@@ -92,6 +92,8 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Chain:
+    tried = False
+
     def __init__(self, steps: list[tuple[Callable[..., Any], nn.Module, list[int]]]) -> None:
         self.steps = steps
 

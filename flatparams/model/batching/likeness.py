@@ -39,13 +39,26 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
 
 
+def _collect(values: Iterable[Any], found: dict[int, Any]) -> None:
+    """Adds the dicts and lists in these, at any depth. An object that compares by value, as a config does, has one."""
+    for value in values:
+        if type(value).__eq__ is not object.__eq__ and not isinstance(value, (dict, list, tuple, Tensor, nn.Module)):
+            value = getattr(value, "__dict__", None)
+        if isinstance(value, tuple):
+            _collect(value, found)
+        elif isinstance(value, (dict, list)) and id(value) not in found:
+            found[id(value)] = value
+            _collect(value.values() if isinstance(value, dict) else value, found)
+
+
 def _containers(parts: Iterable[nn.Module]) -> list[Any]:
     """The dicts and lists that hold what, besides its tensors, a module's forward depends on."""
     found: list[Any] = []
+    nested: dict[int, Any] = {}
     for module in parts:
         found += (vars(module), *(vars(module)[key] for key in CALL_HOOKS))
-        found += (value for value in _settings(module).values() if isinstance(value, (dict, list)))
-    return found
+        _collect(_settings(module).values(), nested)
+    return [*found, *nested.values()]
 
 
 def _batches(module: nn.Module) -> bool:

@@ -30,6 +30,9 @@ from .forms import FORMS
 from .likeness import Likeness
 
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+# A batched tensor answers these as a constant would, whatever its members are.
+_AUTOGRAD_QUESTIONS = [getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf", "grad")]
+_INTERCEPTED = frozenset((*FORMS, *_AUTOGRAD_QUESTIONS))
 
 
 class _Unbatchable(Exception):
@@ -56,10 +59,14 @@ class _Forms(TorchFunctionMode):
 
     def __init__(self, level: int, count: int) -> None:
         self.level, self.count = level, count
+        self.misled = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in FORMS:
+        if function not in _INTERCEPTED:
             return function(*args, **kwargs) if kwargs else function(*args)
+        if function not in FORMS:
+            self.misled |= unwrap_batched(args[0], self.level)[1] is not None
+            return function(*args)
         kwargs = kwargs or {}
         if (
             vmap_level() == self.level
@@ -93,6 +100,8 @@ class _Forms(TorchFunctionMode):
 
 
 class Mapped:
+    tried = False
+
     def __init__(self, model: nn.Module, substitution: Substitution, verdict: Likeness) -> None:
         self.model, self.substitution, self.verdict = model, substitution, verdict
 
@@ -126,6 +135,6 @@ class Mapped:
     def _lead(self, tensors: Sequence[Tensor], mode: _Forms, args: Any, kwargs: dict[str, Any]) -> Any:
         with mode:
             output = self.model(*args, **kwargs)
-        if not self.substitution.stands(tensors):
+        if mode.misled or not self.substitution.stands(tensors):
             raise _Unbatchable
         return output

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..substitution import Substitution
-from .arguments import Arguments
+from .arguments import Arguments, Originals
 from .chain import Chain
 from .likeness import Likeness
 from .mapped import Mapped
@@ -18,6 +21,24 @@ _VERDICTS = 2
 # The members' convolution kernels are copied into a grouped one. On a CPU, with more of their elements than this for
 # each weight of the model, that costs more than K calls: 8 ResNet-50s took 3x longer, and 8 MobileNets 1.7x less.
 _KERNELS_PER_WEIGHT = 1 << 16
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _first_call(way: Chain | Mapped, stacks: Sequence[Tensor], arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
+    """With the precautions that would cost a small model too much at every call."""
+    originals, before = Originals((*arguments.leaves, *inputs)), _random_state()
+    try:
+        outputs = way.call(stacks, arguments, inputs)
+        if isinstance(way, Mapped) and _random_state() != before:
+            raise RuntimeError("The members would share what the forward draws from Python or NumPy.")
+    except Exception:
+        originals.restore()
+        raise
+    way.tried = True
+    return outputs
 
 
 class Together:
@@ -54,7 +75,8 @@ class Together:
         for way in ways:
             if way.accepts(arguments):
                 try:
-                    outputs, together = way.call(stacks(), arguments, inputs), True
+                    given = stacks(), arguments, inputs
+                    outputs, together = way.call(*given) if way.tried else _first_call(way, *given), True
                     break
                 except Exception:  # if the fault is the caller's, the members raise it again
                     failed.append(way)

@@ -1,0 +1,111 @@
+"""Forwards that question autograd, draw numbers, or write to their inputs and weights, against separate models."""
+
+import copy
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import assert_near, assert_same
+from torch import nn
+
+import flatparams as fp
+
+
+class Custom(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.layer = body, nn.Linear(3, 3, dtype=torch.float64)
+        self.config = SimpleNamespace(scales={"output": [1]})
+
+    def forward(self, x):
+        return self.body(self, x) * self.config.scales["output"][0]
+
+
+def plain(self, x):
+    return self.layer(x)
+
+
+def penalized(self, x):
+    return self.layer(x) + sum(p.square().sum() for p in self.parameters() if p.requires_grad)
+
+
+def reverses_its_gradient(self, x):
+    y = self.layer(x)
+    if y.grad_fn is not None:
+        y.register_hook(torch.neg)
+    return y
+
+
+def adds_to_its_input(self, x):
+    x += self.layer(x.clone())
+    return x
+
+
+def scales_its_input_and_branches(self, x):
+    y = self.layer(x.mul_(2))
+    return y if y.sum() > 0 else -y
+
+
+def assigns_its_weight(self, x):
+    self.layer.weight.data = self.layer.weight.data.renorm(2, 0, 0.1)
+    return self.layer(x)
+
+
+def limits_its_rows(self, x):
+    return x + nn.functional.embedding(torch.tensor([0, 2]), self.layer.weight, max_norm=0.1)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(penalized, reverses_its_gradient, adds_to_its_input, scales_its_input_and_branches),
+        *(assigns_its_weight, limits_its_rows),
+    ],
+)
+def test_outputs_gradients_and_weights_are_those_of_separate_models(body, stacked):
+    models = [Custom(body) for _ in range(3)]
+    twins, ens = copy.deepcopy(models), fp.Ensemble(models)
+    for x in torch.randn(2, 2, 3, dtype=torch.float64):
+        ours, theirs = (ens.stacked if stacked else ens)(x.clone()), torch.stack([twin(x.clone()) for twin in twins])
+        assert_near(ours, theirs)
+        (ours.sin() + theirs.sin()).sum().backward()
+    for k, (model, twin) in enumerate(zip(models, twins)):
+        assert_near(model.layer.weight, twin.layer.weight)
+        assert_near(ens.stacked.layer.weight.grad[k] if stacked else model.layer.weight.grad, twin.layer.weight.grad)
+
+
+@pytest.mark.parametrize("body", [adds_to_its_input, scales_its_input_and_branches])
+def test_a_write_to_an_input_is_kept_apart_in_inference_mode(body):
+    ens = fp.Ensemble([Custom(body) for _ in range(3)])
+    with torch.inference_mode():
+        x = torch.randn(2, 3, dtype=torch.float64)
+        expected = torch.stack([model(x.clone()) for model in ens.members])
+        assert_near(ens.stacked(x), expected)
+
+
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: np.random.rand()])
+def test_each_member_draws_its_own_numbers(draw):
+    model = Custom(lambda self, x: x * draw())
+    ens = fp.Ensemble([copy.deepcopy(model) for _ in range(3)])
+    for _ in range(2):
+        assert len(ens(torch.ones(1, dtype=torch.float64)).unique()) == 3
+
+
+@pytest.mark.parametrize("member", [0, 1])
+def test_a_change_deep_inside_a_config_is_noticed(member):
+    ens, x = fp.Ensemble([Custom(plain) for _ in range(2)]), torch.randn(3, dtype=torch.float64)
+    ens(x)
+    ens.members[member].config.scales["output"][0] = 2
+    assert_same(ens(x), torch.stack([model(x) for model in ens.members]))
+
+
+def test_zero_grad_reaches_the_stack_and_apply_the_members():
+    ens = fp.Ensemble([nn.Linear(3, 2) for _ in range(2)])
+    ens.stacked(torch.randn(3)).sum().backward()
+    ens.zero_grad()
+    assert ens.stacked.weight.grad is None
+    ens.stacked.apply(lambda module: isinstance(module, nn.Linear) and nn.init.ones_(module.weight))
+    assert (ens.stacked.weight == 1).all()
