@@ -43,20 +43,25 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 class _Reading(TorchFunctionMode):
-    """Notices whether the values of a tensor are used."""
+    """Notices whether the values of a copy of `source` are used. Until then it is empty, and touches no page."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, source: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.tensor, self.read = tensor, False
+        self.source, self.tensor, self.read = source, torch.empty_like(source, dtype=dtype), False
+
+    def fill(self) -> None:
+        if not self.read:
+            self.read = True
+            self.tensor.copy_(self.source)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
-        if name not in _BLIND and (name != "__get__" or isinstance(result, Tensor)):
+        if name not in _BLIND and (name != "__get__" or isinstance(function(*args), Tensor)):
             given = [*args, *(kwargs or {}).values()]
             items = (item for each in given for item in (each if isinstance(each, (list, tuple)) else [each]))
-            self.read |= any(item is self.tensor for item in items)
-        return result
+            if any(item is self.tensor for item in items):
+                self.fill()
+        return function(*args, **(kwargs or {}))
 
 
 def _placed(value: Tensor, parameter: Any) -> Tensor:
@@ -135,10 +140,10 @@ class Description:
         init: Callable[..., Any] = self.declared[key].init
         dtype = widened(parameter.dtype)
         with torch.no_grad(), torch.autocast(parameter.device.type, enabled=False):
-            weights = parameter.detach().to(dtype, copy=True)
-            with _Reading(weights) as reading:
-                value = init(weights, **{option: group[option] for option in self.declared[key].options})
-            if reading.read or value is weights:
+            with _Reading(parameter.detach(), dtype) as reading:
+                value = init(reading.tensor, **{option: group[option] for option in self.declared[key].options})
+            if reading.read or value is reading.tensor:
+                reading.fill()
                 self.from_weights.add(key)
             if isinstance(value, (int, float)):
                 value = torch.tensor(value, dtype=dtype)
