@@ -135,16 +135,27 @@ class Description:
             return dense(like, dtype=value.dtype, aliases=())
         return dense(describe(like.name, value.contiguous()))
 
+    def _initial(self, key: str, weights: Tensor, group: Group) -> Any:
+        init: Callable[..., Any] = self.declared[key].init
+        with _Reading(weights, widened(weights.dtype)) as reading:
+            value = init(reading.tensor, **{option: group[option] for option in self.declared[key].options})
+        if reading.read or value is reading.tensor:
+            reading.fill()
+            self.from_weights.add(key)
+        return value
+
     def first(self, key: str, name: str, parameter: Tensor, group: Group) -> Tensor | None:
         """The first value of state that `fp.state` declares."""
-        init: Callable[..., Any] = self.declared[key].init
         dtype = widened(parameter.dtype)
         with torch.no_grad(), torch.autocast(parameter.device.type, enabled=False):
-            with _Reading(parameter.detach(), dtype) as reading:
-                value = init(reading.tensor, **{option: group[option] for option in self.declared[key].options})
-            if reading.read or value is reading.tensor:
-                reading.fill()
-                self.from_weights.add(key)
+            weights = parameter.detach()
+            try:
+                value = self._initial(key, weights, group)
+            except RuntimeError:
+                if not is_dtensor(weights):
+                    raise
+                # DTensor refuses on every rank to flatten uneven shards, or to meet a plain tensor.
+                value = self._initial(key, weights.full_tensor(), group)  # type: ignore[attr-defined]
             if isinstance(value, (int, float)):
                 value = torch.tensor(value, dtype=dtype)
             if value is not None and not (isinstance(value, Tensor) and value.layout is torch.strided):

@@ -18,7 +18,7 @@ WIDELY_READ = {"_parameters", "_buffers", "_modules", "_version"}
 STANDARD_LIBRARY = {"_replace", "_asdict", "_fields", "_make", "_exit", "_Pickler", "_operator", "_functools"}
 STANDARD_LIBRARY |= {"_generate_next_value_", "_member_type_", "_new_member_", "_value_repr_"}
 DATA = {"_extra_state", "_embedding", "_KW", "_metadata", "_flatparams"}
-DATA |= {"_g", "_v", "_orig"}  # how the names in a state dict end
+DATA |= {"_g", "_v", "_orig", "_as"}  # how the names of some tensors and functions end
 INSPECTION = {"_getframe", "currentframe", "getrefcount", "get_objects", "get_referrers"}
 
 

@@ -16,6 +16,7 @@ MAKERS = {
     "MuonAdamW": lambda model: fp.optim.MuonAdamW(model, adamw_lr=0.1, normalize_rows={"0": False, "*": True}),
     "CAME": lambda model: fp.optim.CAME(model, 1e-3),
     "Prodigy": lambda model: fp.optim.Prodigy(model, d0=0.01),
+    "sliced Prodigy": lambda model: fp.optim.Prodigy(model, d0=0.01, slice_p=3),
     "AdamWScheduleFree": lambda model: fp.optim.AdamWScheduleFree(model, 0.1),
     "AdEMAMix": lambda model: fp.optim.AdEMAMix(model, 0.1),
     "SOAP": lambda model: fp.optim.SOAP(model, 0.1, precondition_frequency=2, max_precondition_dim=5),

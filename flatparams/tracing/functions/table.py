@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...compat.tensors import FOREACH
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ def apply(name: str, function: Callable[..., Any] | None, args: Sequence[Any], k
     """Applies a torch function, or the method of that name. The name, `out=` or `inplace=` may make it in place."""
     if name.startswith("__"):
         return getattr(as_value(args[0]), name)(*args[1:], **kwargs)
-    if name.startswith("_foreach_") and name.endswith("_"):
+    if name.startswith(FOREACH) and name.endswith("_"):
         raise Unfusable(f"uses {name}", f"Write to each tensor in turn. {FALLBACK}")
     target = kwargs.pop("out", None)
     if not args and "input" in kwargs and "condition" not in kwargs:
