@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -54,6 +55,12 @@ def pytest_generate_tests(metafunc):
         # The engines' own suite also runs with older instruction sets.
         forced = FORCED if metafunc.module.__name__ == "test_engines" else []
         metafunc.parametrize("on", [*TARGETS, *forced], indirect=True)
+
+
+def pytest_collection_finish():
+    # Every collection, and every search for what shares a parameter's memory, would walk all the libraries' objects.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,9 +22,20 @@ def _run_batch(model: nn.Module, batch: Any) -> None:
         model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
 
+def _keeps_statistics(module: Any) -> bool:
+    return isinstance(module, BATCH_NORM) and module.track_running_stats
+
+
 def _recompute(loader: Iterable[Any], model: nn.Module, device: Any, forward: Callable[[Any, Any], Any]) -> None:
-    layers = [module for module in model.modules() if isinstance(module, BATCH_NORM) and module.track_running_stats]
+    layers: list[Any] = list(filter(_keeps_statistics, model.modules()))
     if not layers:
+        # Only a stack visits modules that are not its own: its members.
+        visited: list[nn.Module] = []
+        model.apply(visited.append)
+        if any(map(_keeps_statistics, visited)):
+            raise TypeError(
+                "A stack has no BatchNorm layers of its own. Give update_bn the Ensemble, or an EMA of that."
+            )
         return
     device = next(layers[0].buffers()).device if device is None else device
     seen: dict[nn.Module, int] = {}

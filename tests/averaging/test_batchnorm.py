@@ -84,3 +84,11 @@ def test_without_batchnorm_the_loader_is_not_read():
 def test_swapped_arguments_are_refused():
     with pytest.raises(TypeError, match="a loader, then a module"):
         fp.update_bn(convnet(), batches(2))
+
+
+def test_a_stack_is_refused_and_its_ensemble_is_measured():
+    ens, batch = fp.Ensemble([torch.nn.BatchNorm1d(3) for _ in range(2)]), torch.randn(8, 3)
+    with pytest.raises(TypeError, match="the Ensemble"):
+        fp.update_bn([batch], ens.stacked)
+    fp.update_bn([batch], ens)
+    torch.testing.assert_close(ens.members[1].running_mean, batch.mean(0))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ...compat.tensors import FOREACH
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from ...compat.tensors import FOREACH
 from .. import stages
 from ..errors import FALLBACK, NoKernel, Unfusable
 from ..values import Value, as_value
