@@ -57,8 +57,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("on", [*TARGETS, *forced], indirect=True)
 
 
-def pytest_collection_finish():
-    # Every collection, and every search for what shares a parameter's memory, would walk all the libraries' objects.
+@pytest.fixture(autouse=True, scope="module")
+def few_live_objects():
+    """Every collection, and every search for what shares a parameter's memory, would walk all the libraries' objects."""
     gc.collect()
     gc.freeze()
 

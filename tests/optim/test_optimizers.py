@@ -85,7 +85,7 @@ def test_sparse_gradients_and_complex_parameters_are_refused():
             {"weight_decay": -1},
             {"differentiable": True},
             {"rounding": "up"},
-            {"state_dtype": torch.int8},
+            {"state_dtype": torch.int32},
             {"max_grad_norm": 0},
         ),
     ],
