@@ -59,7 +59,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True, scope="module")
 def few_live_objects():
-    """Every collection, and every search for what shares a parameter's memory, would walk all the libraries' objects."""
+    """A collection, or a search for what shares a parameter's memory, would walk all the libraries' objects."""
     gc.collect()
     gc.freeze()
 
