@@ -1,13 +1,24 @@
-"""The one bounded cache, for what `functools.lru_cache` cannot hold: entries that belong to an object."""
+"""Caches that belong to an object, which `functools.lru_cache` cannot hold."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from array import array
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 _MAX_GROWTH = 64
+
+
+class cached_property(functools.cached_property[V]):
+    """Without the lock that it has before Python 3.12, which a forked child could inherit from another thread."""
+
+    def __init__(self, function: Callable[[Any], V]) -> None:
+        super().__init__(function)
+        self.lock = contextlib.nullcontext()
 
 
 class Recent(dict[K, V]):

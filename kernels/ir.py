@@ -6,11 +6,11 @@ import ctypes
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from ..recent import cached_property
 from .ops import OPS
 
 BOOL, I8, I16, I32, I64 = "i1", "i8", "i16", "i32", "i64"

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import _runtime
+from ..recent import cached_property
 from . import codec, lowering
 from .ir import F64, Node, Port, Program, Store, node, read, substitute, walk
 

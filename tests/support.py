@@ -1,5 +1,6 @@
 """Models, tolerances and comparisons that the tests share."""
 
+import gc
 import os
 import sys
 from typing import NamedTuple
@@ -89,9 +90,14 @@ def bytecodes(call):
     previous = sys.gettrace()
     # From Python 3.12, instruction events start only if some frame asked for them beforehand.
     sys._getframe().f_trace_opcodes = True
+    # The collector runs weak references' callbacks whenever it likes.
+    collecting = gc.isenabled()
+    gc.disable()
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(previous)
+        if collecting:
+            gc.enable()
     return count

@@ -57,7 +57,7 @@ print(*set(sys.modules) - before)
     assert stepped.isdisjoint({"torch._dynamo", "torch.distributed.tensor", "triton", "sympy", "typer", "rich"})
 
 
-@pytest.mark.parametrize("arguments", [["inspect"], ["merge", "a", "b", "-o", "c"]])
+@pytest.mark.parametrize("arguments", [["inspect"], ["average", "a", "b"]])
 def test_the_installed_typer_and_click_notice_a_missing_argument(arguments):
     """This sets typer's floor: 0.16 passes None on with a current click."""
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)

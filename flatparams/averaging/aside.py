@@ -19,6 +19,7 @@ from ..memory.layout import Layout
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
 from ..memory.shards import local
+from ..recent import cached_property
 from ..tracing.functions import total
 from ..vectors import arithmetic
 from ..vectors.vector import like
@@ -85,7 +86,7 @@ class Parts:
         layers = map(vars, model.module.modules()) if isinstance(model, Live) else ()
         self.marks = [(layer, key) for layer in layers for key in _MERGED if type(layer.get(key)) in (list, bool)]
 
-    @functools.cached_property
+    @cached_property
     def watch(self) -> Frozen:
         assert self.frozen is not None
         return Frozen(self.frozen, self.device, hooks=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from ..memory.layout import Layout, describe, is_computed, plain_name
 from ..memory.modules import Contents, never
 from ..memory.operand import Borrowed, table_of
+from ..recent import cached_property
 from .kinds import owner_of
 
 
@@ -42,7 +42,7 @@ class Live(Borrowed):
         vars(self).pop("registries", None)
         super().rebind()
 
-    @functools.cached_property
+    @cached_property
     def registries(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each submodule's dicts of tensors, with what they hold."""
         own = (registry for module in self.module.modules() for registry in (module._parameters, module._buffers))

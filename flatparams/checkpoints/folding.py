@@ -18,6 +18,7 @@ from torch import Tensor
 from ..averaging import lora
 from ..averaging.lora import Factors, Pair, Update
 from ..memory.layout import plain_name
+from ..recent import cached_property
 from . import configs, folder, pairing, renaming, roles
 from .adapters import PEFT_PREFIX, Adapter, summed
 from .checkpoint import Checkpoint
@@ -61,7 +62,7 @@ class _Names:
         key, bare = (_flat(start + each) for each in (name, re.sub(r"^(\w+\.|text_model_)", "", name)))
         return self.exact.get(key) or self.inner.get(key) or self.exact.get(bare, set())
 
-    @functools.cached_property
+    @cached_property
     def _as_loaded(self) -> dict[str, str]:
         stored = {entry: name for name, entry in self.base.entries.items()}
         return {name: stored[entry] for name, entry in renaming.as_loaded(self.base).entries.items() if entry in stored}

@@ -19,6 +19,7 @@ from ..memory.operand import Borrowed, table_of
 from ..model.batching.arguments import Arguments, in_turn
 from ..model.batching.together import Together
 from ..model.substitution import Substitution
+from ..recent import cached_property
 from ..vectors import arithmetic
 from .members import Members, require_unwritten
 from .rows import Rows
@@ -115,7 +116,7 @@ class Batched:
             self.scratch = Stacks(self.buffers.layout.segments, members.count)
             self.together = Together(members.models, (*members.weights, *self.buffers.objects)[:: members.count])
 
-    @functools.cached_property
+    @cached_property
     def _substitutions(self) -> list[Substitution]:
         members = self.members
         return [Substitution.of(model, members.weights[k :: members.count]) for k, model in enumerate(members.models)]

@@ -27,6 +27,7 @@ from ..memory.owned import Owned
 from ..model.batching.arguments import Arguments, in_turn
 from ..model.params import FlatParams, claimants
 from ..model.sharers import one_search
+from ..recent import cached_property
 from ..tracing.functions import ranked_sum
 from ..vectors import arithmetic, coercion
 from ..vectors.vector import Vector, like, snapshot_of
@@ -69,7 +70,7 @@ class _State:
         self.obstacle: str | None = None
         self.batched: Batched | None = None
 
-    @functools.cached_property
+    @cached_property
     def mixer(self) -> Mixer:
         return Mixer(self.members)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..execution.routine import Routine
 from ..memory.layout import Layout
 from ..memory.operand import Operand, dense, table_of
 from ..model.substitution import Substitution
+from ..recent import cached_property
 from ..tracing.trace import Spread
 from ..vectors.vector import like
 from .members import Members, require_unwritten

@@ -9,7 +9,6 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,7 +19,7 @@ from ..compat.fsdp import FSDP1_MARKS
 from ..compat.tensors import is_lazy_zero
 from ..kernels.ir import NARROW, STORAGE
 from ..kernels.noise import KEY_BITS
-from ..recent import Recent
+from ..recent import Recent, cached_property
 from .shards import Shard, is_dtensor, local, shard_of
 
 T = TypeVar("T")

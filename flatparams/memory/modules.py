@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from .. import _runtime
 from ..compat import fsdp
 from ..compat.heap import instances
 from ..compat.layers import transient_buffers
+from ..recent import cached_property
 from .alias import normal_mode
 from .clock import Clock
 from .layout import Layout, plain_name
@@ -120,7 +120,7 @@ class ParametersOperand(Borrowed):
             path, _, leaf = name.rpartition(".")
             self.module.get_submodule(path)._buffers[leaf] = copies[id(tensor)]
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         return Clock.of(self.module)
 
@@ -203,7 +203,7 @@ class ModuleOperand(Borrowed):
         self.buffer_names = frozenset((*contents.buffers, *integers))
         super().rebind()
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         return Clock.of(self.module())
 

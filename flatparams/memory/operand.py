@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _runtime
 from ..compat import fsdp
 from ..compat.dtensor import placement_holders
-from ..recent import Recent
+from ..recent import Recent, cached_property
 from .alias import normal_mode
 from .clock import Clock
 from .layout import DIRECT, OPAQUE, Layout, Segment, describe, mark_overlaps
@@ -36,11 +36,11 @@ class Operand(Lender):
     layout: Layout
     table: _runtime.Table
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         return Clock()
 
-    @functools.cached_property
+    @cached_property
     def trail(self) -> Trail:
         return Trail()
 
@@ -130,7 +130,7 @@ class Borrowed(Operand):
             raise ValueError(f"The memory of one of {', '.join(layout.names[:3])}, ... cannot be read.")
         self.objects, self.layout, self.table = objects, layout, table
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         self.check()
         return Clock.of(self.objects[0]) if self.objects else Clock()
@@ -224,11 +224,11 @@ class GradientOperand(Operand):
         self.source = source
         self.rebind()
 
-    @functools.cached_property
+    @cached_property
     def clock(self) -> Clock:
         return self.source.clock.fork()
 
-    @functools.cached_property
+    @cached_property
     def trail(self) -> Trail:
         return self.source.trail
 

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat.dynamo import untraced
 from ..compat.tensors import FOREACH, as_plain_tensors, base_of, is_alias_of
+from ..recent import cached_property
 from .layout import Layout, Segment, contiguous_strides
 
 # One weight's shape, strides and offset.
@@ -62,7 +63,7 @@ class Order:
         *offsets, length = itertools.accumulate(map(math.prod, shapes), initial=0)
         return cls.of(length, zip(shapes, map(contiguous_strides, shapes), offsets))
 
-    @functools.cached_property
+    @cached_property
     def pieces(self) -> dict[tuple[int, int], Order]:
         """The order of each weight that is not contiguous, by its offset and length."""
         return {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections import deque
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _runtime
+from ..recent import cached_property
 from .alias import normal_mode
 
 # In bytes. Below this, malloc recycles well enough, and a buffer would have few huge pages.
@@ -58,7 +58,7 @@ class Pool:
 
 
 class Lender:
-    @functools.cached_property
+    @cached_property
     def pool(self) -> Pool:
         """Shared by the Vectors that are computed from this, and freed with the last of them."""
         return Pool()

@@ -15,6 +15,7 @@ from ..compat.transforms import transforms_active
 from ..memory.modules import ParametersOperand
 from ..memory.operand import Borrowed
 from ..memory.order import Ordered, Tag, logical_order, tag_of
+from ..recent import cached_property
 from ..vectors.coercion import order_of
 from .batching.arguments import Arguments, in_turn
 from .batching.together import Together
@@ -48,7 +49,7 @@ class _Unflattener:
         pieces += map(Tensor.view, list(compress(pieces, self.shaped)), self.shapes)
         return self.substitution.call(pieces, self.module, args, kwargs)
 
-    @functools.cached_property
+    @cached_property
     def _together(self) -> Together:
         return Together([self.module], [*self.weights, *self.module.buffers()])
 

@@ -62,7 +62,9 @@ def _recorded(function: Callable[..., Any], on_tensors: Callable[..., Value] | N
         if on_tensors and tensors and not kwargs and not any(tensor.elementwise for tensor in tensors):
             if function not in _NEVER_RAISE:
                 current.trace.captures.refuse_handler()
-            return on_tensors(*args).as_number()
+            result = on_tensors(*args)
+            # These give one of their arguments, and a tensor goes on comparing in its own dtype.
+            return result if function in (min, max) and not all(each.number for each in tensors) else result.as_number()
         number = next((arg for arg in args if isinstance(arg, Number)), None)
         if number is None or kwargs or not all(map(is_number, args)):
             return function(*args, **kwargs)

@@ -14,7 +14,6 @@ import operator
 import os
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -22,6 +21,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..recent import cached_property
 from . import bytecode
 from .errors import FALLBACK, Unfusable, is_ours, is_users, names_a_proxy, rule_error
 from .expressions import UNKNOWN, Event, Path, events, value_of
@@ -32,7 +32,7 @@ from .values import Value, current
 
 CONTAINERS = (dict, list, set, collections.deque)
 _CHANGING = "append appendleft extend extendleft insert pop popleft popitem remove clear update setdefault add discard"
-_STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
+_STANDARD = ("<frozen ", os.path.dirname(os.__file__))
 # A real number gives these too.
 _NO_NUMBER_CAN = re.compile(r"not iterable|non-iterable|no len|not subscriptable|not callable|no attribute")
 _GIVE_NUMBERS = ("item", "isnan", "isinf", "isfinite")
@@ -210,7 +210,7 @@ class Watch:
 
     # Side effects
 
-    @functools.cached_property
+    @cached_property
     def _outside(self) -> dict[int, Any]:
         return _reachable(self.captures.mutable)
 

@@ -18,7 +18,7 @@ from ..kernels.ir import NARROW
 from ..memory.alias import announce, normal_mode
 from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
 from ..memory.operand import Borrowed, GradientOperand, Operand, from_array
-from ..recent import Recent
+from ..recent import Recent, cached_property
 from ..versioning import Format
 from .coercion import is_scalar
 from .rounding import Gathered, gathered, store
@@ -120,7 +120,7 @@ class _Block:
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.memory.device, non_blocking=self.memory.is_cuda)
 
-    @functools.cached_property
+    @cached_property
     def distinct(self) -> tuple[Tensor, ...]:
         """The offsets without repeats, and which of them each position has."""
         return tuple(map(self._upload, np.unique(self._offsets, return_inverse=True)))

@@ -20,7 +20,7 @@ from ..memory.operand import Operand, from_array
 from ..memory.order import Tag, found_in, logical_order, memory_orders, over_memory, tag_of, tagged
 from ..memory.owned import Owned
 from ..memory.pool import LARGE
-from ..recent import Recent
+from ..recent import Recent, cached_property
 from ..tracing.trace import ROUNDINGS
 from . import arithmetic, coercion, stored
 from .algebra import Algebra
@@ -100,7 +100,7 @@ class Vector(Algebra["Vector"]):
         pairs = zip(memory.flat_views(), memory_orders(memory.layout))
         return tuple(over_memory(self._rounding(view), order, [memory.trail]) for view, order in pairs)
 
-    @functools.cached_property
+    @cached_property
     def _narrow_views(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Users get the same object each time, since they hang a gradient on it for a torch optimizer."""
         return {}
@@ -233,7 +233,7 @@ class Vector(Algebra["Vector"]):
         self._selections[key] = subset
         return subset
 
-    @functools.cached_property
+    @cached_property
     def _selections(self) -> Recent[Any, Any]:
         return Recent(_MAX_SELECTIONS)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import threading
 from typing import Any, NamedTuple
 
@@ -21,9 +23,22 @@ FORCED = {"avx2": ("x86-64-v3", "+avx2,+f16c"), "baseline": ("x86-64", "")}
 # In nodes. A longer pass keeps narrow tiles, so that its first call stays quick.
 _LONG = 200
 
-# Held around every use of LLVM. A fork waits for it, since the child would inherit llvmlite's own lock, never released.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = threading.RLock()  # held around every use of LLVM
+_forking = contextlib.ExitStack()
+
+
+def _before_fork() -> None:
+    """A child would inherit these locks, never released. llvmlite takes its own alone when it frees a kernel."""
+    _forking.enter_context(_lock)
+    if ffi := sys.modules.get("llvmlite.binding.ffi"):
+        _forking.enter_context(getattr(getattr(ffi, "lib", None), "_lock", _lock))
+
+
+def _after_fork() -> None:
+    _forking.pop_all().close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 class Target(NamedTuple):

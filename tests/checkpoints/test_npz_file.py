@@ -37,7 +37,8 @@ def test_numpy_loads_the_mean(tmp_path, monkeypatch, savez):
     with np.load(tmp_path / "mean.npz") as found:
         assert set(found) == set(contents[0]) and found["step"] == 2 and found["title"] == "run 2"
         for name in ("dense/kernel", "turned", "phase", "empty"):
-            np.testing.assert_array_equal(found[name], (contents[0][name] + contents[1][name]) / 2, strict=True)
+            mean = (contents[0][name] + contents[1][name]) / 2
+            np.testing.assert_array_equal(found[name], mean.astype(contents[0][name].dtype), strict=True)
         assert bool(found.zip.infolist()[0].compress_type) == (savez is np.savez_compressed)
 
 

@@ -21,8 +21,7 @@ def test_python_does_as_much_for_many_parameters_as_for_few(source):
         operands = vectors(shapes=[(3, 5), (4, 4)] * repeats)
         for _ in range(2):
             rule(*operands)
-        # The least of three, since the collector may run callbacks in one.
-        counts.append(min(bytecodes(lambda: rule(*operands)) for _ in range(3)))  # noqa: B023
+        counts.append(bytecodes(lambda: rule(*operands)))  # noqa: B023
     assert counts[0] == counts[1]
 
 

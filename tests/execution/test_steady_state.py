@@ -1,6 +1,5 @@
 """After its first, a call runs no Python for each parameter, and one that works in place allocates nothing for them."""
 
-import gc
 import tracemalloc
 from types import SimpleNamespace
 
@@ -107,15 +106,6 @@ def scenes(request):
     return scene(10, dtype=request.param), scene(1000, dtype=request.param)
 
 
-@pytest.fixture
-def no_collection():
-    """The collector runs weak references' callbacks whenever it likes."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize("name", IN_PLACE | OTHERS)
 def test_ten_parameters_and_a_thousand_run_the_same_bytecodes(name, scenes):
     call, counts = (IN_PLACE | OTHERS)[name], []

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from meaning import FORMS, assert_keeps_contract, assert_means_its_loop, written
 from support import assert_same
@@ -107,6 +107,7 @@ TESTS += ["d == torch.tensor(k)", "(d * 10).floor()", "(d * 10).long()", "(d - k
 
 
 @given(st.sampled_from(HELD), st.sampled_from(TESTS), st.sampled_from([0.1, 0.7, 1e-6, 0.9, 0.5]))
+@example(HELD[0], "max(d, k) > k", 0.1)
 def test_comparisons_of_0d_values(value, test, k):
     with fp.engine("eager"):
         assert assert_keeps_contract(written(f"d = {value};; p += {test}"), "float32", k=k)

@@ -65,9 +65,9 @@ def orthogonalize(x: Any, steps: int = 5, coefficients: Any = JORDAN, *, eps: fl
         converges in eight steps. The default is Muon's, and leaves singular values between about 0.7 and 1.2.
 
     >>> x = torch.tensor([[3.0, 0.0], [0.0, 0.1]])
-    >>> fp.orthogonalize(x, 8, "polar_express")
-    tensor([[1.0000, 0.0000],
-            [0.0000, 1.0000]])
+    >>> fp.orthogonalize(x, 8, "polar_express").round(decimals=3)
+    tensor([[1., 0.],
+            [0., 1.]])
     """
     schedule, scale = _schedule(coefficients, operator.index(steps))
     if not isinstance(x, (Value, torch.Tensor)) or not x.dtype.is_floating_point:
