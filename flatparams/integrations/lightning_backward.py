@@ -22,13 +22,12 @@ class BackwardStepModule(LightningModule):
         trainer = self.trainer
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
             raise ValueError("BackwardStepModule clips by norm. Use gradient_clip_algorithm='norm'.")
-        self._pending = prepared(
-            optimizer, trainer.gradient_clip_val, getattr(trainer.precision_plugin, "scaler", None)
-        )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
         try:
-            optimizer_closure()
-            if self._pending is not None:  # training_step returned no loss
-                self._pending.step()
+            with prepared(optimizer, trainer.gradient_clip_val, scaler) as self._pending:
+                optimizer_closure()
+                if self._pending is not None:  # training_step returned no loss
+                    self._pending.step()
         finally:
             self._pending = None
 

@@ -23,13 +23,15 @@ class BackwardStepTrainer(Trainer):
         if not accelerator.sync_gradients:
             return super().training_step(*args, **kwargs)
         wrapper = self.optimizer
-        optimizer = prepared(wrapper, max(self.args.max_grad_norm or 0, 0), accelerator.scaler)
-        if wrapper is optimizer or self.is_deepspeed_enabled:
-            raise ValueError("BackwardStepTrainer needs an optimizer that accelerate prepares, without DeepSpeed.")
 
         def backward(loss: Tensor, **_: Any) -> None:
-            optimizer.backward_step(loss / accelerator.gradient_accumulation_steps)
-            self._norm = optimizer.grad_norm
+            with prepared(wrapper, max(self.args.max_grad_norm or 0, 0), accelerator.scaler) as optimizer:
+                if wrapper is optimizer or self.is_deepspeed_enabled:
+                    raise ValueError(
+                        "BackwardStepTrainer needs an optimizer that accelerate prepares, without DeepSpeed."
+                    )
+                optimizer.backward_step(loss / accelerator.gradient_accumulation_steps)
+                self._norm = optimizer.grad_norm
             # The Trainer's own call comes next, and would count the step again.
             vars(wrapper)["step"] = lambda: vars(wrapper).pop("step")
 

@@ -215,7 +215,7 @@ class BackwardStep:
         devices = {segment.device for segment in whole.layout.segments}
         with rehearsal.undone(buckets.positions, graph.leaves, devices, graph.recomputes) as traces:
             try:
-                watched = graph.nests or (new and graph.recomputes)
+                watched = graph.nests or (new and (graph.recomputes or self.first))
                 sweep.run(self.loss, True, traces.note_leaf if watched else None)
                 self._unscale(whole)
                 parts.append(self._measure_rest())
@@ -324,7 +324,9 @@ class BackwardStep:
     def _sweep(self, take: Any) -> None:
         buckets, self.ran = self.buckets, True
         sweep = Sweep(buckets, buckets.seen if self.hidden else self.reached, take, self._come_back)
-        sweep.run(self.loss, False, (lambda _: None) if self.graph.nests else None)
+        # No graph shows what its hooks read, so the first step is watched, unless its rehearsal was.
+        watched = self.graph.nests or (self.first and not buckets.rehearsed)
+        sweep.run(self.loss, False, (lambda _: None) if watched else None)
         if self.hidden and not sweep.arrived <= buckets.seen:
             buckets.rehearsed.clear()
 
@@ -332,7 +334,8 @@ class BackwardStep:
         self.buckets.rehearsed.clear()
         raise RuntimeError(
             f"Backward came back to {self.whole.layout.names[index]!r} after giving it a gradient, which it had not "
-            "done before. From now on that parameter is stepped last."
+            "done before. From now on that parameter is stepped last. If a backward hook reads it, let the hook "
+            "read a copy made before backward."
         )
 
     def _report_partial(self, error: BaseException) -> None:

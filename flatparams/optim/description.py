@@ -107,6 +107,9 @@ class Description:
         found, dtype = self.values(key, like, parameter, group), group.get("state_dtype")
         if found is None or not dtype or self.is_exact(key, found):
             return found
+        # A centred variance is the difference of these two. Rounding makes it negative, and its root NaN.
+        if group.get("centered") and key in ("square_avg", "grad_avg") and dtype.itemsize < 4:
+            return found
         if dtype is not torch.int8:
             return found._replace(dtype=dtype)
         return coded.segment(found, by_rows) if found.whole_shape == like.whole_shape else found

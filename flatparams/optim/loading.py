@@ -19,6 +19,7 @@ from .options import ACCEPTED, FORMAT, format_of
 ABOUT = "flatparams"  # the key of a state dict that torch's layout has no place for
 # Other packages' switches that are on when they do what ours always do.
 _ON_AS_USUAL = frozenset({"bias_correction", "correct_bias"})
+_OF_THE_SPLIT = frozenset({"params", "param_names", "state_dtype", "format"})
 
 
 class Loaded(NamedTuple):
@@ -38,6 +39,7 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
     """`shared_state`: a subclass or a wrapper may keep state of its own beside the rule's."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"This is not an optimizer's state dict: its keys start with {list(saved)[:3]}.")
+    saved = _regrouped(optimizer, saved)
     parameters = _paired(optimizer, saved)
     groups = [_group(optimizer, *each) for each in zip(saved["param_groups"], optimizer.param_groups, parameters)]
     same_rule = saved.get(ABOUT, {}).get("keeps") == optimizer._keys
@@ -54,6 +56,28 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
                     _require_same_optimizer(optimizer, entry, shared_state)
                 state[parameter] = _copied(optimizer, entry, parameter, names[parameter], group)
     return Loaded(groups, parameters, state, max(int(group.pop("skipped", 0)) for group in groups))
+
+
+def _regrouped(optimizer: Any, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In the optimizer's groups, where a glob of 8-bit state has split only one side's."""
+    theirs, ours = saved["param_groups"], optimizer.param_groups
+    finer = max(theirs, ours, key=len)
+    if len(theirs) == len(ours) or len({group.get("state_dtype") is torch.int8 for group in finer}) < 2:
+        return saved
+    places = [(number, group) for group in theirs for number in group["params"]]
+    by_name = {plain_name(name or ""): place for name, place in zip(saved.get(ABOUT, {}).get("names", ()), places)}
+    names = about(optimizer)["names"]
+    keys = [plain_name(name or "") for name in names]
+    if len(by_name) != len(places) or sorted(by_name) != sorted(keys):
+        return saved
+    found, groups = map(by_name.__getitem__, keys), []
+    for own in ours:
+        its = [next(found) for _ in own["params"]]
+        settings = [{key: value for key, value in group.items() if key not in _OF_THE_SPLIT} for _, group in its]
+        if not its or any(each != settings[0] for each in settings):
+            return saved
+        groups.append(settings[0] | {"params": [n for n, _ in its], "state_dtype": own["state_dtype"], "format": 1})
+    return {**saved, "param_groups": groups, ABOUT: saved[ABOUT] | {"names": names}}
 
 
 def _paired(optimizer: Any, saved: Mapping[str, Any]) -> list[list[Tensor]]:

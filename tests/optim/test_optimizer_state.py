@@ -44,7 +44,8 @@ def test_resumes_bit_for_bit_in_bfloat16(device, name, options, state_dtype):
     train([(ours, resumed), (theirs, straight)], range(2, 5), missing=True)
     assert_same(ours, theirs)
     for key, value in resumed.state[ours[0]].items():
-        assert value.dtype == (state_dtype if state_dtype and value.ndim else torch.float32), key
+        exact = not value.ndim or (options.get("centered") and key in ("square_avg", "grad_avg"))
+        assert value.dtype == (state_dtype if state_dtype and not exact else torch.float32), key
 
 
 def test_groups_and_state_can_be_edited_between_steps():
