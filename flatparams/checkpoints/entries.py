@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from ..memory.layout import MAX_NUMEL, contiguous_strides
+from ..memory.layout import MAX_NUMEL, contiguous_strides, strided_span
 from .parsing import MAX_DEPTH
 
 # Less than this is copied even so, which costs less than a mapping.
@@ -204,8 +204,7 @@ class Stored(Entry):
 
     @property
     def end(self) -> int:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(self.form.shape, self.strides))
-        return self.offset + (span * self.form.dtype.itemsize if self.form.numel else 0)
+        return self.offset + strided_span(self.form.shape, self.strides) * self.form.dtype.itemsize
 
     def _typed(self, data: Tensor) -> Tensor:
         size = self.form.dtype.itemsize

@@ -64,7 +64,7 @@ class Segment(NamedTuple):
 
     @property
     def span(self) -> int:
-        return _span(self.shape, self.strides)
+        return strided_span(self.shape, self.strides)
 
     @property
     def inert(self) -> bool:
@@ -93,7 +93,8 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def strided_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """In elements, from a tensor's first to past its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
 
 

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..compat.dynamo import untraced
 from ..compat.tensors import FOREACH, as_plain_tensors, base_of, is_alias_of
 from ..recent import cached_property
-from .layout import Layout, Segment, contiguous_strides
+from .layout import Layout, Segment, contiguous_strides, strided_span
 
 # One weight's shape, strides and offset.
 Part = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -44,9 +44,7 @@ class Order:
         self.length, self.parts = length, parts
         self.shapes = tuple(shape for shape, _, _ in parts)
         spans = sorted(
-            (offset, offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
-            for shape, strides, offset in parts
-            if all(shape)
+            (offset, offset + strided_span(shape, strides)) for shape, strides, offset in parts if all(shape)
         )
         self.overlaps = any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
         # Gaps alone show in a tensor's length. This does not.

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..compat import graphs
 from ..execution.planning import Grouping
+from ..memory.layout import strided_span
 from ..memory.shards import local
 from ..model.gradient import assign
 from ..recent import Recent
@@ -48,7 +49,7 @@ def _extent(tensor: Tensor) -> int:
     """In bytes, from its first element to past its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+    return strided_span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 class Addresses:

@@ -14,6 +14,7 @@ from ..compat.tensors import FOREACH, make_subclass
 from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.clock import Clock
+from ..memory.layout import strided_span
 from ..memory.operand import DictOperand
 from . import arithmetic
 
@@ -55,7 +56,7 @@ def _fits(value: Any, target: Tensor) -> bool:
         return type(value) in (int, float)
     if value.layout is not torch.strided or not value.is_floating_point() or value.device != target.device:
         return False
-    reach = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride())) * value.itemsize
+    reach = (strided_span(value.shape, value.stride()) - 1) * value.itemsize
     start, own = target.untyped_storage().data_ptr(), target.untyped_storage().nbytes()
     apart = value.data_ptr() + reach < start or value.data_ptr() >= start + own
     return apart and value.shape in ((), target.shape)
