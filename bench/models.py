@@ -29,6 +29,13 @@ def _distilgpt2() -> nn.Module:
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
 
 
+def _deep_llama() -> nn.Module:
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 256}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes))
+
+
 def _linears(count: int, width: int) -> nn.Module:
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
 
@@ -40,6 +47,8 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "resnet50": lambda: _timm("resnet50"),
     "vit_tiny": lambda: _timm("vit_tiny_patch16_224"),
     "vit_small": lambda: _timm("vit_small_patch16_224"),
+    "regnet": lambda: _timm("regnetx_002"),
+    "deep_llama": _deep_llama,
     "lstm": lambda: nn.LSTM(256, 512, 3, bidirectional=True),
     "lora": _lora,
     "moe": lambda: _linears(2500, 32),  # the experts of a mixture: 5,000 tensors
@@ -48,7 +57,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 STANDARD = ("mlp", "transformer", "mobilenet", "resnet50")
 _INPUTS = {"mlp": (8, 17), "transformer": (4, 2, 32), "mobilenet": (2, 3, 64, 64), "resnet50": (2, 3, 64, 64)}
-_INPUTS |= {"lstm": (4, 2, 256), "moe": (2, 32), "500m": (2, 2048)}
+_INPUTS |= {"regnet": (2, 3, 64, 64), "lstm": (4, 2, 256), "moe": (2, 32), "500m": (2, 2048)}
 _INPUTS |= dict.fromkeys(("vit_tiny", "vit_small"), (1, 3, 224, 224))
 
 

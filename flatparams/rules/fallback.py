@@ -49,9 +49,10 @@ def run_widened(
     narrow = [] if narrow and has_a_branch_for_16_bits(function) else narrow
     wide = {key: tensor.float() if key in narrow else tensor.detach() for key, tensor in targets.items()}
     copies = {id(tensor): wide[key] for tensor, key in zip(tensors, keys)}
+    largest = min((torch.finfo(targets[key].dtype).max for key in narrow), default=0.0)
     token = looping.set(True)
     try:
-        with torch.no_grad(), Redirected(copies, map(wide.__getitem__, narrow)):
+        with torch.no_grad(), Redirected(copies, map(wide.__getitem__, narrow), largest):
             returned = body()
     finally:
         looping.reset(token)

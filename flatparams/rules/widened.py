@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
@@ -29,8 +30,9 @@ def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
 class Redirected(TorchFunctionMode):
     """Gives each torch function the working copies in place of the real tensors, whose ids are the keys."""
 
-    def __init__(self, copies: Mapping[int, Tensor], widened: Iterable[Tensor]) -> None:
-        self.copies = copies
+    def __init__(self, copies: Mapping[int, Tensor], widened: Iterable[Tensor], largest: float) -> None:
+        """`largest` is the largest value that the real 16-bit tensors hold."""
+        self.copies, self.largest = copies, largest
         # Those that would be 16-bit. Torch copies such a tensor to make it float32.
         self.widened = weakref.WeakValueDictionary({id(tensor): tensor for tensor in widened})
 
@@ -47,6 +49,11 @@ class Redirected(TorchFunctionMode):
         if name in _OF_THE_REAL:
             return function(*args, **kwargs)
         working, keywords = self._working(args), {key: self._working(value) for key, value in kwargs.items()}
+        if name.startswith("nan_to_num") and id(working[0] if working else keywords["input"]) in self.widened:
+            keywords |= zip(("input", "nan", "posinf", "neginf"), working)
+            limits = {"posinf": self.largest, "neginf": -self.largest}
+            keywords |= {key: limit for key, limit in limits.items() if keywords.get(key) is None}
+            working = (keywords.pop("input"),)
         result = function(*working, **keywords)
         if not isinstance(result, Tensor):
             return result
@@ -91,8 +98,19 @@ def _only_converts(code: CodeType, offset: int) -> bool:
     return plain
 
 
+def _reads_largest(code: CodeType) -> bool:
+    """Whether it has `torch.finfo(...).max` or `.min`. Those of methods and of modules are loaded in other ways."""
+    pairs = itertools.pairwise(each for each, _ in bytecode.instructions(code)) if "finfo" in code.co_names else ()
+    return any(
+        each.opname == "LOAD_ATTR" and each.argrepr in ("max", "min") and before.opname != "LOAD_GLOBAL"
+        for before, each in pairs
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def _branches_on_width(code: CodeType) -> bool:
+    if _reads_largest(code):
+        return True
     holders: set[str] = set()
 
     def is_width(path: expressions.Path) -> bool:

@@ -17,9 +17,9 @@ import torch
 
 from . import bytecode, expressions, kinds, watch
 from .constants import is_constant, same_constant
-from .errors import FALLBACK, RuleError, Unfusable, UntraceableType, is_users, rule_error
+from .errors import FALLBACK, RuleError, Unfusable, UntraceableType, frames_of_trace, is_users, rule_error
 from .functions import FUNCTIONS, total
-from .numbers import Recorder, formula_of, is_number
+from .numbers import Recorder, is_number
 from .stages import FACTORIES
 from .standins import BUILTINS, ONCE, STAND_INS, StandIn, class_in_loop, stateful
 from .values import Value
@@ -211,7 +211,7 @@ class Captures:
                 self._containers.setdefault(id(container), (container, function, use))
 
     def note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.steps.append((name, [formula_of(each) for each in (*args, *kwargs.values()) if is_number(each)]))
+        self.steps.append((name, [each for each in (*args, *kwargs.values()) if is_number(each)]))
 
     def casts_like_widened(self, targets: Sequence[Any]) -> bool:
         """Whether a cast is `m.to(p.dtype)` or `m.type_as(p)` of a widened p, which does not ask for float32."""
@@ -220,14 +220,11 @@ class Captures:
 
     def refuse_handler(self) -> None:
         """For an operation on a value from the kernel that in the plain loop may raise, as 1 / x.item() does."""
-        frame: types.FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_name != "_trace_branch":
-            if is_users(frame) and bytecode.is_handled(frame):
-                raise Unfusable(
-                    "would catch an error from a number that the kernel computes, and a kernel raises none",
-                    f"Test for the case with torch.where(x == 0, a, b). {FALLBACK}",
-                )
-            frame = frame.f_back
+        if any(is_users(frame) and bytecode.is_handled(frame) for frame in frames_of_trace(sys._getframe())):
+            raise Unfusable(
+                "would catch an error from a number that the kernel computes, and a kernel raises none",
+                f"Test for the case with torch.where(x == 0, a, b). {FALLBACK}",
+            )
 
     @contextlib.contextmanager
     def running(self, function: types.FunctionType) -> Iterator[None]:

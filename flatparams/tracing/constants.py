@@ -11,21 +11,15 @@ import torch
 _KINDS = (int, float, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, torch.finfo)
 _LIBRARIES = ("builtins", "enum", "numpy", "torch", "typing")
 # What Python writes into every class, enum or named tuple that has code.
-_GENERATED = ("__new__", "__repr__", "__str__", "__format__", "__getnewargs__", "__replace__", "__reduce_ex__")
-_GENERATED_TOO = (
-    "_make",
-    "_replace",
-    "_asdict",
-    "_generate_next_value_",
-    "_new_member_",
-    "_member_type_",
-    "_value_repr_",
+_GENERATED = (
+    *("__new__", "__repr__", "__str__", "__format__", "__getnewargs__", "__replace__", "__reduce_ex__"),
+    *("_make", "_replace", "_asdict", "_generate_next_value_", "_new_member_", "_member_type_", "_value_repr_"),
 )
 
 
 def _adds_behaviour(kind: type) -> bool:
     """Whether a subclass has methods, properties or variables of its own, which may read or be anything."""
-    fields = {*getattr(kind, "_fields", ()), *getattr(kind, "__members__", ()), *_GENERATED, *_GENERATED_TOO}
+    fields = {*getattr(kind, "_fields", ()), *getattr(kind, "__members__", ()), *_GENERATED}
     own = (vars(each).items() for each in kind.__mro__ if each.__module__.partition(".")[0] not in _LIBRARIES)
     return any(
         name not in fields and (callable(item) or not (name.endswith("_") or name.startswith("_field")))

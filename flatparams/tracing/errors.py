@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import traceback
+from collections.abc import Iterator
 from types import FrameType, FunctionType
 
 import numpy as np
@@ -42,6 +43,13 @@ class NoKernel(BaseException):
 
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def frames_of_trace(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, back to where the trace began."""
+    while frame and frame.f_code.co_name != "_trace_branch":
+        yield frame
+        frame = frame.f_back
 
 
 def names_a_proxy(error: BaseException) -> bool:

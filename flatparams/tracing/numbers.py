@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ class Recorder:
 
     def fixed(self, function: Callable[..., Any], *args: Any) -> Any:
         """What the function gives now, such as a setting of torch's. The trace holds while it gives the same."""
-        found = self.let("{}(" + "{}, " * len(args) + ")", function, *args)
+        found = self.let(call_template(args), function, *args)
         self.guard("{} == {}", found, found.value)
         return found.value
 
@@ -91,6 +91,11 @@ class Recorder:
         scope = dict(self.scope)
         exec(compile(f"def numbers({ARGUMENTS}):\n    {body}", "<numbers of a rule>", "exec"), scope)
         return scope.pop("numbers")
+
+
+def call_template(args: Sized) -> str:
+    """For a function and then its arguments."""
+    return "{}(" + "{}, " * len(args) + ")"
 
 
 def is_number(value: object) -> bool:
@@ -124,7 +129,7 @@ class Number:
         args = tuple(arg.item() if isinstance(arg, np.ndarray) and not arg.ndim else arg for arg in args)
         if method != "__call__" or kwargs or ufunc.nout != 1 or not all(map(is_number, args)):
             return NotImplemented
-        return self.recorder.computed("{}(" + "{}, " * len(args) + ").item()", ufunc, *args)
+        return self.recorder.computed(call_template(args) + ".item()", ufunc, *args)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.concrete(), dtype)

@@ -22,7 +22,7 @@ from .functions import FUNCTIONS
 from .functions.shapes import Size
 from .keywords import OPERANDS, Listed
 from .kinds import classes_in, identity_error, require_plain_classes
-from .numbers import Number, is_number
+from .numbers import Number, call_template, is_number
 from .stages import FACTORIES, is_random
 from .values import Value, call, current
 
@@ -68,7 +68,7 @@ def _recorded(function: Callable[..., Any], on_tensors: Callable[..., Value] | N
         number = next((arg for arg in args if isinstance(arg, Number)), None)
         if number is None or kwargs or not all(map(is_number, args)):
             return function(*args, **kwargs)
-        return number.recorder.computed("{}(" + "{}, " * len(args) + ")", function, *args)
+        return number.recorder.computed(call_template(args), function, *args)
 
     return shim
 

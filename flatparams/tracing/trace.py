@@ -17,7 +17,7 @@ from ..kernels.ops import ELEMENT
 from . import bytecode, functions, keywords, results
 from .accesses import Accesses, Called, refuse_discarded
 from .captures import Captures
-from .errors import FALLBACK, RuleError, Unfusable, is_about_proxies, place_of, rule_error
+from .errors import FALLBACK, RuleError, Unfusable, frames_of_trace, is_about_proxies, place_of, rule_error
 from .keywords import EXTRA, GLOBBED, Spread, split_seed
 from .numbers import Number, Recorder, is_number
 from .results import Result
@@ -193,11 +193,7 @@ class Trace:
 
     def total(self, part: Node) -> Node:
         """Branches add to the same total when they reach `fp.total` by the same calls."""
-        calls, frame = [], sys._getframe(2)
-        while frame.f_back and frame.f_code.co_name != "_trace_branch":
-            calls.append((frame.f_code, *bytecode.position(frame)))
-            frame = frame.f_back
-        place = tuple(calls)
+        place = tuple((frame.f_code, *bytecode.position(frame)) for frame in frames_of_trace(sys._getframe(2)))
         key = (place, sum(known == place for known, _ in self._totals))
         if sys.version_info < (3, 11) and key not in self._total_ids:
             lines, others = [call[:2] for call in place], self._total_ids.keys() - self._totals.keys()

@@ -163,12 +163,32 @@ def test_kahan_summation(test, fallback):
         "if g.dtype in (torch.float16, torch.bfloat16):;;     g = g.float();; p += g",
         "x = p.float() if p.dtype == torch.bfloat16 else p;; x += g;; if x is not p:;;     p.copy_(x)",
         "x = p.float();; x += g;; p.copy_(x)",
+        "p += g.nan_to_num() + torch.finfo(p.dtype).eps * 0 * torch.max(g) * g.min()",
     ],
 )
 def test_a_rule_that_only_converts_keeps_stochastic_rounding(source, fallback):
     p, g, m = (fp.Vector({"x": torch.full((4096,), value, dtype=torch.bfloat16)}) for value in (1, 2**-10, 0))
     fp.rule(fallback=fallback)(written(UNFUSED * fallback + source))(p, g, m)
     assert p["x"].double().mean().item() == pytest.approx(1 + 2**-10, abs=2**-12)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "p.nan_to_num_()",
+        "p.copy_(torch.nan_to_num(p * 2, 1, 3))",
+        "limit = torch.finfo(p.dtype).max;; p.clamp_(-limit, limit)",
+        "info = torch.finfo(p.dtype);; p.copy_((4 * p).clamp(info.min / 2, info.max - 1000))",
+    ],
+)
+def test_limiting_to_the_largest_value_gives_finite_16_bit_values(source, dtype, fallback):
+    body, expected = written(UNFUSED * fallback + source), torch.tensor([1, torch.inf, -torch.inf, 2**14], dtype=dtype)
+    p, g, m = (fp.Vector({"x": expected}) for _ in range(3))
+    fp.rule(fallback=fallback)(body)(p, g, m)
+    body(expected, g["x"], m["x"])
+    assert expected.isfinite().all() and torch.equal(p["x"], expected)
 
 
 # Exceptions

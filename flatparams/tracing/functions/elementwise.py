@@ -227,6 +227,8 @@ def _nan_to_num(input: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
     def formula(x: Node, nan: Node, high: Node, low: Node) -> Node:
         return ir.where(x.isnan(), nan, ir.where(x.eq(math.inf), high, ir.where(x.eq(-math.inf), low, x)))
 
-    largest = torch.finfo(promote(input, floating=True)[0].dtype).max
+    # That of float32 would be stored as infinity again.
+    stored = as_value(input).stored
+    largest = torch.finfo(stored if stored in ir.NARROW else promote(input, floating=True)[0].dtype).max
     defaults = zip((nan, posinf, neginf), (0.0, largest, -largest))
     return compute(formula, input, *(default if given is None else given for given, default in defaults), floating=True)
