@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -33,6 +31,11 @@ class Graph(NamedTuple):
     foreign: bool  # some node is a Function from outside torch
     sparse: bool  # some leaf will get a sparse gradient
 
+    @property
+    def opaque(self) -> bool:
+        """Whether it runs code that may read what no node has saved."""
+        return self.recomputes or self.foreign
+
 
 @functools.lru_cache(maxsize=1024)
 def _described(kind: type) -> tuple[bool, bool, bool, tuple[Any, ...]]:
@@ -42,7 +45,9 @@ def _described(kind: type) -> tuple[bool, bool, bool, tuple[Any, ...]]:
 
 
 def _from_torch(kind: Any) -> bool:
-    return getattr(kind, "_forward_cls", kind).__module__.startswith("torch.")
+    """A custom operator's node is torch's class around the user's code."""
+    module = getattr(kind, "_forward_cls", kind).__module__
+    return module.startswith("torch.") and not module.startswith("torch._library")
 
 
 def _is_code(value: Any) -> bool:
@@ -89,10 +94,6 @@ def is_tracked(saved: Tensor, node: Any, leaf: Tensor) -> bool:
     return any(getattr(following, "variable", None) is leaf for following, _ in node.next_functions)
 
 
-def has_gradient_hooks(leaf: Tensor) -> bool:
-    return bool(getattr(leaf, "_post_accumulate_grad_hooks", True))
-
-
 class Reads(_DispatchMode):
     """Tells `notice` of each tensor that an operation is given."""
 
@@ -113,24 +114,3 @@ class Reads(_DispatchMode):
                 if isinstance(each, Tensor):
                     self.notice(each)
         return function(*args, **kwargs or {})
-
-
-class GradientReads(torch.overrides.TorchFunctionMode):
-    """Calls `notice` just before Python code reads a `.grad`."""
-
-    def __init__(self, notice: Callable[[], None]) -> None:
-        super().__init__()
-        self.notice = notice
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__self__", None) is Tensor.grad:
-            self.notice()
-        return function(*args, **kwargs or {})
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self.__exit__(None, None, None)
-        try:
-            yield
-        finally:
-            self.__enter__()

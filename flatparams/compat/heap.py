@@ -8,6 +8,22 @@ import operator
 from typing import Any
 
 
+def of_types(items: list[Any], kinds: Any) -> list[Any]:
+    types = list(map(type, items))
+    wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
+    return list(itertools.compress(items, map(wanted.__contains__, types)))
+
+
+def since(older: object) -> list[Any]:
+    """At least the objects that are younger than `older`. The two young generations hold some thousands in all."""
+    objects: list[Any] = []
+    for generation in (0, 1):
+        objects += gc.get_objects(generation)
+        if any(map(operator.is_, objects, itertools.repeat(older))):
+            return objects
+    return gc.get_objects()
+
+
 def instances(kind: type, older: object) -> list[Any]:
     """The live instances of `kind`, of which at least those are found that are as young as `older`."""
     objects = gc.get_objects()
@@ -18,4 +34,4 @@ def instances(kind: type, older: object) -> list[Any]:
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()
-    return [each for each in objects if issubclass(type(each), kind)]
+    return of_types(objects, kind)

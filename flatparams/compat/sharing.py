@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from torch import Tensor, UntypedStorage
 
+from .heap import of_types
 from .lookup import private
 
 _storage_uses = private("torch._C:_storage_Use_Count", None)
@@ -22,11 +23,6 @@ def tensors_over(storage: UntypedStorage) -> int:
     """How many tensors use this storage object. In doubt, more than a model has."""
     handle = getattr(storage, "_cdata", None)
     return sys.maxsize if _storage_uses is None or handle is None else _storage_uses(handle) - 1
-
-
-def _of_types(items: list[Any], kinds: Any) -> list[Any]:
-    wanted = {kind for kind in set(map(type, items)) if issubclass(kind, kinds)}
-    return list(itertools.compress(items, map(wanted.__contains__, map(type, items))))
 
 
 def _locals() -> list[Any]:
@@ -44,7 +40,7 @@ def _locals() -> list[Any]:
 
 
 def live_tensors() -> list[Tensor]:
-    return _of_types(gc.get_objects(), Tensor)
+    return of_types(gc.get_objects(), Tensor)
 
 
 def named_by_python() -> tuple[set[int], list[np.ndarray]]:
@@ -52,9 +48,9 @@ def named_by_python() -> tuple[set[int], list[np.ndarray]]:
 
     The collector tracks no array, nor a dict or tuple of only those, so they are found through what holds them.
     """
-    held = _of_types(gc.get_referents(*gc.get_objects()) + _locals(), (Tensor, np.ndarray, dict, tuple))
+    held = of_types(gc.get_referents(*gc.get_objects()) + _locals(), (Tensor, np.ndarray, dict, tuple))
     held += gc.get_referents(*itertools.filterfalse(gc.is_tracked, held))
-    return set(map(id, _of_types(held, Tensor))), _of_types(held, np.ndarray)
+    return set(map(id, of_types(held, Tensor))), of_types(held, np.ndarray)
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

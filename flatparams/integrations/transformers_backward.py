@@ -10,6 +10,13 @@ from transformers import Trainer
 from .in_backward import prepared
 
 
+def _skip_next_step(optimizer: Any) -> None:
+    """The Trainer's own call would count the step again. A scheduler may have put its own `step` on the optimizer."""
+    own = vars(optimizer)
+    before = own.get("step")
+    own["step"] = lambda *_: own.pop("step") if before is None else own.update(step=before)
+
+
 class BackwardStepTrainer(Trainer):
     """Takes each step with `backward_step`, which also clips by the arguments' `max_grad_norm`.
 
@@ -32,8 +39,7 @@ class BackwardStepTrainer(Trainer):
                     )
                 optimizer.backward_step(loss / accelerator.gradient_accumulation_steps)
                 self._norm = optimizer.grad_norm
-            # The Trainer's own call comes next, and would count the step again.
-            vars(wrapper)["step"] = lambda: vars(wrapper).pop("step")
+            _skip_next_step(optimizer)
 
         vars(accelerator)["backward"] = backward
         try:

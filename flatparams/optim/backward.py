@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..compat import fsdp, graphs
+from ..compat import fsdp, graphs, hooks
 from ..compat.dynamo import untraced
 from ..compat.optimizers import step_hooks
 from ..memory.shards import is_dtensor
@@ -24,9 +25,9 @@ from . import norms, rehearsal
 from .bound import Bound, FoundSparse
 from .buckets import Buckets, Sweep
 from .norms import Norms
-from .step import PARTIAL, Returns
+from .step import Partial, Returns
 
-_grad = operator.attrgetter("grad")
+_grad, _trained = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 _AGREEMENT = 1e-2  # of two passes' norms. Atomic sums in bfloat16 stay within it.
 
 
@@ -49,18 +50,19 @@ class Experience:
     def __init__(self) -> None:
         self.buckets: Buckets | None = None
         self.obstacle: str | None = None  # that will not go away
+        self.hooks = hooks.Hooks()
         self.warned: set[str] = set()
         self.shares: list[_Share] = []  # a GradScaler knows them by id until its update()
 
     def warn(self, reason: str) -> None:
         if reason not in self.warned:
-            warnings.warn(f"backward_step keeps all gradients until backward ends, since {reason}.", stacklevel=5)
+            warnings.warn(f"backward_step keeps all gradients until backward ends, since {reason}.", stacklevel=4)
             self.warned.add(reason)
 
 
 @untraced
 class BackwardStep:
-    """One call. It is also the closure of the optimizer's step, so that hooks and schedulers see one step."""
+    """One call. It is also the closure of the optimizer's step, so that a scheduler sees one step."""
 
     def __init__(self, optimizer: Any, loss: Tensor, scaler: Any) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -72,40 +74,34 @@ class BackwardStep:
         self.first = optimizer._experience is None
         self.known = optimizer._experience = optimizer._experience or Experience()
         self.norms: Norms | None = None
-        self.watching: graphs.GradientReads | None = None
-        self.ran = False  # whether the pass that frees the graph has begun
         self.stepped: set[int] = set()
-        self.ended = False
+        self.rehearsed = False
         self.shares = 0
 
     def run(self) -> None:
-        optimizer = self.optimizer
+        optimizer, scaler = self.optimizer, self.scaler
         try:
             self._prepare()
+            in_buckets = True
         except Whole as whole:
-            self._backward_whole(*whole.args)
-            self.scaler.step(optimizer) if self.scaler else optimizer.step()
-            return optimizer.zero_grad()
-        if self.scaler and not all(map(self.scaler.step, self.known.shares[: self.shares])):
+            in_buckets = False
+            for reason in whole.args:
+                self.known.warn(reason)
+        if not in_buckets:
+            self.loss.backward()
+            scaler.step(optimizer) if scaler else optimizer.step()
+        elif scaler and not all(map(scaler.step, self.known.shares[: self.shares])):
             self._sweep(lambda _: None)
-            return optimizer.zero_grad()
-        self.watching = graphs.GradientReads(self._hook_reads) if step_hooks(optimizer) else None
-        try:
-            with self.watching or contextlib.nullcontext():
-                optimizer.step(self)
-        except BaseException as error:
-            if self.stepped and not self.ended:
-                self._report_partial(error)
-            raise
+        else:
+            optimizer.step(self)
         optimizer.zero_grad()
-
-    def __call__(self) -> None:
-        raise TypeError("The closure that backward_step gives to step() is not for a hook to call.")
+        self.known.hooks.mark()
 
     # Before a weight changes
 
     def _prepare(self) -> None:
         optimizer, known = self.optimizer, self.known
+        hooked = known.hooks.exist()
         if self.loss.grad_fn is None:
             raise Whole
         if reason := known.obstacle or optimizer._needs_whole():
@@ -118,6 +114,8 @@ class BackwardStep:
         if ranks and not all(is_dtensor(parameter) for parameter in parameters if parameter.requires_grad):
             raise Whole("gradients may be summed over ranks after it, as DDP does. Use fully_shard")
         self.whole, self.measures = whole, bool(self.scaler or whole.clips or whole.skips)
+        # Before the survey, whose many objects would make these old, and slow to find.
+        self.retaining = known.hooks.retaining() if self.measures else None
         graph = graphs.survey(self.loss)
         earlier = any(map(operator.is_not, map(_grad, parameters), itertools.repeat(None)))
         self.hidden = graph.nests or whole.layout.distributed  # gradients arrive that the graph does not show
@@ -128,6 +126,10 @@ class BackwardStep:
             raise Whole
         if not parameters or len(whole.sparse) == len(parameters) or (graph.sparse and not optimizer.takes_sparse):
             raise Whole
+        if step_hooks(optimizer):
+            self._leave_to("a hook on the optimizer's step")
+        if hooked or hooks.on_leaves([*graph.leaves, *parameters] if self.hidden else graph.leaves):
+            self._leave_to("a backward hook")
         if known.buckets is None or not known.buckets.follow(whole):
             known.buckets = Buckets(whole)
             known.buckets.follow(whole)
@@ -135,10 +137,19 @@ class BackwardStep:
         buckets.hold_untracked(graph)
         # The saved tensors must go as backward frees them.
         self.graph = graph = graph._replace(saved=[])
-        self.reached = {buckets.positions[id(leaf)] for leaf in graph.leaves if id(leaf) in buckets.positions}
+        self.reached = buckets.find(graph.leaves)
         self._try_rule()
         if self.measures or self.hidden or graph.recomputes:
             self._rehearse()
+
+    def _leave_to(self, hook: str) -> NoReturn:
+        """A hook may read any weight or gradient, and may count its calls. Only the three calls are sure to suit it."""
+        if self.whole.layout.distributed:
+            raise RuntimeError(
+                f"With {hook}, backward_step has to keep all gradients, and cannot tell whether the other ranks do. "
+                "No weight was changed. Remove the hook, or use backward() and step()."
+            )
+        raise Whole(f"{hook} is registered")
 
     def _try_rule(self) -> None:
         """Takes each branch that this step will, and runs none."""
@@ -147,14 +158,12 @@ class BackwardStep:
         for ema in optimizer._emas:
             ema._next_weight()
             ema._split(whole.parameters)
-        steps = whole.steps.objects if whole.steps else ()
-        counts = {
-            1 + int(0 if each is None else each) for each, p in zip(steps, whole.parameters.objects) if p.requires_grad
-        }
+        steps = itertools.compress(whole.steps.objects if whole.steps else (), map(_trained, whole.parameters.objects))
+        counts = {1 if each is None else 1 + int(each.item()) for each in steps}
         context: list[Any] = [whole.operands, None, 0, [*[torch.ones((), dtype=torch.float64)] * 2, {}]]
         try:
             if whole.shared:
-                raise ValueError(PARTIAL)
+                raise Partial
             routine = optimizer._routine(whole, 0, measured=whole.clips, gated=False, returns=None, partial=True)
             plan = None
             while plan is None or plan.outgrown():
@@ -167,9 +176,7 @@ class BackwardStep:
             if error.mistake or not optimizer.rule.fallback:
                 raise
             self.known.obstacle = "the rule runs as a plain loop"
-        except ValueError as error:
-            if error.args != (PARTIAL,):
-                raise
+        except Partial:
             self.known.obstacle = "the rule needs fp.total or fp.shared"
         self.seed = context[SEED]
         if self.known.obstacle:
@@ -184,9 +191,8 @@ class BackwardStep:
         new = shape not in buckets.rehearsed
         if not (new or self.measures):
             return
-        others = (leaf for leaf in graph.leaves if id(leaf) not in buckets.positions)
-        if not self.whole.layout.distributed and any(map(graphs.has_gradient_hooks, others)):
-            raise Whole("a first pass would run the hooks of parameters that this optimizer does not hold")
+        if self.retaining is None:
+            self.retaining = self.known.hooks.retaining()
         while (found := self._measure(new)) is None:
             pass
         if new and graph.foreign:
@@ -197,7 +203,7 @@ class BackwardStep:
                     f"{other:.6g}. Does an autograd Function overwrite what it saved? No weight was changed. "
                     "Compute the loss again, and use backward() and step()."
                 )
-        buckets.rehearsed[shape] = None
+        buckets.rehearsed[shape], self.rehearsed = None, True
         self.norms = found if self.measures else None
 
     def _measure(self, new: bool) -> Norms | None:
@@ -213,10 +219,10 @@ class BackwardStep:
         expected = set(range(len(buckets.parameters))) if self.hidden else self.reached
         sweep = Sweep(buckets, buckets.seen if self.hidden and not new else expected, take, lambda _: None)
         devices = {segment.device for segment in whole.layout.segments}
-        with rehearsal.undone(buckets.positions, graph.leaves, devices, graph.recomputes) as traces:
+        others = [*graph.leaves, *(self.retaining or ())]
+        with rehearsal.undone(buckets.positions, others, devices, graph.recomputes) as traces:
             try:
-                watched = graph.nests or (new and (graph.recomputes or self.first))
-                sweep.run(self.loss, True, traces.note_leaf if watched else None)
+                sweep.run(self.loss, True, graph.opaque, functools.partial(self._note, traces) if graph.nests else None)
                 self._unscale(whole)
                 parts.append(self._measure_rest())
             except RuntimeError as error:
@@ -232,6 +238,17 @@ class BackwardStep:
             buckets.seen |= sweep.arrived
         return None if sweep.late else norms.combined(parts)
 
+    def _note(self, traces: rehearsal.Traces, tensor: Tensor) -> None:
+        """Sees each tensor of a backward that another runs, with leaves and hooks that were not there before."""
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        if is_leaf:
+            traces.note_gradient(tensor)
+        if self.known.hooks.exist() or (is_leaf and hooks.on_leaves([tensor])):
+            raise RuntimeError(
+                "backward_step has to run this backward twice, and a reentrant checkpoint in it has a backward hook. "
+                "No weight was changed. Pass use_reentrant=False, or use backward() and step()."
+            )
+
     def _measure_rest(self) -> Norms:
         try:
             return norms.measure(self.optimizer._rows(self.optimizer._bind(), False)[0])
@@ -246,43 +263,17 @@ class BackwardStep:
             share.param_groups, self.shares = [{"params": bound.parameters.objects}], self.shares + 1
             self.scaler.unscale_(share)
 
-    def _backward_whole(self, reason: str | None = None) -> None:
-        if reason:
-            self.known.warn(reason)
-        self.ran = True
-        self.loss.backward()
-
-    def _hook_reads(self) -> None:
-        """A hook before the step gets its gradients just in time. For one after the step it is too late."""
-        reason = "a hook on the optimizer's step reads them"
-        if not self.ran:
-            self._backward_whole(reason)
-            self._unscale(self.whole)
-        elif self.stepped and not self.known.obstacle:
-            warnings.warn("A hook after the step read gradients that backward_step had freed.", stacklevel=3)
-        self.known.obstacle = reason
-
     # Stepping
 
     def step(self) -> None:
-        """What the optimizer's step does, between its hooks."""
-        with self.watching.paused() if self.watching else contextlib.nullcontext():
-            optimizer, whole = self.optimizer, self.whole
-            if self.watching and not self.ran:
-                try:
-                    # A hook may have changed anything.
-                    if optimizer._bind() is not whole or (whole.clips and not self.measures):
-                        raise Whole
-                    self._try_rule()
-                except Whole as found:
-                    self._backward_whole(*found.args)
-                    self._unscale(optimizer._bind())
-            if self.ran:
-                optimizer._step()
-            else:
-                with self._seeded():
-                    self._step_buckets()
-        self.ended = True
+        """What the optimizer's step does."""
+        try:
+            with self._seeded():
+                self._step_buckets()
+        except BaseException as error:
+            if self.stepped:
+                self._report_partial(error)
+            raise
 
     @contextlib.contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -322,11 +313,10 @@ class BackwardStep:
         optimizer._step_measured(norms.combined([*parts, self._measure_rest()]) if reports else given)
 
     def _sweep(self, take: Any) -> None:
-        buckets, self.ran = self.buckets, True
+        buckets = self.buckets
         sweep = Sweep(buckets, buckets.seen if self.hidden else self.reached, take, self._come_back)
-        # No graph shows what its hooks read, so the first step is watched, unless its rehearsal was.
-        watched = self.graph.nests or (self.first and not buckets.rehearsed)
-        sweep.run(self.loss, False, (lambda _: None) if watched else None)
+        # A rehearsal has just held back whatever this graph reads late.
+        sweep.run(self.loss, False, self.graph.opaque and not self.rehearsed)
         if self.hidden and not sweep.arrived <= buckets.seen:
             buckets.rehearsed.clear()
 
@@ -334,12 +324,11 @@ class BackwardStep:
         self.buckets.rehearsed.clear()
         raise RuntimeError(
             f"Backward came back to {self.whole.layout.names[index]!r} after giving it a gradient, which it had not "
-            "done before. From now on that parameter is stepped last. If a backward hook reads it, let the hook "
-            "read a copy made before backward."
+            "done before. From now on that parameter is stepped last."
         )
 
     def _report_partial(self, error: BaseException) -> None:
-        trained = sum(parameter.requires_grad for parameter in self.buckets.parameters)
+        trained = sum(map(_trained, self.buckets.parameters))
         assign(self.buckets.parameters, itertools.repeat(None))
         message = (
             f"backward_step was cut short, so the step is partial: up to {len(self.stepped)} of {trained} parameters "
@@ -348,4 +337,4 @@ class BackwardStep:
         # Of another type, so that a loop which retries after running out of memory does not step them twice.
         if isinstance(error, Exception):
             raise RuntimeError(f"{message} The cause: {type(error).__name__}: {error}") from error
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=2)

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -91,13 +92,17 @@ class Buckets:
 
     def follow(self, whole: Bound) -> bool:
         """Whether these are still the optimizer's parameters. If so, takes up their present memory and state."""
-        if whole.layout is not self.layout or list(map(id, whole.parameters.objects)) != list(self.positions):
+        objects = whole.parameters.objects
+        if whole.layout is not self.layout or not all(map(operator.is_, objects, self.parameters)):
             return False
         if self._source is not whole.operands:
             self._source, self._bound = whole.operands, {}
-        if self._pointers != (pointers := list(whole.parameters.table.pointers)):
+        if self._pointers != (pointers := whole.parameters.table.pointers):
             self._pointers, self.addresses = pointers, Addresses(self.parameters)
         return True
+
+    def find(self, leaves: Iterable[Tensor]) -> set[int]:
+        return set(map(self.positions.__getitem__, self.positions.keys() & map(id, leaves)))
 
     def bound(self, whole: Bound, indices: tuple[int, ...]) -> Bucket:
         if indices not in self._bound:
@@ -145,27 +150,28 @@ class Sweep:
         self._unwatched: Callable[[], Any] = contextlib.nullcontext
         self._lock = threading.RLock()  # autograd has a thread for each device
 
-    def run(self, loss: Tensor, keep_graph: bool, watch: Callable[[Tensor], None] | None = None) -> None:
-        """With `watch`, reads of parameters are looked for too, and it is shown every tensor that is used."""
+    def run(self, loss: Tensor, keep_graph: bool, watched: bool, show: Callable[[Tensor], None] | None = None) -> None:
+        """If it is `watched`, reads of parameters are looked for too, and `show` gets every tensor that is used."""
         hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, index))
             for index, parameter in enumerate(self.buckets.parameters)
             if parameter.requires_grad
         ]
         try:
-            if watch is None:
+            if not watched:
                 loss.backward(retain_graph=keep_graph)
             else:
                 self._unwatched = graphs.unwatched
-                with graphs.Reads(functools.partial(self._read, watch)):
+                with graphs.Reads(functools.partial(self._read, show)):
                     loss.backward(retain_graph=keep_graph)
         finally:
             for hook in hooks:
                 hook.remove()
             self.buckets.hold(self.late)
 
-    def _read(self, watch: Callable[[Tensor], None], tensor: Tensor) -> None:
-        watch(tensor)
+    def _read(self, show: Callable[[Tensor], None] | None, tensor: Tensor) -> None:
+        if show:
+            show(tensor)
         for index in self.buckets.addresses.under(tensor):
             if index in self.arrived:
                 self._return_to(index)

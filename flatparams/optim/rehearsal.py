@@ -13,20 +13,19 @@ _LARGEST = 1 << 20  # elements. A larger buffer is a table or a quantized weight
 
 
 class Traces:
-    """The gradients of other leaves, and the buffers of the modules that are recomputed, as they were."""
+    """The gradients of other tensors, and the buffers of the modules that are recomputed, as they were."""
 
     def __init__(self, own: Container[int]) -> None:
         self.own = own
         self.gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
         self.buffers: dict[nn.Module, list[tuple[str, Tensor, int, Tensor | None]]] = {}
 
-    def note_leaf(self, tensor: Tensor) -> None:
+    def note_gradient(self, tensor: Tensor) -> None:
         """Weakly, since a reentrant checkpoint makes a leaf of each activation that it starts from."""
-        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.own:
-            known = self.gradients.get(id(tensor))
-            if known is None or known[0]() is not tensor:
-                self.gradients[id(tensor)] = weakref.ref(tensor), tensor.grad
-                tensor.grad = None
+        known = self.gradients.get(id(tensor))
+        if id(tensor) not in self.own and (known is None or known[0]() is not tensor):
+            self.gradients[id(tensor)] = weakref.ref(tensor), tensor.grad
+            tensor.grad = None
 
     def note_module(self, module: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling() and module not in self.buffers:
@@ -37,8 +36,8 @@ class Traces:
 
     def undo(self) -> None:
         for reference, gradient in self.gradients.values():
-            if (leaf := reference()) is not None:
-                leaf.grad = gradient
+            if (tensor := reference()) is not None:
+                tensor.grad = gradient
         for module, buffers in self.buffers.items():
             for name, buffer, version, before in buffers:
                 module._buffers[name] = buffer
@@ -53,15 +52,15 @@ class Traces:
 
 @contextmanager
 def undone(
-    own: Container[int], leaves: Iterable[Tensor], devices: set[torch.device], modules: bool
+    own: Container[int], others: Iterable[Tensor], devices: set[torch.device], modules: bool
 ) -> Iterator[Traces]:
     """`own` has the ids of the parameters whose gradients are the caller's business."""
     traces = Traces(own)
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device for device in devices if device.type == "cuda"]))
         stack.callback(traces.undo)
-        for leaf in leaves:
-            traces.note_leaf(leaf)
+        for tensor in others:
+            traces.note_gradient(tensor)
         if modules:
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(traces.note_module))
         yield traces

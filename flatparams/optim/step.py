@@ -21,6 +21,10 @@ PARTIAL = (
 )
 
 
+class Partial(ValueError):
+    """The rule needs all parameters at once, and this form of the step sees only some."""
+
+
 class Returns(BaseException):
     """The rule returns something, which this form of the step has no place for. The argument is its `Kinds`."""
 
@@ -138,7 +142,7 @@ class Step(Routine):
         expected = [each for each in (p, *state, *shared.values()) if each is not None]
         returned = result_of(trace.call(self.function, values, names, kept=expected), values)
         if form.partial and trace._totals:
-            raise ValueError(PARTIAL)
+            raise Partial(PARTIAL)
         if returned is not None and not form.returns:
             raise Returns(Kinds.of(returned))
         sharing.refuse_rebound(trace._called[-1], shared, starts)

@@ -1,22 +1,36 @@
 """`backward_step` against backward, step and zero_grad on a copy of the model."""
 
 import copy
+import gc
+import itertools
 import pickle
 
 import pytest
 import torch
+from arrivals import live_shares
 from optimizing import every_case
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flatparams as fp
 
-pytestmark = pytest.mark.filterwarnings("error:backward_step", "error:A hook")
+pytestmark = pytest.mark.filterwarnings("error:backward_step")
 KEEPS = "keeps all gradients"
 both_checkpoints = pytest.mark.parametrize("reentrant", [False, True])
 
 
+@pytest.fixture(autouse=True)
+def on_each_device(device):
+    Net.device = device
+
+
+def batch():
+    return torch.randn(6, 8, device=Net.device)
+
+
 class Net(nn.Module):
+    device = "cpu"
+
     def __init__(self, reentrant=None, extras=False, bias=True):
         super().__init__()
         torch.manual_seed(0)
@@ -24,6 +38,7 @@ class Net(nn.Module):
         self.first, self.last = nn.Linear(8, 8, bias), nn.Linear(8, 8, bias)
         more = (lambda: [nn.BatchNorm1d(8), nn.Dropout(0.3)]) if extras else list
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8, bias), *more(), nn.Tanh()) for _ in range(4))
+        self.to(self.device)
 
     def call(self, function, x):
         return function(x) if self.reentrant is None else checkpoint(function, x, use_reentrant=self.reentrant)
@@ -56,25 +71,20 @@ def plain_loss(model, x, step):
 def tensors(model, optimizer):
     found = {"model": model.state_dict(), "state": optimizer.state_dict()["state"], "skipped": optimizer.skipped}
     found["gradients"] = [parameter.grad for parameter in model.parameters()]
-    found["random"] = torch.get_rng_state()
+    found["random"] = torch.get_rng_state(), batch()
     return found | {"emas": [(ema.state_dict()["weights"], ema.calls) for ema in optimizer._emas]}
 
 
 def compare(model, make, loss=plain_loss, steps=3, exact=True, after=lambda optimizer: None, scaler=lambda: None):
     """Returns the most gradients that backward_step had at once in its last step, as a share of the model."""
-    results, before = [], copy.deepcopy(model.state_dict())
+    results, before = [], copy.deepcopy(model.to(Net.device).state_dict())
     for take, each in ((three_calls, copy.deepcopy(model)), (one_call, model)):
-        optimizer, scaling, seen, live = make(each), scaler(), [], []
+        optimizer, scaling, seen = make(each), scaler(), []
         torch.manual_seed(1)
-        parameters = [parameter for parameter in each.parameters() if parameter.requires_grad]
-        for parameter in parameters:
-            parameter.register_post_accumulate_grad_hook(
-                lambda _: live.append(sum(p.numel() for p in parameters if p.grad is not None))  # noqa: B023
-            )
         for step in range(steps):
-            value = loss(each, torch.randn(6, 8), step)
-            live.clear()
-            take(optimizer, value, scaling)
+            value = loss(each, batch(), step)
+            with live_shares() as live:
+                take(optimizer, value, scaling)
             if scaling:
                 scaling.update()
                 seen.append(scaling.get_scale())
@@ -83,13 +93,13 @@ def compare(model, make, loss=plain_loss, steps=3, exact=True, after=lambda opti
     # A norm that is summed by buckets differs in its last bit.
     torch.testing.assert_close(*results, **{"rtol": 0, "atol": 0} if exact else {"rtol": 2e-5, "atol": 2e-6})
     assert any(not torch.equal(before[name], value) for name, value in model.state_dict().items())
-    return max(live) / sum(parameter.numel() for parameter in parameters)
+    return max(live, default=1)
 
 
 def unchanged_by(model, optimizer, error, match, loss=None):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(error, match=match):
-        optimizer.backward_step(model(torch.randn(6, 8)) if loss is None else loss)
+        optimizer.backward_step(model(batch()) if loss is None else loss)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -205,11 +215,11 @@ def test_a_weight_that_backward_reads_after_its_gradient(reentrant, use):
 def test_a_hidden_change_of_graph_is_reported_and_learned():
     model = Net(True)
     optimizer = adamw()(model)
-    optimizer.backward_step(model(torch.randn(6, 8), (0, 1)))
+    optimizer.backward_step(model(batch(), (0, 1)))
     with pytest.raises(RuntimeError, match=r"partial.*came back to 'blocks\.1\.0"):
-        optimizer.backward_step(model(torch.randn(6, 8), (1, 1)))
+        optimizer.backward_step(model(batch(), (1, 1)))
     assert all(parameter.grad is None for parameter in model.parameters())
-    optimizer.backward_step(model(torch.randn(6, 8), (1, 1)))
+    optimizer.backward_step(model(batch(), (1, 1)))
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -217,11 +227,11 @@ def test_other_leaves_get_their_gradient_once(reentrant):
     def make(model):
         return fp.optim.AdamW([*model.first.parameters(), *model.blocks[1].parameters()], max_grad_norm=0.1)
 
-    model, inputs = Net(reentrant), torch.randn(6, 8, requires_grad=True)
+    model, inputs = Net(reentrant), batch().requires_grad_()
     twin, optimizer = copy.deepcopy(model), make(model)
     expected = torch.autograd.grad(Net()(inputs), inputs)[0]
     twin(inputs.detach()).backward()
-    model.last.bias.grad = torch.ones(8)
+    model.last.bias.grad = torch.ones(8, device=Net.device)
     optimizer.backward_step(model(inputs))
     torch.testing.assert_close(inputs.grad, expected)
     torch.testing.assert_close(model.blocks[2][0].weight.grad, twin.blocks[2][0].weight.grad)
@@ -245,7 +255,7 @@ def test_grad_norm_without_clipping_and_after_a_plain_step():
     model = Net()
     optimizer = adamw()(model)
     for take in (one_call, one_call, three_calls, one_call):
-        loss = model(torch.randn(6, 8))
+        loss = model(batch())
         gradients = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
         take(optimizer, loss)
         torch.testing.assert_close(optimizer.grad_norm, torch.nn.utils.get_total_norm(gradients))
@@ -255,7 +265,7 @@ def test_a_plain_step_clips_by_its_own_norm_afterwards():
     model, twin = Net(), Net()
     optimizers = adamw(max_grad_norm=0.1)(model), adamw(max_grad_norm=0.1)(twin)
     for take in (one_call, three_calls, one_call, three_calls):
-        x = torch.randn(6, 8)
+        x = batch()
         take(optimizers[0], model(x))
         three_calls(optimizers[1], twin(x))
         torch.testing.assert_close(optimizers[0].grad_norm, optimizers[1].grad_norm)
@@ -277,14 +287,14 @@ def test_skip_nonfinite(capturable):
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}])
 def test_autocast_with_a_scaler(options):
     def loss(model, x, step):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(Net.device, torch.float16):
             return model(x)
 
     def make(model):
         return fp.optim.AdamW(model, ema=fp.EMA(model, 0.5), **options)
 
     # The first steps overflow.
-    scaler = lambda: torch.amp.GradScaler("cpu", 2.0**22, backoff_factor=1 / 16, growth_interval=2)  # noqa: E731
+    scaler = lambda: torch.amp.GradScaler(Net.device, 2.0**22, backoff_factor=1 / 16, growth_interval=2)  # noqa: E731
     assert compare(Net(), make, loss, 6, exact=not options, scaler=scaler) < 0.2
 
 
@@ -305,20 +315,13 @@ def test_nothing_is_stepped_inside_applied():
 
 
 @pytest.mark.filterwarnings("error")
-def test_schedulers_and_hooks():
+def test_a_scheduler_sees_one_step():
     def make(model):
         optimizer = adamw()(model)
-        optimizer.scheduler, optimizer.seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
-
-        def before(*_):
-            optimizer.param_groups[0]["weight_decay"] += 0.1
-            optimizer.seen.append(model.last.bias.detach().clone())
-
-        optimizer.register_step_pre_hook(before)
-        optimizer.register_step_post_hook(lambda *_: optimizer.seen.append(model.first.bias.detach().clone()))
+        optimizer.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         return optimizer
 
-    assert compare(Net(), make, after=lambda optimizer: (optimizer.scheduler.step(), list(optimizer.seen))) < 0.2
+    assert compare(Net(), make, after=lambda optimizer: optimizer.scheduler.step()) < 0.2
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}])
@@ -329,17 +332,152 @@ def test_a_hook_that_changes_gradients_gets_them(options):
         return optimizer
 
     with pytest.warns(UserWarning, match=KEEPS):
-        compare(Net(), make, scaler=lambda: torch.amp.GradScaler("cpu"))
+        compare(Net(), make, scaler=lambda: torch.amp.GradScaler(Net.device))
 
 
-def test_a_hook_after_the_step_is_told_that_gradients_were_freed():
-    model, seen = Net(), []
+def test_a_hook_after_the_step_gets_the_gradients():
+    def make(model):
+        optimizer = adamw()(model)
+        optimizer.seen = []
+        optimizer.register_step_post_hook(lambda *_: optimizer.seen.append(model.last.bias.grad + 0))
+        return optimizer
+
+    with pytest.warns(UserWarning, match=KEEPS):
+        compare(Net(), make, after=lambda optimizer: list(optimizer.seen))
+
+
+HOOKS = {
+    "activation": lambda model, x, hook: x.register_hook(hook),
+    "node": lambda model, x, hook: x.grad_fn.register_hook(lambda inputs, _: hook(inputs[0]) is None or None),
+    "before a node": lambda model, x, hook: x.grad_fn.register_prehook(lambda outputs: (hook(outputs[0]),)),
+    "module": lambda model, x, hook: model.first.register_full_backward_hook(lambda _, g, __: (hook(g[0]),)),
+    "weight": lambda model, x, hook: model.first.weight.register_hook(hook),
+    "accumulated": lambda model, x, hook: model.first.bias.register_post_accumulate_grad_hook(
+        lambda p: setattr(p, "grad", hook(p.grad))
+    ),
+}
+
+
+@pytest.mark.parametrize("where", HOOKS)
+@pytest.mark.parametrize(("start", "limit", "reentrant"), [(0, 0.1, None), (2, None, None), (2, 0.1, True)])
+def test_a_backward_hook_runs_once_and_sees_the_weights_as_they_were(where, start, limit, reentrant):
+    def loss(model, x, step):
+        def hook(gradient):
+            model.calls.add_(1)
+            return gradient * model.last.weight.detach().sum() + torch.randn_like(gradient)
+
+        x = model.blocks[3](x)
+        if step == start:
+            HOOKS[where](model, x, hook)
+            gc.collect(step // 2)  # which makes the hook older, and harder to find
+        return model(x, (0, 1))
+
+    model = Net(reentrant)
+    model.register_buffer("calls", torch.zeros(()))
+    with pytest.warns(UserWarning, match="a backward hook"):
+        compare(model, adamw(max_grad_norm=limit), loss, exact=not limit)
+    assert model.calls == (3 - start if where in ("module", "weight", "accumulated") else 1)
+
+
+def test_hooks_that_backward_does_not_run_cost_no_memory():
+    other = Net()
+
+    def loss(model, x, step):
+        model.first.register_forward_hook(lambda *_: None)
+        other.first.weight.register_hook(print)
+        removed = model.last.weight.register_hook(print)
+        x = model.blocks[3](x)
+        if step == 0:
+            x.register_hook(torch.neg)
+        removed.remove()
+        return model(x, (0, 1))
+
+    with pytest.warns(UserWarning, match="a backward hook"):
+        assert compare(Net(), adamw(), loss) < 0.2
+
+
+@pytest.mark.parametrize("where", ["module", "weight"])
+def test_a_hook_that_a_reentrant_checkpoint_hides_is_refused(where):
+    model = Net(True)
+    layer = model.blocks[1][0]
+    layer.register_full_backward_hook(lambda *_: None) if where == "module" else layer.weight.register_hook(abs)
+    unchanged_by(model, adamw()(model.first), RuntimeError, "reentrant checkpoint in it has a backward hook")
+
+
+@pytest.mark.parametrize(("limit", "reentrant"), [(0.1, None), (None, False), (None, True), (0.1, True)])
+def test_retained_gradients(limit, reentrant):
+    def loss(model, x, step):
+        x = model.blocks[3](x)
+        model.kept[:] = [x] if step else []
+        for each in model.kept:
+            each.retain_grad()
+        gc.collect(step % 2)
+        return model(x, range(step))
+
+    def make(model):
+        optimizer = adamw(max_grad_norm=limit)(model)
+        optimizer.kept = model.kept = []
+        return optimizer
+
+    assert compare(Net(reentrant), make, loss, exact=not limit, after=lambda each: [x.grad for x in each.kept]) < 0.3
+
+
+def reading(model, x, step):
+    """Only the values that the checkpoint reads change, not the graph."""
+    weight = model.last.weight.detach() if step else torch.ones(8, 8, device=x.device)
+    return model(model.call(lambda x: (x @ weight).sin(), model.blocks[3](x)), ())
+
+
+@both_checkpoints
+def test_a_checkpoint_that_starts_to_read_a_detached_weight(reentrant):
+    assert compare(Net(reentrant), adamw(max_grad_norm=0.1), reading, exact=False) < 0.45
+    model = Net(reentrant)
     optimizer = adamw()(model)
-    optimizer.register_step_post_hook(lambda *_: seen.append(model.last.bias.grad))
-    for warning in ("had freed", KEEPS):
-        with pytest.warns(UserWarning, match=warning):
-            optimizer.backward_step(model(torch.randn(6, 8)))
-    assert seen[0] is None and seen[1] is not None
+    optimizer.backward_step(reading(model, batch(), 0))
+    with pytest.raises(RuntimeError, match=r"partial.*came back to 'last\.weight'"):
+        optimizer.backward_step(reading(model, batch(), 1))
+    optimizer.backward_step(reading(model, batch(), 2))
+
+
+def test_a_function_that_starts_to_read_a_stepped_weight_is_reported():
+    model, read = Net(), []
+
+    class Reading(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient * sum(map(torch.sum, read), 1))
+
+    optimizer = adamw()(model)
+    optimizer.backward_step(model(Reading.apply(model.blocks[3](batch())), ()))
+    read.append(model.last.weight)
+    with pytest.raises(RuntimeError, match=r"partial.*came back to 'last\.weight'"):
+        optimizer.backward_step(model(Reading.apply(model.blocks[3](batch())), ()))
+
+
+def peak_allocated(call):
+    """In bytes, above what was allocated before."""
+    if Net.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+@pytest.mark.parametrize("limit", [None, 0.1])
+def test_peak_allocated_memory(limit):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16))).to(Net.device)
+    optimizer, x, size = adamw(max_grad_norm=limit)(model), torch.randn(2, 256, device=Net.device), 4 * 256 * 256
+    peaks = [peak_allocated(lambda take=take: take(optimizer, model(x).sum())) for take in [three_calls, one_call] * 2]
+    assert peaks[2] >= 16 * size and size <= peaks[3] < 2 * size
+
+
+def test_a_side_stream():
+    streams = getattr(torch, Net.device)
+    with streams.stream(streams.Stream()):
+        assert compare(Net(), adamw(max_grad_norm=0.1), exact=False) < 0.2
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}])
@@ -385,7 +523,7 @@ def test_a_rule_with_noise_draws_one_seed():
         """A first step draws again when it finds that it has no counts yet."""
         optimizer = fp.optim.RuleOptimizer(model, noisy)
         torch.manual_seed(0)
-        three_calls(optimizer, model(torch.ones(6, 8)))
+        three_calls(optimizer, model(torch.ones(6, 8, device=Net.device)))
         return optimizer
 
     assert compare(Net(), make) < 0.2
@@ -435,12 +573,12 @@ def test_a_subclass_with_its_own_step_keeps_them():
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}])
 def test_sparse_gradients(options):
     def loss(model, x, step):
-        return model(x + model.table(torch.arange(6) % 4 + step))
+        return model(x + model.table(torch.arange(6, device=x.device) % 4 + step))
 
     model = Net()
     model.table = nn.Embedding(10, 8, sparse=True)
     compare(model, lambda model: fp.optim.Adagrad(model, **options), loss, exact=False)
-    unchanged_by(model, adamw()(model), RuntimeError, "sparse gradient", loss(model, torch.randn(6, 8), 0))
+    unchanged_by(model, adamw()(model), RuntimeError, "sparse gradient", loss(model, batch(), 0))
 
 
 def test_the_model_and_the_state_change_between_steps():
@@ -450,7 +588,7 @@ def test_the_model_and_the_state_change_between_steps():
 
     def loss(model, x, step):
         if step == 2:
-            model.last = nn.Linear(8, 3)
+            model.last = nn.Linear(8, 3, device=x.device)
         model.blocks[0].requires_grad_(step != 1)
         return model(x)
 
@@ -460,20 +598,22 @@ def test_the_model_and_the_state_change_between_steps():
 def test_it_leaves_nothing_that_stops_a_copy_or_a_plain_backward():
     model = Net()
     optimizer = adamw()(model)
-    optimizer.backward_step(model(torch.randn(6, 8)))
+    optimizer.backward_step(model(batch()))
     twin, _ = pickle.loads(pickle.dumps((model, optimizer)))
-    model(torch.randn(6, 8)).backward()
+    model(batch()).backward()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
 def failing(model, error):
-    def fail(_):
-        raise error
+    class Failing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
 
-    x = model.blocks[3](torch.randn(6, 8))
-    x.register_hook(fail)
-    return model(x, (0,))
+        @staticmethod
+        def backward(ctx, gradient):
+            raise error
+
+    return model(Failing.apply(model.blocks[3](batch())), (0,))
 
 
 def test_an_exception_in_backward_says_that_the_step_is_partial():
@@ -499,7 +639,7 @@ def test_a_backward_that_cannot_be_repeated_is_refused():
             return ctx.saved_tensors[0].data.mul_(gradient)
 
     model = Net()
-    loss = model(Overwriting.apply(model.blocks[0](torch.randn(6, 8))), ())
+    loss = model(Overwriting.apply(model.blocks[0](batch())), ())
     optimizer = fp.optim.AdamW(model.blocks[0], max_grad_norm=1)
     unchanged_by(model, optimizer, RuntimeError, "overwrite what it saved", loss)
 
@@ -509,5 +649,5 @@ def test_refusals():
     unchanged_by(model, fp.optim.SAM(model, fp.optim.AdamW), TypeError, "SAM")
     unchanged_by(model, fp.optim.AdamWScheduleFree(model), RuntimeError, "train mode")
     unchanged_by(model, fp.optim.MeZO(model, lr=0.1), TypeError, "MeZO")
-    unchanged_by(model, adamw()(model), TypeError, r"shape \(8,\)", model.last(torch.ones(8)))
+    unchanged_by(model, adamw()(model), TypeError, r"shape \(8,\)", model.last(torch.ones(8, device=Net.device)))
     unchanged_by(model, adamw()(model), RuntimeError, "does not require grad", torch.ones(()))

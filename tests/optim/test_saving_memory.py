@@ -26,26 +26,6 @@ def test_centred_rmsprop_keeps_a_positive_variance(dtype):
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
-def hooked():
-    model = net()
-    model[0].weight.register_hook(lambda gradient: gradient + model[2].weight.detach())
-    return model, model(torch.randn(4, 64)).square().mean()
-
-
-def test_a_hook_that_reads_a_stepped_weight_is_reported():
-    model, loss = hooked()
-    with pytest.raises(RuntimeError, match=r"partial.*'2\.weight'.*read a copy"):
-        fp.optim.SGD(model, lr=0.5).backward_step(loss)
-
-
-def test_a_weight_that_a_hook_reads_waits_when_there_are_two_passes():
-    (model, loss), (twin, same) = hooked(), hooked()
-    fp.optim.SGD(model, lr=0.5, max_grad_norm=100).backward_step(loss)
-    same.backward()
-    torch.optim.SGD(twin.parameters(), lr=0.5).step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-
-
 def test_state_loads_to_and_from_a_glob_of_dtypes():
     model = net()
     floats, back = fp.optim.AdamW(model, lr=0.25), fp.optim.AdamW(model)

@@ -1,0 +1,73 @@
+"""Finds backward hooks and `retain_grad()`, of which a graph shows nothing.
+
+Torch counts every hook that is registered, and keeps those of a node in an OrderedDict that no Python object owns. So
+when the count moves, such dicts are looked for among the objects that were made since the last step.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from . import heap
+from .tensors import as_plain_tensors
+
+# Their hooks read no stepped weight, and can run twice.
+_HARMLESS = ("flatparams.", "torch.distributed.fsdp.", "torch._functorch.")
+_OF_LEAVES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _any_foreign(dicts: Iterable[Any]) -> bool:
+    hooks = (getattr(hook, "func", hook) for each in filter(None, dicts) for hook in each.values())
+    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks)
+
+
+def on_leaves(leaves: Sequence[Tensor]) -> bool:
+    return any(_any_foreign(map(getattr, leaves, itertools.repeat(name))) for name in _OF_LEAVES)
+
+
+def _is_owner(holder: Any) -> bool:
+    """A module, say, whose hooks are not backward's, or a leaf, which can be asked."""
+    return holder.is_leaf if isinstance(holder, Tensor) else not isinstance(holder, (list, Node))
+
+
+class Hooks:
+    """The hooks on the nodes of all live graphs, since nothing tells which graph a node's dict belongs to."""
+
+    def __init__(self) -> None:
+        self._mark: object = None  # an object as old as the last step
+        self._count = 0
+        self._dicts: list[weakref.ref[Any]] = []
+
+    def mark(self) -> None:
+        """What exists now needs no further search."""
+        self._mark, self._count = [], RemovableHandle.next_id
+
+    def exist(self) -> bool:
+        if self._count != RemovableHandle.next_id:
+            known, fresh = bool(self._dicts), range(self._count, RemovableHandle.next_id)
+            self._dicts = [each for each in self._dicts if each() is not None] + self._search(fresh)
+            self._count = fresh.stop
+            if self._dicts and not known:
+                gc.collect()  # their graph may be garbage
+        return _any_foreign(each() for each in self._dicts)
+
+    def _search(self, keys: range) -> list[weakref.ref[Any]]:
+        filled = filter(None, heap.of_types(heap.since(self._mark), OrderedDict))
+        last = ((next(reversed(each)), each) for each in filled if type(each) is OrderedDict)
+        found = [each for key, each in last if type(key) is int and key in keys and _any_foreign([each])]
+        owned = set(map(id, gc.get_referents(*filter(_is_owner, gc.get_referrers(*found))))) if found else ()
+        return [weakref.ref(each) for each in found if id(each) not in owned]
+
+    def retaining(self) -> list[Tensor]:
+        """The tensors since the last step that are no leaves, and keep their gradient."""
+        with as_plain_tensors():
+            return [tensor for tensor in heap.of_types(heap.since(self._mark), Tensor) if tensor.retains_grad]
