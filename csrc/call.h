@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "kernel.h"
+#include "processor.h"
 #include "table.h"
 
 namespace flatparams {
@@ -61,6 +62,8 @@ class Binding {
   struct Task {
     int64_t segment, start, count;
   };
+  const Form& form(size_t operand, size_t segment) const { return (*forms_[operand])[entries_[operand][segment]]; }
+
   size_t size_, operands_, words_, fixed_;
   nb::list forms_objects_;
   std::vector<const Forms*> forms_;
@@ -143,7 +146,7 @@ class Call {
 
   Binding& binding_;
   std::vector<int64_t> frame_;
-  std::vector<Table*> tables_;
+  std::vector<Table*> tables_;  // the operands', then the counts' or null
   std::vector<size_t> gradients_at_;
   std::vector<uint64_t> stamps_, nulls_;
   std::vector<Span> spans_;

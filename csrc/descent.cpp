@@ -4,10 +4,6 @@
 #include <algorithm>
 #include <cmath>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 namespace flatparams {
 namespace {
 
@@ -271,10 +267,7 @@ void Descent::run_wave(const Job* const* begin, const Job* const* end, int64_t t
 void Descent::run(int totals) {
   int64_t work = 0;
   for (const Job& job : jobs_) work += job.work;
-  [[maybe_unused]] int available = 1;
-#ifdef _OPENMP
-  if (work >= 2 * kWorkPerThread) available = host.threads();
-#endif
+  int available = work < 2 * kWorkPerThread ? 1 : host.threads();
   int64_t wanted = std::clamp<int64_t>(work / kWorkPerThread, 1, available);
 
   // Large segments go in waves that the threads share, each just long enough to keep all of them busy.
@@ -324,13 +317,7 @@ void Descent::run(int totals) {
     share(0, 1);
   } else {
     nb::gil_scoped_release unlocked;
-#ifdef _OPENMP
-    // The team always has torch's size: OpenMP ends and restarts threads when that changes.
-#pragma omp parallel num_threads(available) if (available > 1)
-    share(omp_get_thread_num(), std::min<int64_t>(omp_get_num_threads(), wanted));
-#else
-    share(0, 1);
-#endif
+    in_team(available, wanted, share);
   }
 
   for (const Job& job : jobs_)

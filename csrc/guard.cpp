@@ -3,21 +3,23 @@
 namespace flatparams {
 namespace {
 
-// How many containers ahead to prefetch. The word after an object's header is next to a dict's tag.
-constexpr size_t kAhead = 16;
+// The tag of a container that has none. It is never seen to have this value.
+constexpr uint64_t kUntagged = 0;
 
-// Up to Python 3.13 a dict carries a tag that changes with every write. Zero means unknown.
-uint64_t version_of([[maybe_unused]] PyObject* container) {
+// Up to Python 3.13 a dict carries a tag that changes with every write.
+const uint64_t* tag_of([[maybe_unused]] PyObject* container) {
 #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   auto* dict = PyDict_Check(container) ? reinterpret_cast<PyDictObject*>(container) : nullptr;
   // In 3.13 an object's attributes may lie in the object itself, and setting one then leaves its dict's tag alone.
-  if (dict && (PY_VERSION_HEX < 0x030D0000 || !dict->ma_values)) return dict->ma_version_tag;
+  if (dict && (PY_VERSION_HEX < 0x030D0000 || !dict->ma_values)) return &dict->ma_version_tag;
 #pragma GCC diagnostic pop
 #endif
-  return 0;
+  return &kUntagged;
 }
+
+uint64_t seen(const uint64_t* tag) { return tag == &kUntagged ? ~kUntagged : *tag; }
 
 }  // namespace
 
@@ -30,8 +32,9 @@ Guard::Guard(nb::list whole, nb::list entries, nb::object check) : check_(check)
   };
   auto close = [&](nb::handle container, size_t first, bool all) {
     keep.append(container);
-    watched_.push_back({container.ptr(), version_of(container.ptr()), uint32_t(first),
-                        uint32_t(items_.size() - first), all});
+    watched_.push_back({container.ptr(), uint32_t(first), uint32_t(items_.size() - first), all});
+    const uint64_t* tag = tag_of(container.ptr());
+    tags_.push_back({tag, seen(tag)});
   };
   for (nb::handle container : whole) {
     size_t first = items_.size();
@@ -75,15 +78,20 @@ bool Guard::unchanged(const Watched& watched) const {
   return true;
 }
 
+bool Guard::untouched(size_t part, size_t parts) const {
+  uint64_t differs = 0;
+  for (size_t i = tags_.size() * part / parts, end = tags_.size() * (part + 1) / parts; i < end; ++i)
+    differs |= *tags_[i].word ^ tags_[i].seen;
+  return !differs;
+}
+
 bool Guard::holds(uint64_t call) {
   if (checked_in_ == call) return true;
-  for (size_t i = 0; i < watched_.size(); ++i) {
-    Watched& watched = watched_[i];
-    if (i + kAhead < watched_.size()) __builtin_prefetch(watched_[i + kAhead].container + 1);
-    uint64_t version = version_of(watched.container);
-    if (version && version == watched.version) continue;
-    if (!unchanged(watched)) return false;
-    watched.version = version;
+  for (size_t i = untouched_in == call ? tags_.size() : 0; i < tags_.size(); ++i) {
+    Tag& tag = tags_[i];
+    if (__builtin_expect(*tag.word == tag.seen, 1)) continue;
+    if (!unchanged(watched_[i])) return false;
+    tag.seen = seen(tag.word);
   }
   if (!check_.is_none() && !nb::cast<bool>(check_())) return false;
   checked_in_ = call;

@@ -15,18 +15,27 @@ class Guard {
   // Operands of one call may share a Guard; `call` lets it be checked once.
   bool holds(uint64_t call);
 
+  // Whether no container in this one of `parts` shares has been written to. Any thread may ask.
+  bool untouched(size_t part, size_t parts) const;
+
+  uint64_t untouched_in = 0;  // the call that found all of them so
   nb::object kept;
 
  private:
   struct Watched {
     PyObject* container;
-    uint64_t version;
     uint32_t first, count;
     bool whole;
+  };
+  // A word that changes with every write to a container, and its value when the items were last compared.
+  struct Tag {
+    const uint64_t* word;
+    uint64_t seen;
   };
   bool unchanged(const Watched& watched) const;
 
   std::vector<Watched> watched_;
+  std::vector<Tag> tags_;
   std::vector<PyObject*> items_;  // keys and values in turn, or a list's items
   nb::handle check_;
   uint64_t checked_in_ = 0;

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -25,16 +26,16 @@ struct TensorView {
 struct Host {
   int (*read_tensor)(void*, TensorView*) = nullptr;
   // Types whose memory is what DLPack says it is. It also "succeeds" on wrappers such as DTensor.
-  std::vector<PyTypeObject*> plain_types;
+  PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
+  std::vector<PyTypeObject*> subclasses;
   nb::handle increment_version, clear_autocast_cache, get_num_threads;
   nb::handle stale, missing, overlap;
   nb::handle grad, table, local_tensor, to_local, data_ptr;
   bool forked = false;
 
+  bool is_torchs(PyObject* tensor) const { return (Py_TYPE(tensor) == tensor_type) | (Py_TYPE(tensor) == parameter_type); }
   bool trusts(PyObject* tensor) const {
-    for (PyTypeObject* type : plain_types)
-      if (Py_TYPE(tensor) == type) return true;
-    return false;
+    return is_torchs(tensor) || std::find(subclasses.begin(), subclasses.end(), Py_TYPE(tensor)) != subclasses.end();
   }
 
   bool read(PyObject* tensor, TensorView& view) const {
@@ -51,7 +52,12 @@ struct Host {
   }
 
   // OpenMP hangs in a forked child whose parent has used it.
-  int threads() const { return forked ? 1 : nb::cast<int>(get_num_threads()); }
+  int threads() const {
+#ifdef _OPENMP
+    if (!forked) return nb::cast<int>(get_num_threads());
+#endif
+    return 1;
+  }
 };
 
 inline Host host;

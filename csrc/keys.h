@@ -8,14 +8,7 @@
 #include <type_traits>
 
 #include "names.h"
-
-// One build serves every processor, so the loader picks among copies of each hot loop.
-#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
-#else
-#define VECTORIZED
-#endif
-#define INLINED __attribute__((always_inline)) inline
+#include "processor.h"
 
 namespace flatparams {
 

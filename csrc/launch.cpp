@@ -3,10 +3,6 @@
 
 #include "descent.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 namespace flatparams {
 namespace {
 
@@ -23,7 +19,9 @@ const Pass* Call::pass_of(size_t segment, size_t pass) const {
 
 void Call::run_tasks(size_t pass, size_t begin, size_t end) {
   const double* totals = reduced.data() + binding_.size_ * slots;
-  for (size_t t = begin; t < end; ++t) {
+  for (size_t i = begin; i < end; ++i) {
+    // Every other pass goes backwards, and so starts with what the last one left in cache.
+    size_t t = pass % 2 ? end - 1 - (i - begin) : i;
     const Binding::Task& task = binding_.tasks_[t];
     const Pass* code = pass_of(task.segment, pass);
     if (!code || (!code->cost && task.start)) continue;
@@ -63,23 +61,16 @@ void Call::run_across(size_t pass) {
   if (work < 2 * kWorkPerThread) {
     run_tasks(pass, 0, tasks.size());
   } else {
-    [[maybe_unused]] int available = host.threads();
+    int available = host.threads();
     nb::gil_scoped_release unlocked;
-#ifdef _OPENMP
-    // The team always has torch's size: OpenMP ends and restarts threads when that changes.
-#pragma omp parallel num_threads(available) if (available > 1)
-    {
-      int64_t threads = std::min<int64_t>(omp_get_num_threads(), work / kWorkPerThread);
+    in_team(available, work / kWorkPerThread, [&](int64_t thread, int64_t threads) {
       // Equal, contiguous shares keep each thread on the data that its cache held in the last call.
-      auto edge = [&](int64_t thread) -> size_t {
-        if (thread >= threads) return tasks.size();
-        return std::lower_bound(work_.begin(), work_.end(), work / threads * thread) - work_.begin();
+      auto edge = [&](int64_t of) -> size_t {
+        if (of >= threads) return tasks.size();
+        return std::lower_bound(work_.begin(), work_.end(), work / threads * of) - work_.begin();
       };
-      run_tasks(pass, edge(omp_get_thread_num()), edge(omp_get_thread_num() + 1));
-    }
-#else
-    run_tasks(pass, 0, tasks.size());
-#endif
+      run_tasks(pass, edge(thread), edge(thread + 1));
+    });
   }
   if (slots) combine(pass);
 }

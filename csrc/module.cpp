@@ -27,12 +27,12 @@ struct ExchangeApi {
   int (*read_tensor)(void*, TensorView*);
 };
 
+PyTypeObject* type_forever(nb::object type) { return reinterpret_cast<PyTypeObject*>(type.release().ptr()); }
+
 void trust(nb::type_object type) {
-  auto* plain = reinterpret_cast<PyTypeObject*>(type.ptr());
-  for (PyTypeObject* known : host.plain_types)
-    if (known == plain) return;
-  type.inc_ref();
-  host.plain_types.push_back(plain);
+  for (PyTypeObject* known : host.subclasses)
+    if (type.is(nb::handle(known))) return;
+  host.subclasses.push_back(type_forever(type));
 }
 
 bool wants_shortcut() {
@@ -50,8 +50,8 @@ void find_torch(nb::module_ module) {
   if (!api) throw nb::python_error();
   if (api->major != 1 || !api->read_tensor) throw nb::import_error("this torch lacks DLPack's exchange API 1.x");
   host.read_tensor = api->read_tensor;
-  trust(nb::borrow<nb::type_object>(torch.attr("Tensor")));
-  trust(nb::borrow<nb::type_object>(torch.attr("nn").attr("Parameter")));
+  host.tensor_type = type_forever(torch.attr("Tensor"));
+  host.parameter_type = type_forever(torch.attr("nn").attr("Parameter"));
   auto forever = [](nb::object object) { return object.release(); };
   host.increment_version = forever(nb::module_::import_("torch.autograd.graph").attr("increment_version"));
   host.clear_autocast_cache = forever(torch.attr("clear_autocast_cache"));
@@ -175,7 +175,10 @@ NB_MODULE(_runtime, m) {
       .def("refresh",
            [](Table& table) {
              std::vector<nb::object> held;
-             return table.refresh(next_stamp(), held);
+             uint64_t call = next_stamp();
+             Table* tables[] = {&table};
+             Table::skim(tables, 1, call);
+             return table.refresh(call, held);
            })
       .def("touch", &Table::touch)
       .def_ro("stamp", &Table::stamp)

@@ -34,7 +34,7 @@ Binding::Binding(const std::vector<SegmentRow>& segments, nb::list forms, std::v
     forms_.push_back(nb::cast<Forms*>(forms[op]));
     if (entries_[op].size() != size_) throw nb::value_error("one entry per segment");
     for (int32_t entry : entries_[op])
-      if (entry >= int64_t(forms_[op]->forms.size())) throw nb::index_error("entry outside its layout");
+      if (entry >= int64_t(forms_[op]->size())) throw nb::index_error("entry outside its layout");
     if (roles_[op] & kWritten) written_.push_back(int(op));
   }
   for (auto [op, segment] : staged) staged_.at(op * size_ + segment) = true;
@@ -84,8 +84,8 @@ void Binding::recycle(nb::object call) {
 Call::Call(Binding& binding)
     : binding_(binding),
       frame_(binding.frame_),
-      tables_(binding.operands_),
-      gradients_at_(binding.operands_),
+      tables_(binding.operands_ + 1),
+      gradients_at_(binding.operands_ + 1),
       stamps_(binding.operands_),
       nulls_(binding.size_),
       row_of_(binding.size_) {
@@ -131,7 +131,7 @@ void Call::gather() {
   for (size_t s = 0; s < b.size_; ++s) {
     uintptr_t bits = record(s)[kOrigin] & 3;
     for (size_t op = 0; op < b.operands_; ++op)
-      if (pointer(op, s) && !b.staged_[op * b.size_ + s] && b.forms_[op]->forms[b.entries_[op][s]].numel > 1)
+      if (pointer(op, s) && !b.staged_[op * b.size_ + s] && b.form(op, s).numel > 1)
         bits |= pointer(op, s) & 15;
     record(s)[kAligned] = bits == 0;
   }
@@ -145,14 +145,14 @@ void Call::check_overlap(size_t op) {
   for (size_t s = 0; s < b.size_; ++s) {
     uintptr_t begin = pointer(op, s);
     if (!begin) continue;
-    const Form& form = b.forms_[op]->forms[b.entries_[op][s]];
+    const Form& form = b.form(op, s);
     if (!form.bytes || form.access == kOpaque) continue;
     bool staged = b.staged_[op * b.size_ + s], twin = false;
     for (int other : b.written_) {
       if (writes && size_t(other) >= op) break;
       if (pointer(other, s) != begin) continue;
       if (!b.may_alias_) raise(host.overlap);
-      twin |= !b.staged_[other * b.size_ + s] && b.forms_[other]->forms[b.entries_[other][s]].bytes == form.bytes;
+      twin |= !b.staged_[other * b.size_ + s] && b.form(other, s).bytes == form.bytes;
     }
     if (twin || staged) continue;
     uintptr_t end = begin + form.bytes;
@@ -207,14 +207,17 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
                    nb::handle context) {
   const Binding& b = binding_;
   uint64_t call = next_stamp();
-  auto refreshed = [&](nb::handle operand, size_t op, const Forms* expected) {
-    Table* table = nb::cast<Table*>(held_.emplace_back(nb::getattr(operand, host.table)));
-    if (op < b.operands_) gradients_at_[op] = held_.size();
-    if ((expected && table->forms != expected) || !table->refresh(call, held_)) raise(host.stale);
-    return table;
-  };
-  for (size_t op = 0; op < b.operands_; ++op) tables_[op] = refreshed(operands[op], op, b.forms_[op]);
-  Table* counts = steps.is_none() ? nullptr : refreshed(steps, b.operands_, nullptr);
+  for (size_t op = 0; op <= b.operands_; ++op) {
+    nb::handle operand = op < b.operands_ ? PyTuple_GET_ITEM(operands.ptr(), op) : steps.ptr();
+    tables_[op] = operand.is_none() ? nullptr : nb::cast<Table*>(held_.emplace_back(nb::getattr(operand, host.table)));
+    if (op < b.operands_ && (!tables_[op] || tables_[op]->forms != b.forms_[op])) raise(host.stale);
+  }
+  Table::skim(tables_.data(), tables_.size(), call);
+  for (size_t op = 0; op <= b.operands_; ++op) {
+    gradients_at_[op] = held_.size();
+    if (tables_[op] && !tables_[op]->refresh(call, held_)) raise(host.stale);
+  }
+  Table* counts = tables_.back();
   if (counts && counts->pointers.size() != b.size_) raise(host.stale);
   gather();
 
@@ -234,7 +237,7 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
     int64_t step = 0;
     // The second operand of an optimizer is the gradient: without one, a step is not counted.
     if (counts && !(absent & 2)) {
-      Count count{counts->pointers[s], counts->forms->forms[s].itemsize == sizeof(double)};
+      Count count{counts->pointers[s], (*counts->forms)[s].itemsize == sizeof(double)};
       step = count.address ? count.get() + 1 : 1;
       if (!count.address || (step > kMaxNarrowCount && !count.wide)) lacks(b.operands_, s);
       if (counts->versioned) counts_.emplace_back(count, step, s);
@@ -278,13 +281,14 @@ void Call::finish() {
   for (int op : b.written_) {
     const Table& table = *tables_[op];
     for (nb::handle watcher : nb::borrow<nb::list>(table.watchers)) versions.bump(watcher.ptr());
-    for (size_t s = 0; table.versioned && s < b.size_; ++s) {
-      if (!(rows_[row_of_[s]].kernel->writes >> op & 1)) continue;
-      int32_t entry = b.entries_[op][s];
-      PyObject* tensor =
-          table.gradients ? held_[gradients_at_[op] + entry].ptr() : PyTuple_GET_ITEM(table.tensors.ptr(), entry);
-      versions.bump(tensor);
-    }
+    if (!table.versioned) continue;
+    const int32_t* entries = b.entries_[op].data();
+    auto writes = [&](const Row& row) { return row.kernel->writes >> op & 1; };
+    bool all = std::all_of(rows_.begin(), rows_.end(), writes);
+    for (size_t s = 0; s < b.size_; ++s)
+      if (all || writes(rows_[row_of_[s]]))
+        versions.bump(table.gradients ? held_[gradients_at_[op] + entries[s]].ptr()
+                                      : PyTuple_GET_ITEM(table.tensors.ptr(), entries[s]));
   }
   versions.finish();
 }

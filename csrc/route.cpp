@@ -5,13 +5,7 @@
 #include <limits>
 #include <stdexcept>
 
-// One build serves every x86-64. The clones add in the same order, so their results are the same.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
-#define FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_ISA
-#endif
-#define INLINE __attribute__((always_inline)) inline
+#include "processor.h"
 
 namespace flatparams {
 namespace {
@@ -21,19 +15,19 @@ constexpr int64_t kShortLine = 8;
 
 // A maximum keeps NaN.
 template <int kMove, class T>
-INLINE void absorb(T& into, T x) {
+INLINED void absorb(T& into, T x) {
   if constexpr (kMove == kAdd) into += x;
   else if constexpr (kMove == kMaximize) into = (x > into) | (x != x) ? x : into;
   else into = x;
 }
 
 template <int kMove, class T>
-INLINE void in_step(T* __restrict into, const T* __restrict from, int64_t count) {
+INLINED void in_step(T* __restrict into, const T* __restrict from, int64_t count) {
   for (int64_t i = 0; i < count; ++i) absorb<kMove>(into[i], from[i]);
 }
 
 template <int kMove, class T>
-INLINE void collapse(T& into, T* tile, int64_t count) {
+INLINED void collapse(T& into, T* tile, int64_t count) {
   for (; count > kShortLine; count -= count / 2) in_step<kMove>(tile, tile + (count - count / 2), count / 2);
   T whole = tile[0];
   for (int64_t i = 1; i < count; ++i) absorb<kMove>(whole, tile[i]);
@@ -45,7 +39,7 @@ struct Side {
 };
 
 template <int kMove, class T>
-INLINE void move_box(T* array, T* tile, Side a, Side b, Side line) {
+INLINED void move_box(T* array, T* tile, Side a, Side b, Side line) {
   if (line.size < kShortLine) {
     if (b.size > line.size) std::swap(b, line);
     if (line.size < 2 * kShortLine && a.size > line.size) std::swap(a, line);
@@ -76,7 +70,7 @@ INLINE void move_box(T* array, T* tile, Side a, Side b, Side line) {
 
 // Covers a stretch of the walk with boxes along the last three axes.
 template <int kMove, class T>
-INLINE void move_stretch(const Route::Axis* axes, size_t rank, char* array, char* tile, int64_t start, int64_t count) {
+INLINED void move_stretch(const Route::Axis* axes, size_t rank, char* array, char* tile, int64_t start, int64_t count) {
   for (int64_t done = 0; done < count;) {
     int64_t rest = start + done, offset = 0, left = count - done, taken = 0;
     Side sides[3] = {{1, 0, 0}, {1, 0, 0}, {1, 0, 0}};
@@ -98,7 +92,7 @@ INLINE void move_stretch(const Route::Axis* axes, size_t rank, char* array, char
   }
 }
 
-FOR_EACH_ISA void move_any(int move, int itemsize, const Route::Axis* axes, size_t rank, char* array, char* tile,
+VECTORIZED void move_any(int move, int itemsize, const Route::Axis* axes, size_t rank, char* array, char* tile,
                            int64_t start, int64_t count) {
 #define CASE(kMove, T) \
   if (move == kMove && itemsize == sizeof(T)) return move_stretch<kMove, T>(axes, rank, array, tile, start, count)

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
+#include <utility>
+
+#include "processor.h"
 
 using namespace nb::literals;
 
@@ -49,6 +52,8 @@ class Reader {
 namespace {
 
 int64_t number(nb::handle value) { return nb::cast<int64_t>(value); }
+template <class T>
+T* pointer(int64_t word) { return reinterpret_cast<T*>(word); }
 uintptr_t address_of(nb::handle object) { return reinterpret_cast<uintptr_t>(object.ptr()); }
 
 }  // namespace
@@ -107,30 +112,114 @@ bool Shortcut::find_version(const Reader& reader, nb::handle probe) {
   return false;
 }
 
+// A tensor's body leads to its autograd record, that to its gradient's body, and that to the Python object, if it has
+// one yet. The body must keep that object alive, or it could not be handed out from here.
+bool Shortcut::find_gradient(const Reader& reader, nb::module_ torch) {
+  constexpr int kRecordWords = 12;
+  auto fresh = [&] { return torch.attr("empty")(1, "dtype"_a = torch.attr("float32"), "device"_a = "cpu"); };
+  nb::object leaf = fresh(), gradient = fresh();
+  Word body = reader.word(address_of(leaf), body_), wanted = reader.word(address_of(gradient), body_);
+  Word wrapper = address_of(gradient);
+  autograd_ = storage_ + 1;
+  if (reader.word(body, autograd_)) return false;
+  leaf.attr("grad") = gradient;
+  gradient.reset();
+  Word record = reader.word(body, autograd_);
+  grad_ = reader.position(record, kRecordWords, {wanted});
+  wrapper_ = reader.position(wanted, sizes_, {wrapper});
+  if (Word(address_of(nb::getattr(leaf, host.grad))) != wrapper) return false;
+  leaf.attr("grad") = nb::none();
+  undefined_ = reader.word(record, grad_);
+  nb::handle getter = _PyType_Lookup(host.tensor_type, host.grad.ptr());
+  if (getter && Py_IS_TYPE(getter.ptr(), &PyGetSetDescr_Type)) getter_ = getter.inc_ref().ptr();
+  return undefined_ != wanted;
+}
+
 void Shortcut::calibrate(nb::module_ torch) {
   // Inference tensors have no version counter to find.
   nb::object mode = torch.attr("inference_mode")(false);
   mode.attr("__enter__")();
   try {
-    usable_ = find_fields(Reader(), torch);
+    usable_ = find_fields(Reader(), torch) && find_gradient(Reader(), torch);
   } catch (const std::exception&) {
     usable_ = false;
   }
   mode.attr("__exit__")(nb::none(), nb::none(), nb::none());
 }
 
-bool Shortcut::find(const Kind& kind, const Form& form) const {
+bool Shortcut::find(const Word* body, const Form& form, uint8_t& index) const {
+  Kind kind = kind_of(body, form);
   auto end = kinds_.begin() + std::min(vouched_, kinds_.size()), found = std::find(kinds_.begin(), end, kind);
-  if (found != end) form.kind = uint8_t(found - kinds_.begin());
+  if (found != end) index = uint8_t(found - kinds_.begin());
   return found != end;
+}
+
+VECTORIZED void Shortcut::locate(PyObject* const* tensors, size_t count, const Forms& forms, size_t first,
+                                 uint8_t* __restrict kinds, uintptr_t* __restrict addresses) const {
+  using Four = Word __attribute__((vector_size(32), aligned(8), may_alias));
+  std::fill_n(addresses, count, 0);
+  if (!usable_) return;
+  const Word *bodies[kRun], *storages[kRun];
+  for (size_t i = 0; i < count; ++i) {
+    bodies[i] = host.trusts(tensors[i]) ? body_of(tensors[i]) : nullptr;
+    if (!bodies[i]) continue;
+    for (int word : {storage_, sizes_, sizes_ + kKeys / 2, sizes_ + kKeys}) __builtin_prefetch(bodies[i] + word);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    storages[i] = bodies[i] ? storage_of(bodies[i]) : nullptr;
+    if (storages[i]) __builtin_prefetch(storages[i] + data_), __builtin_prefetch(storages[i] + bytes_);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (!storages[i]) continue;
+    const Form& form = forms[first + i];
+    const Word *sizes = bodies[i] + sizes_, *storage = storages[i];
+    auto *has = reinterpret_cast<const Four*>(sizes), *words = reinterpret_cast<const Four*>(form.words.data()),
+         *cared = reinterpret_cast<const Four*>(form.cared.data());
+    Four differs{};
+    for (int at = 0; at < kSizeWords / 4; ++at) differs |= (has[at] ^ words[at]) & cared[at];
+    Word offset = sizes[kOffset] * form.itemsize, data = storage[data_];
+    if ((differs[0] | differs[1] | differs[2] | differs[3]) || !data || offset + form.reach > storage[bytes_]) continue;
+    if (kinds_[kinds[i]] == kind_of(bodies[i], form) || find(bodies[i], form, kinds[i])) addresses[i] = data + offset;
+  }
+}
+
+void Shortcut::gradients(PyObject* const* tensors, size_t count, PyObject** found) const {
+  auto unpatched = [&](PyTypeObject* type) {
+    return type->tp_getattro == PyObject_GenericGetAttr && _PyType_Lookup(type, host.grad.ptr()) == getter_;
+  };
+  std::fill_n(found, count, nullptr);
+  if (!usable_ || !unpatched(host.tensor_type) || !unpatched(host.parameter_type)) return;
+  Word at[kRun];
+  // Takes each from an object to the one in its word `from`, and fetches that one's word `next`.
+  auto hop = [&](int from, int next) {
+    for (size_t i = 0; i < count; ++i)
+      if (at[i] && at[i] != undefined_) __builtin_prefetch(pointer<void>((at[i] = pointer<Word>(at[i])[from]) + 8 * next));
+  };
+  for (size_t i = 0; i < count; ++i) at[i] = host.is_torchs(tensors[i]) ? reinterpret_cast<Word>(tensors[i]) : 0;
+  hop(body_, autograd_), hop(autograd_, grad_), hop(grad_, wrapper_), hop(wrapper_, 0);
+  for (size_t i = 0; i < count; ++i)
+    if (at[i]) found[i] = Py_NewRef(at[i] == undefined_ ? Py_None : pointer<PyObject>(at[i]));
+}
+
+void Versions::flush() {
+  uint32_t* counters[Shortcut::kRun];
+  size_t count = std::exchange(size_, 0);
+  any_ |= count > 0;
+  for (size_t i = 0; i < count; ++i) __builtin_prefetch(counters[i] = shortcut.version(run_[i]), 1);
+  for (size_t i = 0; i < count; ++i)
+    if (counters[i]) __atomic_add_fetch(counters[i], 1, __ATOMIC_RELAXED);
+  for (size_t i = 0; i < count; ++i) {
+    if (counters[i]) continue;
+    if (!rest_.is_valid()) rest_ = nb::list();
+    if (PyList_Append(rest_.ptr(), run_[i])) throw nb::python_error();
+  }
 }
 
 void Shortcut::vouch(PyObject* tensor, const Form& form, uintptr_t address) {
   if (!usable_) return;
   const Word *body = body_of(tensor), *storage = storage_of(body);
   if (!storage || uintptr_t(storage[data_] + body[sizes_ + kOffset] * form.itemsize) != address) return;
-  Kind kind = kind_of(body, form);
-  if (!find(kind, form)) kinds_[vouched_++ % kinds_.size()] = kind;
+  if (uint8_t known; !find(body, form, known)) kinds_[vouched_++ % kinds_.size()] = kind_of(body, form);
 }
 
 }  // namespace flatparams

@@ -1,5 +1,8 @@
 #include "table.h"
 
+#include <utility>
+
+#include "processor.h"
 #include "shortcut.h"
 
 namespace flatparams {
@@ -10,81 +13,88 @@ constexpr uintptr_t kNoMemory = 16;
 // Freed storage reads as a null pointer plus the tensor's offset.
 constexpr uintptr_t kLowestAddress = 1 << 16;
 
-// A kernel or a forward pass has pushed the tensors' objects out of the cache, and waiting for them is most of a check.
-template <class At>
-void prefetch(At at, size_t i, size_t count, bool autograd) {
-  constexpr size_t kAhead = 6;
-  if (i + 3 * kAhead < count) __builtin_prefetch(at(i + 3 * kAhead));
-  if (i + 2 * kAhead < count) shortcut.prefetch_body(at(i + 2 * kAhead));
-  if (i + kAhead < count) shortcut.prefetch_parts(at(i + kAhead), autograd);
+// In tensors. Fewer stay in cache, and are checked in about the time that it takes to wake a thread.
+constexpr size_t kSkimmed = 8192, kPart = 512;
+
+Form form_of(nb::handle row) {
+  Form form{};
+  form.access = Access(nb::cast<int>(row[0]));
+  form.type = type_of(nb::cast<uint32_t>(row[1]), nb::cast<int32_t>(row[3]), nb::cast<int32_t>(row[4]));
+  form.reach = form.itemsize = nb::cast<int64_t>(row[2]);
+  form.numel = 1;
+  for (nb::handle size : row[5]) form.numel *= form.shape.emplace_back(nb::cast<int64_t>(size));
+  for (nb::handle stride : row[6]) form.strides.push_back(nb::cast<int64_t>(stride));
+  size_t ndim = form.shape.size();
+  if (ndim != form.strides.size()) throw nb::value_error("one stride per dimension");
+  form.bytes = form.numel * form.itemsize;
+  for (size_t d = 0; d < ndim; ++d) form.reach += (form.shape[d] - 1) * form.strides[d] * form.itemsize;
+  auto expect = [&](size_t word, int64_t value) { form.words[word] = value, form.cared[word] = -1; };
+  bool plain = form.access != kOpaque && form.numel && ndim <= kInlineDimensions;
+  expect(kDimensions, plain ? int64_t(ndim) : -1);
+  for (size_t d = 0; plain && d < ndim; ++d) {
+    expect(kSizes + d, form.shape[d]);
+    if (form.shape[d] > 1) expect(kStrides + d, form.strides[d]);
+  }
+  return form;
 }
 
 }  // namespace
 
 Forms::Forms(nb::list rows) {
+  nb::dict known;
   for (nb::handle row : rows) {
-    nb::tuple shape = nb::cast<nb::tuple>(row[5]), strides = nb::cast<nb::tuple>(row[6]);
-    if (shape.size() != strides.size()) throw nb::value_error("one stride per dimension");
-    Form form{nb::cast<uint32_t>(row[1]), nb::cast<int32_t>(row[3]), nb::cast<int32_t>(row[4]),
-              int32_t(shape.size()), uint32_t(dims.size()), Access(nb::cast<int>(row[0])),
-              nb::cast<uint8_t>(row[2]), 0, 1, 0, 0};
-    for (nb::handle size : shape) form.numel *= dims.emplace_back(nb::cast<int64_t>(size));
-    for (nb::handle stride : strides) dims.push_back(nb::cast<int64_t>(stride));
-    form.bytes = form.numel * form.itemsize;
-    form.reach = form.itemsize;
-    for (int d = 0; d < form.ndim; ++d)
-      form.reach += (dims[form.dims + d] - 1) * dims[form.dims + form.ndim + d] * form.itemsize;
-    forms.push_back(form);
+    nb::handle index = PyDict_SetDefault(known.ptr(), row.ptr(), nb::int_(distinct_.size()).ptr());
+    if (!index) throw nb::python_error();
+    if (index_.emplace_back(nb::cast<uint32_t>(index)) == distinct_.size()) distinct_.push_back(form_of(row));
   }
 }
 
 Table::Table(nb::object forms_, const Offsets& offsets, const std::vector<uintptr_t>& buffers, nb::list watchers_)
     : kept(nb::make_tuple(forms_, watchers_)), forms(nb::cast<Forms*>(forms_)), watchers(watchers_) {
-  if (offsets.offset.size() != forms->forms.size()) throw nb::value_error("one offset per segment");
+  if (offsets.offset.size() != forms->size()) throw nb::value_error("one offset per segment");
   pointers.reserve(offsets.offset.size());
   for (size_t i = 0; i < offsets.offset.size(); ++i)
-    pointers.push_back(forms->forms[i].numel ? buffers.at(offsets.buffer.at(i)) + offsets.offset[i] : kNoMemory);
+    pointers.push_back((*forms)[i].numel ? buffers.at(offsets.buffer.at(i)) + offsets.offset[i] : kNoMemory);
 }
 
 Table::Table(nb::object forms_, nb::tuple tensors_, bool gradients_, nb::object guard, nb::object matches,
              nb::list watchers_, bool versioned_)
     : kept(nb::make_tuple(forms_, tensors_, guard, matches, watchers_)),
       forms(nb::cast<Forms*>(forms_)),
-      pointers(forms->forms.size()),
+      pointers(forms->size()),
       tensors(tensors_),
       watchers(watchers_),
       gradients(gradients_),
       versioned(versioned_),
       guard_(guard.is_none() ? nullptr : nb::cast<Guard*>(guard)),
-      matches_(matches) {
+      matches_(matches),
+      kinds_(forms->size()) {
   if (tensors_.size() != pointers.size()) throw nb::value_error("one tensor per segment");
 }
 
-std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) const {
+// For a tensor that the shortcut could not place as it is.
+std::optional<uintptr_t> Table::locate(size_t index, PyObject* tensor) {
   if (tensor == Py_None) return 0;
-  const Form& form = forms->forms[index];
-  nb::object local;
+  const Form& form = (*forms)[index];
+  if (form.access == kDirect) return examine(form, tensor);
   if (form.access == kOpaque) {
     if (!nb::cast<bool>(matches_(index, nb::handle(tensor)))) return {};
     return kNoMemory;
   }
-  if (form.access == kShard) {
-    local = host.local(tensor);
-    tensor = local.ptr();
-  }
-  if (!host.trusts(tensor)) return {};
-  uintptr_t address = form.numel ? shortcut.locate(tensor, form, forms->dims.data() + form.dims) : 0;
+  nb::object local = host.local(tensor);
+  uintptr_t address;
+  shortcut.locate(&(tensor = local.ptr()), 1, *forms, index, &kinds_[index], &address);
   return address ? address : examine(form, tensor);
 }
 
 std::optional<uintptr_t> Table::examine(const Form& form, PyObject* tensor) const {
   TensorView view;
-  if (!host.read(tensor, view) || view.dtype != form.dtype || view.ndim != form.ndim ||
-      view.device_type != form.device_type || view.device_index != form.device_index)
+  if (!host.read(tensor, view) || size_t(view.ndim) != form.shape.size() ||
+      type_of(view.dtype, view.device_type, view.device_index) != form.type)
     return {};
-  const int64_t *shape = forms->dims.data() + form.dims, *strides = shape + form.ndim;
-  for (int d = 0; d < form.ndim; ++d)
-    if (view.shape[d] != shape[d] || (view.strides[d] != strides[d] && shape[d] > 1 && form.numel)) return {};
+  for (int d = 0; d < view.ndim; ++d)
+    if (view.shape[d] != form.shape[d] || (view.strides[d] != form.strides[d] && form.shape[d] > 1 && form.numel))
+      return {};
   if (form.numel == 0) return kNoMemory;
   uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
   if (address < kLowestAddress) return {};
@@ -98,25 +108,89 @@ std::optional<uintptr_t> Table::examine(const Form& form, PyObject* tensor) cons
   return address;
 }
 
+bool Table::refresh_run(PyObject* const* run, size_t first, size_t count) {
+  uintptr_t addresses[Shortcut::kRun];
+  shortcut.locate(run, count, *forms, first, &kinds_[first], addresses);
+  for (size_t i = 0; i < count; ++i) {
+    uintptr_t address = addresses[i];
+    if (!address || (*forms)[first + i].access != kDirect) {
+      std::optional<uintptr_t> found = locate(first + i, run[i]);
+      if (!found) return false;
+      address = *found;
+    }
+    if (address == pointers[first + i]) continue;
+    // Gradients move at every step. Anything else that moved may now share memory, which Python works out.
+    if (located_ && !gradients) return false;
+    pointers[first + i] = address;
+    stamp = next_stamp();
+  }
+  return true;
+}
+
+bool Table::unmoved(size_t part, size_t parts) {
+  size_t end = pointers.size() * (part + 1) / parts;
+  for (size_t first = pointers.size() * part / parts; first < end; first += Shortcut::kRun) {
+    size_t count = std::min(Shortcut::kRun, end - first);
+    PyObject* const* run = &PyTuple_GET_ITEM(tensors.ptr(), first);
+    uintptr_t addresses[Shortcut::kRun];
+    shortcut.locate(run, count, *forms, first, &kinds_[first], addresses);
+    for (size_t i = 0; i < count; ++i) {
+      bool placed = addresses[i] ? (*forms)[first + i].access == kDirect : run[i] == Py_None;
+      if (!placed || addresses[i] != pointers[first + i]) return false;
+    }
+  }
+  return true;
+}
+
+// The caller keeps the GIL, so no Python runs while the other threads read its objects.
+void Table::skim(Table* const* tables, size_t count, uint64_t call) {
+  auto size = [](const Table* table) { return table && table->located_ && !table->gradients ? table->pointers.size() : 0; };
+  size_t total = 0;
+  for (size_t i = 0; i < count; ++i) total += size(tables[i]);
+  int available = total < kSkimmed || !shortcut.usable() ? 1 : host.threads();
+  if (available == 1) return;
+  struct Part {
+    Table* table;
+    size_t index, parts;
+    bool unmoved, untouched;
+  };
+  std::vector<Part> all;
+  for (size_t i = 0; i < count; ++i) {
+    Table* table = tables[i];
+    if (!size(table) || std::exchange(table->unmoved_in_, call) == call) continue;
+    if (table->guard_) table->guard_->untouched_in = call;
+    for (size_t index = 0, parts = (size(table) - 1) / kPart + 1; index < parts; ++index)
+      all.push_back({table, index, parts, false, false});
+  }
+  in_team(available, all.size(), [&](size_t thread, size_t threads) {
+    for (size_t i = all.size() * thread / threads; thread < threads && i < all.size() * (thread + 1) / threads; ++i) {
+      auto& [table, index, parts, unmoved, untouched] = all[i];
+      unmoved = table->unmoved(index, parts);
+      untouched = !table->guard_ || table->guard_->untouched(index, parts);
+    }
+  });
+  for (const Part& part : all) {
+    if (!part.unmoved) part.table->unmoved_in_ = 0;
+    if (!part.untouched) part.table->guard_->untouched_in = 0;
+  }
+}
+
 bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {
   if (!tensors) return true;
   if (guard_ && !guard_->holds(call)) return false;
-  size_t count = pointers.size(), first = held.size();
-  auto own = [&](size_t i) { return PyTuple_GET_ITEM(tensors.ptr(), i); };
-  auto located = [&](size_t i) { return gradients ? held[first + i].ptr() : own(i); };
-  for (size_t i = 0; gradients && i < count; ++i) {
-    prefetch(own, i, count, true);
-    held.emplace_back(checked(PyObject_GetAttr(own(i), host.grad.ptr())));
-  }
-  for (size_t i = 0; i < count; ++i) {
-    prefetch(located, i, count, false);
-    std::optional<uintptr_t> pointer = locate(i, located(i));
-    if (!pointer) return false;
-    if (*pointer == pointers[i]) continue;
-    // Gradients move at every step. Anything else that moved may now share memory, which Python works out.
-    if (located_ && !gradients) return false;
-    pointers[i] = *pointer;
-    stamp = next_stamp();
+  if (unmoved_in_ == call) return true;
+  for (size_t first = 0; first < pointers.size(); first += Shortcut::kRun) {
+    size_t count = std::min(Shortcut::kRun, pointers.size() - first);
+    PyObject *const *run = &PyTuple_GET_ITEM(tensors.ptr(), first), *found[Shortcut::kRun];
+    if (gradients) {
+      size_t at = held.size();
+      held.resize(at + count);
+      shortcut.gradients(run, count, found);
+      for (size_t i = 0; i < count; ++i) held[at + i] = nb::steal(found[i]);
+      for (size_t i = 0; i < count; ++i)
+        if (!found[i]) found[i] = (held[at + i] = checked(PyObject_GetAttr(run[i], host.grad.ptr()))).ptr();
+    }
+    if (!refresh_run(gradients ? found : run, first, count)) return false;
   }
   located_ = true;
   return true;
@@ -124,9 +198,10 @@ bool Table::refresh(uint64_t call, std::vector<nb::object>& held) {
 
 void Table::touch() {
   Versions versions;
+  std::vector<nb::object> held;
   if (tensors)
     for (nb::handle tensor : tensors) {
-      nb::object target = gradients ? nb::getattr(tensor, host.grad) : nb::borrow(tensor);
+      nb::handle target = gradients ? held.emplace_back(nb::getattr(tensor, host.grad)) : tensor;
       if (!target.is_none()) versions.bump(target.ptr());
     }
   for (nb::handle watcher : watchers) versions.bump(watcher.ptr());

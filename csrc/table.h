@@ -28,6 +28,8 @@ class Table {
 
   // Whether the tensors still fit the layout. Gradients are appended to `held`, one per segment.
   bool refresh(uint64_t call, std::vector<nb::object>& held);
+  // If the tables have very many tensors, all threads look for those that `refresh` can leave out in this call.
+  static void skim(Table* const* tables, size_t count, uint64_t call);
   // Tells autograd that every segment was written.
   void touch();
 
@@ -40,12 +42,16 @@ class Table {
   bool gradients = false, versioned = false;
 
  private:
-  std::optional<uintptr_t> locate(size_t index, PyObject* tensor) const;
+  std::optional<uintptr_t> locate(size_t index, PyObject* tensor);
   std::optional<uintptr_t> examine(const Form& form, PyObject* tensor) const;
+  bool unmoved(size_t part, size_t parts);
+  bool refresh_run(PyObject* const* run, size_t first, size_t count);
 
   Guard* guard_ = nullptr;
   nb::handle matches_;
+  std::vector<uint8_t> kinds_;  // for the shortcut
   bool located_ = false;
+  uint64_t unmoved_in_ = 0;  // the call that found every tensor where it was
 };
 
 }  // namespace flatparams

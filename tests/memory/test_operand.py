@@ -141,6 +141,35 @@ def test_a_tensor_that_changes_in_place_between_calls_is_read_as_it_is_now(chang
     assert_same(out.copy_({"0": tensor})["0"], tensor.resolve_neg().float())
 
 
+@pytest.mark.parametrize("change", [*CHANGES, "replaced"])
+def test_one_change_among_enough_tensors_for_threads_to_check_is_noticed(change):
+    others, threads = (torch.ones(3, 3),) * 9000, torch.get_num_threads()
+    forms = fp._runtime.Forms([(fp._runtime.DIRECT, fp._runtime.dtype_code(others[0]), 4, 1, 0, (3, 3), (3, 1))] * 9001)
+    torch.set_num_threads(2)
+    try:
+        for at in (0, 4321, 9000):
+            tensor = torch.arange(10.0).as_strided((3, 3), (3, 1)).detach()
+            dicts = [{"w": each} for each in (*others[:20], tensor, *others[:20])]
+            tensors, guard = (*others[:at], tensor, *others[at:]), fp._runtime.Guard(dicts, [], None)
+            table = fp._runtime.Table(forms, tensors, False, guard, bool, [], True)
+            assert table.refresh() and table.refresh()
+            dicts[20].update(w=others[0]) if change == "replaced" else CHANGES[change](tensor)
+            assert not table.refresh()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_gradients_are_read_as_python_would_read_them(monkeypatch):
+    flat = fp.flatten(model := bag(*[(2,)] * 70))
+    sum(each.sum() for each in model).backward()
+    assert flat.grad.sum() == flat.grad.sum() == 140
+    model[3].grad, model[69].grad = None, torch.full((2,), 5.0)
+    assert flat.grad.sum() == 146
+    patched = torch.full((2,), 3.0)
+    monkeypatch.setattr(torch.nn.Parameter, "grad", property(lambda _: patched), raising=False)
+    assert flat.grad.sum() == 420
+
+
 def test_a_write_leaves_a_lazy_clone_alone_and_counts_one_version():
     model = bag((5,))
     for _ in range(3):
