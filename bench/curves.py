@@ -2,7 +2,7 @@
 
     python -m bench.curves train && python -m bench.curves draw
 
-Training needs scikit-learn and bitsandbytes, and downloads distilgpt2.
+Training needs bitsandbytes. The digits need scikit-learn, and distilgpt2 is downloaded.
 """
 
 from __future__ import annotations
@@ -47,25 +47,33 @@ def digits() -> Task:
 
 
 def distilgpt2() -> Task:
-    """The text is the language reference that comes with Python."""
+    """The text is the language reference that comes with Python.
+
+    Only the last two of six blocks train, 14M weights, since bitsandbytes takes seconds a step for all on a CPU.
+    """
     from pydoc_data.topics import topics
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
+    model.requires_grad_(False).transformer.h[-2:].requires_grad_()
     # Topics repeat each other's paragraphs, which would put held-out text among the rest.
     paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     text = AutoTokenizer.from_pretrained("distilbert/distilgpt2")("\n".join(paragraphs), verbose=False).input_ids
     pieces = torch.tensor(text[: len(text) // 48 * 48]).view(-1, 48)
-    return Task(model, lambda at: model(pieces[at], labels=pieces[at]).loss, len(pieces), 12, 1, 1e-4, 120, 24)
+    return Task(model, lambda at: model(pieces[at], labels=pieces[at]).loss, len(pieces), 24, 1, 2e-4, 300, 50)
+
+
+TASKS = {make.__name__: make for make in (digits, distilgpt2)}
 
 
 def _optimizer(state: str, task: Task) -> Any:
+    trained = [p for p in task.model.parameters() if p.requires_grad]
     if state == "bitsandbytes":
         from bitsandbytes.optim import AdamW8bit
 
-        return AdamW8bit(task.model.parameters(), task.lr)
-    return fp.optim.AdamW(task.model, task.lr, state_dtype=getattr(torch, state))
+        return AdamW8bit(trained, task.lr)
+    return fp.optim.AdamW(trained, task.lr, state_dtype=getattr(torch, state))
 
 
 def curve(make: Callable[[], Task], state: str, seed: int) -> dict[str, Any]:
@@ -89,12 +97,13 @@ def curve(make: Callable[[], Task], state: str, seed: int) -> dict[str, Any]:
     return {"state": state, "seed": seed, "every": task.every, "losses": losses}
 
 
-def train() -> None:
+def train(names: list[str]) -> None:
     torch.set_num_threads(1)
-    curves: dict[str, list[Any]] = {}
-    for make in digits, distilgpt2:
+    curves = json.loads(DATA.read_text())
+    for name in names:
+        curves[name] = []
         for state, seed in RUNS:
-            curves.setdefault(make.__name__, []).append(curve(make, state, seed))
+            curves[name].append(curve(TASKS[name], state, seed))
             DATA.write_text(json.dumps(curves).replace('{"state', '\n{"state') + "\n")
 
 
@@ -123,4 +132,6 @@ def draw() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.curves", description=__doc__)
     parser.add_argument("action", choices=["train", "draw"])
-    {"train": train, "draw": draw}[parser.parse_args().action]()
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    arguments = parser.parse_args()
+    train(arguments.tasks) if arguments.action == "train" else draw()
