@@ -33,7 +33,7 @@ class Clock:
 
     origin: Clock | None = None
     forks = 0
-    streams: int | None = None  # of a parameter: the first stream that no optimizer has rounded it with
+    streams = 0  # of a parameter: the first stream that no optimizer has rounded it with
 
     def __init__(self, ticks: int = 0) -> None:
         self.ticks = ticks

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..ensemble.stacked import stack_of
 from ..rules.rule import rule
+from .bound import Bound
 from .optimizer import Builtin
 from .sgd import descent_direction
 
@@ -74,7 +75,7 @@ class Adagrad(Builtin):
         super().__init__(params, adagrad, initial_accumulator_value=initial_accumulator_value, **options)
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if not any(p.is_meta or torch.nn.parameter.is_lazy(p) or stack_of(p) for p in parameters):
-            bound = self._bind()
+            bound = Bound(self)
             bound.allocate({"sum": range(len(bound.layout.segments))}, self._initial)
 
     def _other_options(self) -> set[str]:
@@ -103,6 +104,8 @@ class RMSprop(Builtin):
     """
 
     _kept_with: ClassVar = {"momentum_buffer": "momentum", "grad_avg": "centered"}
+    # A centred variance is the difference of these two. Rounding makes it negative, and its root NaN.
+    _delicate: ClassVar = {"square_avg": "centered", "grad_avg": "centered"}
 
     def __init__(
         self, params: Any, lr: Any = 1e-2, alpha: Any = 0.99, eps: Any = 1e-8, weight_decay: Any = 0, momentum: Any = 0,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -44,6 +44,7 @@ class AdEMAMix(Ported):
     """
 
     _betas = 3
+    _delicate: ClassVar = {"exp_avg_slow": None}  # it would gather the rounding errors of 10,000 steps
 
     def __init__(
         self, params: Any, lr: Any = 1e-3, betas: Any = (0.9, 0.999, 0.9999), weight_decay: Any = 0.0,

@@ -184,12 +184,18 @@ class Bound:
         self.on_gpu = any(segment.device.type == "cuda" for segment in self.layout.segments)
         self.routines: dict[Any, Any] = {}
         self._blanks = {key: self._blank(key) for key in self.keys}
-        counts = (Segment(s.name, (), (), torch.float32, s.device if self.device_counts else _CPU) for s in segments)
+        exact = torch.float32 if any(s.device.type == "mps" for s in segments) else torch.float64
+        # A CUDA graph could not widen its counts when they reach 2 ** 24.
+        counts = (
+            Segment(s.name, (), (), exact, s.device)
+            if self.device_counts
+            else Segment(s.name, (), (), torch.float32, _CPU)
+            for s in segments
+        )
         self._blanks["step"] = Layout.of(counts)
         shapes = [segment.whole_shape for segment in segments]
         plain = [key for key in self.keys if key not in self.description.singles]
         self.free = frozenset(key for key in plain if [s.whole_shape for s in self._blanks[key].segments] != shapes)
-        exact = torch.float32 if any(s.device.type == "mps" for s in segments) else torch.float64
         reports = [
             [single(s, widened(s.dtype)) for s in segments],
             *[[single(s, exact) for s in segments]] * len(self.shared),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from ..memory.alias import normal_mode
 from ..memory.layout import Layout, Segment, contiguous_strides, describe
 from ..memory.operand import Borrowed, dense, table_of
 from ..memory.shards import distribute, is_dtensor, local
+from ..tracing.errors import RuleError
 from ..tracing.trace import Trace
 from ..tracing.values import Memory, as_value
 
 # Biases and the scales of norms are below this. They are a small part of a model, and sensitive.
 SMALLEST = 4096
+SHAPE = "coded_shape"  # in a saved entry with 8-bit state: that of its parameter, which the blocks do not show
 # In elements. A header adds 3% to the longest block, 12% to a short one, and doubles the shortest.
 _BLOCK, _SHORT_BLOCK, _SHORTEST_BLOCK = 128, 32, 4
 
@@ -62,6 +65,34 @@ def found(value: Any, floats: Segment | None) -> Segment | None:
         return None
     forms = [_shape(floats.whole_shape, by_rows) for by_rows in (False, True)] if floats.whole_shape else []
     return _laid_out(floats, tuple(value.shape)) if value.shape in forms else None
+
+
+def record_shapes(groups: Sequence[Mapping[str, Any]], saved: dict[str, Any], stacked: bool = False) -> None:
+    """Adds them to a state dict of these groups. Each is a tensor, since a distributed checkpoint may hold no list."""
+    for own, group in zip(groups, saved["param_groups"]):
+        for parameter, number in zip(own["params"], group["params"]):
+            entry = saved["state"].get(number, {})
+            if any(_is_coded(value, parameter.shape) for value in entry.values()):
+                shape = [parameter.shape[1:]] * len(parameter) if stacked else parameter.shape
+                saved["state"][number] = entry | {SHAPE: torch.tensor(shape, dtype=torch.int64, device="cpu")}
+
+
+def _is_coded(value: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int8 and value.shape != shape
+
+
+def refuse_weights(trace: Trace, rule: str, keys: Sequence[str]) -> None:
+    """For a branch that the rule's trial did not reach."""
+    weights = {trace.accesses.initial[0], trace.operands[0].node}
+    for key, port, operand, initial in zip(keys, trace.ports, trace.operands, trace.accesses.initial):
+        value: Any = operand.node if port.block else initial
+        if value is not initial and not weights.isdisjoint(value.args[:2] if value.op == "lerp" else [value]):
+            error = RuleError(
+                f"rule {rule!r} keeps the weights in {key!r}, and 8 bits are too few for them. Nothing was changed.\n"
+                f"Declare it as {key}=fp.state(torch.zeros_like, exact=True)."
+            )
+            error.mistake = True
+            raise error
 
 
 def seal(trace: Trace, position: int | None = None) -> None:
@@ -151,7 +182,7 @@ def decoded_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[s
 
 
 def _readable(value: Any, parameter: Tensor) -> Any:
-    if not isinstance(value, Tensor) or value.dtype is not torch.int8:
+    if not _is_coded(value, parameter.shape):
         return value
     if found(value, like := describe("the parameter", parameter)):
         return decode(value, like)

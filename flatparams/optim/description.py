@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -18,23 +18,8 @@ from . import coded
 
 Group = Mapping[str, Any]
 # What a function can do with a tensor and not learn its values.
-_BLIND = frozenset(
-    [
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "empty_like",
-        "rand_like",
-        "randn_like",
-        "size",
-        "dim",
-        "numel",
-        "__len__",
-    ]
+_BLIND = {"size", "dim", "numel", "__len__", "rand_like", "randn_like"}.union(
+    *((f"new_{fill}", f"{fill}_like") for fill in ("zeros", "ones", "full", "empty"))
 )
 
 
@@ -84,8 +69,9 @@ def _placed(value: Tensor, parameter: Any) -> Tensor:
 
 
 class Description:
-    def __init__(self, rule: Rule) -> None:
-        self.declared = rule.states
+    def __init__(self, rule: Rule, delicate: Callable[[Segment, Group], Container[str]]) -> None:
+        """`delicate` gives the state of a parameter that 8 bits would ruin."""
+        self.declared, self.delicate = rule.states, delicate
         self.keys = rule.tensors[2:]
         self.singles = frozenset(self.keys[position - 2] for position in rule.singles)
         self.options = sorted({"state_dtype"}.union(*(each.options for each in self.declared.values())))
@@ -107,12 +93,11 @@ class Description:
         found, dtype = self.values(key, like, parameter, group), group.get("state_dtype")
         if found is None or not dtype or self.is_exact(key, found):
             return found
-        # A centred variance is the difference of these two. Rounding makes it negative, and its root NaN.
-        if group.get("centered") and key in ("square_avg", "grad_avg") and dtype.itemsize < 4:
-            return found
         if dtype is not torch.int8:
-            return found._replace(dtype=dtype)
-        return coded.segment(found, by_rows) if found.whole_shape == like.whole_shape else found
+            narrowed = found._replace(dtype=dtype)
+        else:
+            narrowed = coded.segment(found, by_rows) if found.whole_shape == like.whole_shape else found
+        return found if narrowed.dtype.itemsize < 4 and key in self.delicate(like, group) else narrowed
 
     def values(self, key: str, like: Segment, parameter: Tensor, group: Group) -> Segment | None:
         """That state as it is with no `state_dtype`."""

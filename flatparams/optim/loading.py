@@ -51,10 +51,11 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
         for number, parameter in zip(group["params"], own):
             if is_stepped(parameter) and (entry := saved["state"].get(number)):
                 entry = optimizer._restored(count | entry, parameter, group)
+                shape = entry.pop(coded.SHAPE, None)
                 entry = {key: value for key, value in entry.items() if value is not None}
                 if not same_rule:
                     _require_same_optimizer(optimizer, entry, shared_state)
-                state[parameter] = _copied(optimizer, entry, parameter, names[parameter], group)
+                state[parameter] = _copied(optimizer, entry, shape, parameter, names[parameter], group)
     return Loaded(groups, parameters, state, max(int(group.pop("skipped", 0)) for group in groups))
 
 
@@ -144,7 +145,10 @@ def _require_same_optimizer(optimizer: Any, entry: Mapping[str, Any], shared_sta
         raise ValueError(f"The state dict is for another optimizer: it {found}, and this one keeps {keys}.")
 
 
-def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: str, group: Any) -> dict[str, Any]:
+def _copied(
+    optimizer: Any, entry: Mapping[str, Any], shape: Tensor | None, parameter: Tensor, name: str, group: Any
+) -> dict[str, Any]:
+    """`shape` is the one that the entry's 8-bit state was saved for."""
     state: dict[str, Any] = {}
     for key, value in entry.items():
         if key == "step":
@@ -152,7 +156,7 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
         elif key in optimizer._keys:
             description, which = optimizer._description, (key, describe(name, parameter), parameter, group)
             blank = description.segment(*which, optimizer._by_rows(group))
-            state[key] = _copy(f"{key!r} of {name!r}", value, description.values(*which), blank)
+            state[key] = _copy(f"{key!r} of {name!r}", value, shape, description.values(*which), blank)
         elif isinstance(value, Tensor):
             state[key] = value.detach().to(parameter.device, copy=True)
         else:
@@ -160,13 +164,16 @@ def _copied(optimizer: Any, entry: Mapping[str, Any], parameter: Tensor, name: s
     return state
 
 
-def _copy(what: str, saved: Any, floats: Segment | None, blank: Segment | None) -> Tensor:
+def _copy(what: str, saved: Any, shape: Tensor | None, floats: Segment | None, blank: Segment | None) -> Tensor:
     if blank is None or floats is None:
         raise ValueError(f"The state dict is for another optimizer: it holds {what}, which has no such state here.")
     value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=floats.dtype)
     in_bytes = coded.found(value, floats)
-    if not in_bytes and value.dtype is torch.int8 and value.shape != floats.whole_shape:
-        raise ValueError(f"The state dict is for another model: {what} is 8-bit, and not for {floats.whole_shape}.")
+    if value.dtype is torch.int8 and value.shape != floats.whole_shape:
+        if shape is None:
+            raise ValueError(f"{what} is 8-bit, and the state dict lacks its {coded.SHAPE!r}. Use state_dict().")
+        if not in_bytes or tuple(shape.tolist()) != floats.whole_shape:
+            raise ValueError(f"The state dict is for another model: {what} is 8-bit, and not for {floats.whole_shape}.")
     if not in_bytes and floats.dtype.is_floating_point and not is_ordinary(value):
         raise ValueError(
             f"The state dict is for another optimizer: {what} is a {type(value).__name__} of {value.dtype}. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +15,10 @@ from ..averaging.ema import EMA
 from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..kernels.ir import NARROW
+from ..memory.layout import Segment
 from ..model.gradient import assign
 from ..rules.rule import Rule
-from . import loading, options, streams
+from . import coded, loading, options, streams, trial
 from .bound import Bound, require_real
 from .description import Description
 from .following import Followed
@@ -77,7 +78,7 @@ class RuleOptimizer(Stepping):
 
     takes_sparse: ClassVar[bool] = True  # a sparse gradient is read as its dense form
     _kept_with: ClassVar[Mapping[str, str]] = {}  # state that the rule uses only while this hyperparameter is true
-    _first_stream = 0
+    _lone: int | None = None  # its number in `streams`
 
     def __init__(
         self, params: Any, rule: Any, *, ema: EMA | Sequence[EMA] | None = None, **hyperparameters: Any
@@ -110,12 +111,12 @@ class RuleOptimizer(Stepping):
         globs = [self._globs, *(Globs.of(group, self.defaults) for group in self.param_groups[1:])]
         self.param_groups[:] = [part for each in zip(self.param_groups, globs) for part in self._split(*each)]
         if len(only := members(self.param_groups)) == 1 and only[0].dtype in NARROW and not known_names(self):
-            self._first_stream = streams.enter_lone()
+            self._lone = streams.enter_lone()
         EMA.fuse(self._emas, self)
 
     def _prepare(self) -> None:
         self.rule = self._given_rule if isinstance(self._given_rule, Rule) else Rule(self._given_rule)
-        self._description = Description(self.rule)
+        self._description = Description(self.rule, self._delicate_state())
         self._keys, self._shared = self._description.keys, tuple(self.rule.shared)
         self._bound = self._verdict = self._returns = self._experience = None
 
@@ -127,6 +128,10 @@ class RuleOptimizer(Stepping):
 
     def _check(self, group: Mapping[str, Any]) -> None:
         options.check_common(group)
+
+    def _delicate_state(self) -> Callable[[Segment, Mapping[str, Any]], Container[str]]:
+        """What gives the state that a narrow `state_dtype` would ruin. It must not hold the optimizer."""
+        return trial.Trials(self.rule, RuleOptimizer).delicate
 
     def _restored(self, entry: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
         """A parameter's saved state in the form that the rule keeps, where a namesake's form is another."""
@@ -181,7 +186,7 @@ class RuleOptimizer(Stepping):
             bound = self._bound = Bound(self)
             self._agree_on_noise(bound)
             if bound.layout.narrow:
-                streams.choose(self.param_groups, self._first_stream)
+                streams.choose(self.param_groups, self._lone)
         return bound
 
     def _agree_on_noise(self, bound: Bound) -> None:
@@ -223,6 +228,7 @@ class RuleOptimizer(Stepping):
         if not self.state and wrappers.stored_keys() is not None:
             self._create_state()
         saved = _plain(torch.optim.Optimizer.state_dict)(self)
+        coded.record_shapes(self.param_groups, saved)
         numbers = {key: _number(self.param_groups[0][key], first) for key, first in self.rule.shared.items()}
         if self.skip_nonfinite:
             numbers["skipped"] = int(self.skipped)
@@ -289,6 +295,13 @@ class Builtin(RuleOptimizer):
     """An optimizer with a namesake in torch.optim or timm, whose checks it shares."""
 
     takes_sparse = False
+    _delicate: ClassVar[
+        Mapping[str, str | None]
+    ] = {}  # state that stays wide, while this hyperparameter is true if any
+
+    def _delicate_state(self) -> Callable[[Segment, Mapping[str, Any]], Container[str]]:
+        listed = self._delicate
+        return lambda _, group: [key for key, option in listed.items() if option is None or group[option]]
 
     def _check(self, group: Mapping[str, Any]) -> None:
         super()._check(group)

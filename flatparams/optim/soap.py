@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -132,6 +132,9 @@ class SOAP(Ported):
     >>> [basis.shape for basis in optimizer.state_dict()["state"][0]["Q"]]
     [torch.Size([2, 2]), torch.Size([3, 3])]
     """
+
+    # Its rounding error is as large in the weak directions as in the strong, and the step divides by their strength.
+    _delicate: ClassVar = {"exp_avg": None}
 
     def __init__(
         self, params: Any, lr: Any = 3e-3, betas: Any = (0.95, 0.95), shampoo_beta: Any = None,

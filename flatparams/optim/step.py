@@ -12,7 +12,7 @@ from ..rules.rule import Rule, result_of
 from ..tracing.functions import total
 from ..tracing.numbers import is_number
 from ..tracing.trace import EXTRA, Trace
-from ..tracing.values import Value, as_value
+from ..tracing.values import Value, as_value, typed
 from . import coded, sharing
 
 PARTIAL = (
@@ -104,8 +104,10 @@ class Step(Routine):
 
     def body(self, trace: Trace) -> Any:
         operands: list[Any] = trace.operands
-        if self.shared and operands[0].dtype != torch.float64:
-            trace.widest = torch.float32  # the float64 of a report is not the model's
+        if all(
+            port.dtype != torch.float64 for port in (*trace.ports[: len(self.tensors)], *trace.ports[self.emas.start :])
+        ):
+            trace.widest = torch.float32  # the float64 of a count or a report is not the model's
         finite = as_value(self._given(trace, self.form.emas + 1)).isfinite() if self.form.gated else None
         returned = None if trace.absent[1] else self._apply(trace, finite)
         for index, position in enumerate(self.emas):
@@ -126,9 +128,11 @@ class Step(Routine):
             each for each in (p, *state, *operands[size : self.reports], *shared.values()) if each is not None
         ]
         before: list[Any] = [] if finite is None else [each.clone() for each in kept]
-        trace.step = operands[size] + 1 if form.device_counts else trace.recorder.let("step")
-        if form.device_counts:
-            operands[size].copy_(trace.step)
+        trace.step = (
+            typed(operands[size].add_(1).node, torch.float32, False)
+            if form.device_counts
+            else trace.recorder.let("step")
+        )
         limit = trace.keyword("max_grad_norm", None) if form.may_clip else None
         if limit is not None:
             norm = as_value(self._given(trace, form.emas)) if form.measured else total(g * g).sqrt()
@@ -147,6 +151,7 @@ class Step(Routine):
             raise Returns(Kinds.of(returned))
         sharing.refuse_rebound(trace._called[-1], shared, starts)
         sharing.require_common(trace, self.name, shared, size if form.device_counts else None)
+        coded.refuse_weights(trace, self.name, self.tensors)
         for each, old in zip(kept, before):
             if each.node is not old.node:
                 each.copy_(each.where(finite, old))

@@ -137,7 +137,15 @@ def test_one_optimizer_for_each_parameter_rounds_each_in_its_own_way_and_repeats
     assert_same(run(), model)
 
 
-@pytest.mark.parametrize("kind", ["SGD", "loop"])
+def test_optimizers_that_are_made_and_stepped_in_turn_round_in_their_own_ways():
+    weights = [torch.full((4096,), value, dtype=torch.bfloat16, requires_grad=True) for value in (1.0, 1.25)]
+    for weight in weights:
+        weight.grad = -torch.ones_like(weight)
+        fp.optim.SGD([weight], lr=0.004).step()
+    assert torch.corrcoef(torch.stack(weights).detach().float())[0, 1].abs() < 0.06
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_steps_go_on_counting_where_float32_stops(kind):
     model = pushed()
     optimizer = OPTIMIZERS[kind](model)

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import INTERPRETED, assert_near, bag, give_gradients
 from torch import nn
 
 import flatparams as fp
+from examples import published_optimizers as published
 from flatparams.optim import decoded_state
 
 INT8 = {"state_dtype": torch.int8}
@@ -219,7 +221,100 @@ def test_rules_with_axes_stages_totals_and_noise(on, rule):
     shapes = [(67, 65)] if INTERPRETED else [(67, 65), (301, 131), (300, 128)]
     optimizer = assert_steps_as_floats(make, bag(*shapes, device=on))
     entry = next(iter(optimizer.state.values()))
-    assert {key for key, value in entry.items() if value.dtype is torch.int8} == entry.keys() & {"momentum", "level"}
+    assert {key for key, value in entry.items() if value.dtype is torch.int8} == {"momentum"}
+
+
+def lookahead(p, g, momentum, slow, *, lr=1e-3, period=50, step):
+    if (step - 1) % period == 0:
+        p.copy_(slow.lerp_(p, 0.5 if step > 1 else 1))
+    p -= lr * momentum.mul_(0.9).add_(g + 0.01 * p)
+
+
+def late_average(p, g, momentum, average, *, lr=1e-3, step):
+    p -= lr * momentum.lerp_(g / fp.total(g * g).sqrt(), 0.1)
+    if step == 300:
+        average += 0.001 * (p - average)
+
+
+def sums(p, g, momentum, squares, total, rises, clock, *, lr=1e-3):
+    for state, term in (squares, g * g), (total, g), (rises, g > 0), (clock, 0.1):
+        state += term
+    p -= lr * momentum.lerp_(g, 0.1).view(-1, 128).view_as(p) / squares.sqrt()
+
+
+@fp.rule(fallback=True)
+def looped_anchor(p, g, momentum, start=fp.state(torch.clone), *, lr=1e-3):
+    p -= lr * momentum.lerp_(g + 0.1 * (p - start), 0.1 if g.sum() > 0 else 0.2)
+
+
+def centred(p, g, mean, squares, *, lr=1e-3):
+    p -= lr * g / (squares.lerp_(g * g, 0.01) - mean.lerp_(g, 0.01) ** 2).sqrt()
+
+
+def preconditioned(p, g, momentum, *, lr=1e-3):
+    p -= lr * momentum.lerp_(g, 0.1) @ torch.linalg.inv(g.T @ g + 1e-6 * torch.eye(g.shape[1]))
+
+
+FLOATS = {
+    lookahead: {"slow"},
+    late_average: {"average"},
+    sums: {"total", "rises", "clock"},
+    looped_anchor: {"start"},
+    centred: {"mean", "squares"},
+    preconditioned: {"momentum"},
+    published.madgrad: {"s", "start"},
+    published.schedule_free_adamw: {"z"},
+    published.adan: set(),
+    published.lars: set(),
+}
+
+
+@pytest.mark.parametrize("rule", FLOATS, ids=lambda rule: rule.__name__)
+def test_state_that_8_bits_would_ruin_stays_in_floats_undeclared(rule):
+    """It is known before any step, as loading needs."""
+    model = bag((32, 128))
+    floats, ours = fp.optim.RuleOptimizer(model, rule), fp.optim.RuleOptimizer(model, rule, **INT8)
+    floats._create_state()
+    generator = torch.get_rng_state()
+    ours.load_state_dict(floats.state_dict())
+    assert {key for key, value in ours.state[model[0]].items() if value.shape == (32, 128)} == FLOATS[rule]
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_lookahead_moves_as_with_float_state():
+    twins = [copy.deepcopy(start := bag((64, 64)))]
+    twins.append(copy.deepcopy(start))
+    for model, options in zip(twins, ({}, INT8)):
+        train(model, fp.optim.RuleOptimizer(model, lookahead, period=5, **options), range(20))
+    assert torch.dist(twins[0][0], twins[1][0]) < 0.07 * torch.dist(twins[0][0], start[0])
+
+
+def test_weights_kept_in_a_branch_that_opens_later_are_refused():
+    def hidden(p, g, momentum, start, *, step):
+        p -= momentum.lerp_(g, 0.1)
+        if step * step == 400:
+            start.copy_(p)
+
+    optimizer = fp.optim.RuleOptimizer(model := bag((64, 64)), hidden, **INT8)
+    train(model, optimizer, range(19))
+    before = model[0].detach().clone()
+    with pytest.raises(fp.RuleError, match="keeps the weights in 'start'"):
+        optimizer.step()
+    assert torch.equal(model[0], before)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("SOAP", 30), ("AdEMAMix", 2000)])
+def test_errors_are_neither_amplified_nor_gathered(name, steps):
+    """With all their state in 8 bits, both are off by more than 0.2."""
+    mixing = torch.logspace(0, -2, 64)[:, None] * torch.linalg.qr(torch.randn(64, 64)).Q
+    weights = [torch.zeros(64, 64, requires_grad=True) for _ in range(2)]
+    optimizers = [getattr(fp.optim, name)([weight], **options) for weight, options in zip(weights, ({}, INT8))]
+    for _ in range(steps):
+        gradient = torch.randn(64, 64) @ mixing
+        for weight, optimizer in zip(weights, optimizers):
+            weight.grad = gradient
+            optimizer.step()
+    assert torch.dist(*weights) < 0.07 * weights[0].norm()
 
 
 def test_a_rule_that_runs_as_a_plain_loop():
@@ -356,12 +451,13 @@ def test_floats_load_into_8_bits_and_back():
     assert [(group["format"], group["state_dtype"]) for group in groups] == [(2, torch.int8), (1, None)]
 
 
-def test_state_for_another_shape_is_refused():
-    model = bag((64, 128))
+@pytest.mark.parametrize("shapes", [((64, 128), (128, 64)), ((67, 65), (65, 67)), ((64, 2, 64), (64, 64, 2))])
+def test_state_for_another_shape_is_refused(shapes):
+    model = bag(shapes[0])
     optimizer = fp.optim.AdamW(model, **INT8)
     train(model, optimizer, [0])
-    with pytest.raises(ValueError, match=r"'exp_avg' of '0' is 8-bit, and not for \(128, 64\)"):
-        fp.optim.AdamW(bag((128, 64)), **INT8).load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match=re.escape(f"'exp_avg' of '0' is 8-bit, and not for {shapes[1]}")):
+        fp.optim.AdamW(bag(shapes[1]), **INT8).load_state_dict(optimizer.state_dict())
 
 
 def test_the_fixture_opens():

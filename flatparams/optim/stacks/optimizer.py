@@ -14,7 +14,7 @@ from ...compat import wrappers
 from ...compat.dynamo import untraced
 from ...ensemble.stacked import Stacked, one_of, stack_of
 from ...model.each import Each
-from .. import loading
+from .. import coded, loading
 from ..description import widened
 from ..groups import known_names, members
 from ..norms import Norms
@@ -193,6 +193,7 @@ class OnStack(_Base):
     def state_dict(self) -> dict[str, Any]:
         self._model.keep_up(self)
         saved = inspect.unwrap(torch.optim.Optimizer.state_dict)(self)
+        coded.record_shapes(self.param_groups, saved, stacked=True)
         skipped = {"skipped": Each(self.skipped.tolist())} if self.skip_nonfinite else {}
         for group in saved["param_groups"]:
             group.update({key: values.as_numbers(value) for key, value in group.items()} | skipped)

@@ -111,7 +111,7 @@ class Runs:
         named = {f"{k}.{name}": self.parts[p][k] for k in range(count) for name, p in zip(names, parameters)}
         stacks = Borrowed(dict(zip(names, parameters)))
         if stacks.layout.narrow:
-            streams.choose(self.param_groups, optimizer._first_stream)
+            streams.choose(self.param_groups, optimizer._lone)
         self.gradients = Sliced(stacks, Borrowed(named).layout, count)
         self.groups = [_Group(group, apart, count) for group in self.param_groups]
         for each in self.groups:
