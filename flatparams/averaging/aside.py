@@ -74,6 +74,7 @@ class Parts:
             if not (model.objects[index].requires_grad or id(model.objects[index]) in self.positions)
         )
         self.table = model.table
+        written.check()
         self.frozen = pinned_part(model, frozen) if frozen else None
         self.copies_frozen = self.frozen is not None and _size(self.frozen) <= max(_FROZEN_BYTES, _size(written))
         plain = (tensor for tensor in getattr(model, "skipped", {}).values() if type(tensor) is nn.Parameter)
@@ -109,7 +110,7 @@ class Aside:
         self.loss: str | None = None
 
     def _copied(self, part: Borrowed) -> Owned:
-        memory = Owned.allocate(like(part.check(), device=self.parts.device, pinned=True))
+        memory = Owned.allocate(like(part.layout, device=self.parts.device, pinned=True))
         copy(memory, part)
         self._saved.append((part.layout, part.objects, memory))
         return memory
@@ -159,7 +160,7 @@ class Aside:
             # A needless write would tell every average of the model that these weights change.
             if _DIFFERING.run((parts.frozen, self.frozen), arithmetic.NO_NUMBERS):
                 copy(parts.frozen, self.frozen)
-        elif parts.watch.stirred(sample=True) and (names := parts.watch.written()):
+        elif parts.watch.stirred(sample=True, whole=True) and (names := parts.watch.written()[0]):
             del parts.watch
             self.loss = (
                 f"The frozen weight {next(iter(names))!r} was written to while the model held an average. The frozen "
@@ -173,7 +174,7 @@ def _close(aside: Aside, after: Callable[[], None] | None) -> None:
         try:
             try:
                 # Callbacks end in the order in which they began, and an inner block would put back this one's average.
-                for inner in reversed(opened[opened.index(aside) + 1 :]):
+                for inner in opened[: opened.index(aside) : -1]:
                     if not inner.parts.positions.keys().isdisjoint(aside.parts.positions):
                         _close(inner, None)
                 aside.restore()
@@ -189,15 +190,24 @@ def _close(aside: Aside, after: Callable[[], None] | None) -> None:
         raise interrupt
 
 
-@contextmanager
-def set_aside(parts: Parts, holder: Any = None, after: Callable[[], None] | None = None) -> Iterator[Aside]:
-    """However the block ends, and wherever Ctrl-C strikes, the model is restored and then `after` is called."""
+def lending(
+    values: Owned | None, parts: Parts, given: Any = None, holder: Any = None, after: Callable[[], None] | None = None
+) -> Iterator[Any]:
+    """The body of a context manager that gives `given`, within which the model holds `values`, if there are any.
+
+    However the block ends, and wherever Ctrl-C strikes, the model is restored and then `after` is called.
+    """
     aside = Aside(parts, holder)
     try:
         opened.append(aside)
-        yield aside
+        if values is not None:
+            copy(parts.written, values)
+        yield given
         _close(aside, after)
     finally:
         _close(aside, after)
     if aside.loss:
         raise RuntimeError(aside.loss)
+
+
+set_aside = contextmanager(functools.partial(lending, None))

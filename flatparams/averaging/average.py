@@ -22,18 +22,25 @@ from .lora import fit, read_updates
 from .sources import checked_weights, combining, destination, lacks_buffers, readable, untied_in
 
 
+def counted(values: Tensor, weights: Tensor) -> Tensor:
+    """A source of weight 0 has no part in a result, even if its run has diverged."""
+    return torch.where((weights == 0) & ~values.isfinite(), 0, values)
+
+
 def weighted_mean(
     out: Tensor,
     sources: Tensor,
     *,
     weights: Tensor | None,
     divisor: float,
+    unused: bool,
     power_of_two: bool,
     convex: bool,
     normalized: bool,
 ) -> None:
-    """out <- sum(weights * sources) / divisor, in float64."""
-    total = (sources.double() if weights is None else weights * sources.double()).sum(0)
+    """out <- sum(weights * sources) / divisor, in float64. `unused` says whether some weight is 0."""
+    values = sources.double()
+    total = (values if weights is None else weights * (counted(values, weights) if unused else values)).sum(0)
     # Dividing takes as long as the sum of eight, and by a power of two, multiplying gives the same.
     mean = total * (1 / divisor) if power_of_two else total / divisor
     # With positive weights and bits to spare, identical values already give that value.
@@ -44,7 +51,8 @@ def weighted_mean(
 
 def add_source(total: Tensor, common: Tensor, source: Tensor, *, weight: float, first: bool) -> None:
     """`common` keeps the value that every source has had so far, or NaN once they differ."""
-    total.copy_(weight * source.double() if first else total + weight * source.double())
+    term = weight * source.double() if weight else torch.zeros_like(total)
+    total.copy_(term if first else total + term)
     common.copy_(source if first else torch.where(common == source, common, math.nan))
 
 
@@ -52,6 +60,7 @@ def finish_mean(out: Tensor, total: Tensor, common: Tensor, *, divisor: float, n
     out.copy_(torch.where(common.isnan(), total / divisor, common) if normalized else total)
 
 
+ZERO_SUM = "The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given."
 WEIGHTED_MEAN = Routine(weighted_mean, stack=1, integers_from=1, rounding="nearest")
 _ADD_SOURCE = Routine(add_source, integers_from=2, rounding="nearest")
 _FINISH_MEAN = Routine(finish_mean, integers_from=1, rounding="nearest")
@@ -61,9 +70,7 @@ def _divisor(weights: tuple[float, ...], normalize: bool) -> float:
     total = math.fsum(weights)
     # Weights such as (0.1, 0.2, -0.3) cancel only up to rounding.
     if normalize and abs(total) <= 1e-12 * math.fsum(map(abs, weights)):
-        raise ValueError(
-            "The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given."
-        )
+        raise ValueError(ZERO_SUM)
     return total if normalize else 1.0
 
 
@@ -78,7 +85,8 @@ def mean_numbers(given: tuple[float, ...] | int, normalize: bool) -> list[Any]:
     divisor = _divisor(weights, normalize)
     column = Spread(torch.tensor([weights], dtype=torch.float64, device="cpu"), members=True)
     numbers = {"weights": None if set(weights) == {1} else column, "divisor": divisor, "normalized": normalize}
-    return [numbers | {"power_of_two": math.frexp(divisor)[0] == 0.5 and divisor >= 1, "convex": min(weights) > 0}]
+    numbers |= {"power_of_two": math.frexp(divisor)[0] == 0.5 and divisor >= 1, "convex": min(weights) > 0}
+    return [numbers | {"unused": 0 in weights}]
 
 
 @untraced

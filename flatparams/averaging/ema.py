@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..compat.dynamo import untraced
-from ..execution.routine import Routine
-from ..tracing.functions import total
-from ..vectors.arithmetic import NO_NUMBERS
 from ..vectors.vector import copied, snapshot_of
 from ..versioning import Format
 from . import power
 from .aside import opened
+from .fingerprints import Fingerprints
 from .fusing import Fusable
 from .lineage import pinned_part
 from .tracked import require_uncaptured
@@ -27,19 +22,6 @@ def _checked_decay(value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"The decay is {value}; it must be from 0 to 1.")
     return float(value)
-
-
-def fingerprint(x: Tensor) -> Tensor:
-    x = torch.where(x.isfinite(), x, 0).double()
-    return total(x * (x + 1))
-
-
-_FINGERPRINT = Routine(fingerprint)
-
-
-def _is_milestone(count: int, skipped: int) -> bool:
-    """Eight counts in each doubling: 143 in a million updates."""
-    return count > 0 and not skipped and count % (1 << max(count.bit_length() - 4, 0)) == 0
 
 
 @untraced
@@ -97,28 +79,39 @@ class EMA(Fusable):
         if opened:
             self._require_own_weights()
         decay = self.decay
-        if type(decay) is float and not (self.warmup or self.start) and self.every == 1 and 0 <= decay <= 1:
-            return 1 - decay or None
-        if callable(decay) or decay is None or self.warmup or self.every > 1 or self.calls < self.start:
+        if type(decay) is float and not self.warmup and self.every == 1 and self.start <= self.calls:
+            return 1 - (decay if 0.0 <= decay <= 1.0 else _checked_decay(decay)) or None
+        if decay is None or callable(decay) or self.warmup or self.every > 1 or self.calls < self.start:
             require_uncaptured("With a schedule, warmup=, every=, start= or sigma_rel=, an EMA's decay")
+        if self.calls < self.start:
+            return 1.0
         count, skipped = divmod(self.calls + 1 - self.start, self.every)
-        if self.calls < self.start or skipped:
-            return 1.0 if self.calls < self.start else None
+        if skipped:
+            return None
         if decay is None:
             return power.update_weight(count, self.sigma_rel)  # type: ignore[arg-type]
         decay = _checked_decay(decay(count) if callable(decay) else decay)
         return 1 - (min(decay, (1 + count) / (10 + count)) if self.warmup else decay) or None
 
     def _advance(self) -> None:
-        if self.decay is None and _is_milestone(*divmod(self.calls + 1 - self.start, self.every)):
-            # Buffers may change between the updates of two averages.
-            weights = pinned_part(self._current, self._current.check().weights)
-            mark = float(_FINGERPRINT.run((weights,), NO_NUMBERS)) if weights.objects else 0.0
-            vars(self).update(calls=self.calls + 1, _trail=(*self._trail, mark))
+        # Eight milestones in each doubling of the count: 143 in a million updates.
+        if (
+            self.decay is None
+            and (calls := self.calls + 1 - self.start) > 0
+            and not calls % (self.every << ((calls // self.every) >> 4).bit_length())
+        ):
+            vars(self).update(calls=self.calls + 1, _trail=(*self._trail, self._fingerprint()))
         else:
             self.calls += 1
         if self._spectral:
             self._keep_derived()
+
+    def _fingerprint(self) -> float:
+        """Of the weights alone, since buffers may change between the updates of two averages."""
+        if (prints := self._cached.get("fingerprints")) is None:
+            weights = pinned_part(self._current, self._current.check().weights)
+            prints = self._cached["fingerprints"] = Fingerprints(weights)
+        return float(sum(map(sum, prints.read())))
 
     def state_dict(self) -> dict[str, Any]:
         """The average, as views. With `sigma_rel` it is a copy, so that a list of these can go to `posthoc_ema`."""

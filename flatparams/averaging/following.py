@@ -19,12 +19,10 @@ from ..vectors.vector import widened
 from . import kinds
 from .aside import copy, opened
 from .folding import folded
-from .frozen import Frozen
+from .frozen import Frozen, capturing
 from .lineage import Held, Lineage, Live, carried_block, pinned_part
 
 _requires_grad = operator.attrgetter("requires_grad")
-# Frozen weights on a GPU are sampled at one update in this many, since the host has to wait for that.
-_SAMPLE_EVERY = 64
 
 
 def new_marker(operand: Any) -> Tensor:
@@ -77,8 +75,9 @@ class Following:
         earlier = lineage if saved or self._lineage is None else self._lineage
         predecessors = lineage.predecessors(earlier)
         before = frozen.before if frozen and not saved else {}
-        calm = frozen and not frozen.stirred(sample=True)
-        woken = {*woken, *before, *map(id, frozen.written().values() if frozen and not (saved or calm) else ())}
+        calm = frozen and not frozen.stirred(sample=True, whole=True)
+        written, missed = frozen.written() if frozen and not (saved or calm) else ({}, [])
+        woken = {*woken, *before, *map(id, written.values())}
         everything = self._source is not self._module or not any(map(_requires_grad, model.objects))
         chosen: dict[int, int | None] = {}  # for each of the model's segments that gets an average, its old one
         for index, (segment, tensor) in enumerate(zip(segments, model.objects)):
@@ -99,10 +98,16 @@ class Following:
         state["_held"] = Held(current, model.guard or current.guard)
         named = {name: id(model.named[name]) for name in model.keys(others)}
         if not (frozen and calm and named == {name: id(tensor) for name, tensor in frozen.part.named.items()}):
-            state["_frozen"] = Frozen(pinned_part(model, others), self._device) if others else None
+            state["_frozen"] = Frozen(pinned_part(model, others), self._device, layout.numel) if others else None
         state |= {"_memory": memory, "_marker": self._marker if memory is self._memory else new_marker(memory)}
         kept = {key: value for key, value in self._cached.items() if key == "weights" and memory is self._memory}
         vars(self).update(state | self._sorted_out(layout), _cached=kept)
+        if missed:
+            raise RuntimeError(
+                f"Some elements of the frozen weight {missed[0]!r} were changed through .data, which torch does not "
+                "record, so the last updates left it out. Its average now starts from its present value. Write to the "
+                "weight itself, under torch.no_grad()."
+            )
 
     def _fill(
         self,
@@ -150,16 +155,14 @@ class Following:
         }
 
     def _refresh(self, thorough: bool = False) -> None:
-        """Takes in what has changed about the model. Unless `thorough`, a kernel has yet to check its tensors."""
+        """Takes in what has changed about the model. Unless `thorough`, an update follows, which checks its tensors."""
         model, frozen = self._model, self._frozen
-        if (
-            (model.table, self._current.table) != self._tables
-            or not (model.table.refresh() if thorough else model.guard is None or model.guard.holds())
-            or (frozen and frozen.stirred(frozen.on_host or (not thorough and self._may_wait())))
-        ) and not any(aside.holder is self for aside in opened):
+        if (model.table, self._current.table) != self._tables:
+            changed = True
+        elif thorough:
+            whole = bool(frozen and frozen.unread and not capturing())
+            changed = not model.table.refresh() or bool(frozen and frozen.stirred(frozen.on_host, whole))
+        else:
+            changed = not (model.guard is None or model.guard.holds()) or bool(frozen and frozen.stirred_at(self.calls))
+        if changed and not any(aside.holder is self for aside in opened):
             self._track()
-
-    def _may_wait(self) -> bool:
-        return not (
-            self.calls % _SAMPLE_EVERY or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        )

@@ -108,6 +108,9 @@ def stacked(updates: Iterable[Update], factors: Iterable[float]) -> Update:
     biases = []
     for update, factor in zip(updates, factors):
         weight = factor * (1 if update.scale is None else update.scale)
+        if not weight:  # its run may have diverged
+            bias = None if update.bias is None else torch.zeros_like(update.bias)
+            update = Update(update.up.nan_to_num(0, 0, 0), update.down.nan_to_num(0, 0, 0), 0.0, bias)
         biases += [] if update.bias is None else [weight * update.bias]
         same = next((at for at, down in enumerate(downs) if torch.equal(down, update.down)), None)
         if same is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,8 @@ from .sources import complete
 from .tracked import require_count
 
 _PATHS = (str, os.PathLike)
+_KEYS = frozenset({"format", "weights", "calls", "decay"})
+_count = operator.attrgetter("count")
 
 
 class Saved(NamedTuple):
@@ -31,7 +34,6 @@ class Saved(NamedTuple):
     sigma_rel: float
     pace: tuple[int, int]  # every and start
     trail: tuple[float, ...]
-    shapes: dict[str, torch.Size]
     frozen: bool  # whether the model has weights that it leaves out
 
     def weights(self) -> Mapping[str, Any]:
@@ -41,9 +43,13 @@ class Saved(NamedTuple):
         return state["weights"]
 
 
+def _is_path(given: Any) -> bool:
+    return type(given) is not dict and isinstance(given, _PATHS)
+
+
 def _opened(given: Any) -> Any:
     """A file is mapped, so its tensors take memory only while they are read."""
-    if not isinstance(given, _PATHS):
+    if not _is_path(given):
         return given
     if os.path.isdir(given):
         raise ValueError(f"{given} is a folder. Give the files that hold the states, such as checkpoint-*/ema.pt.")
@@ -57,7 +63,7 @@ def _opened(given: Any) -> Any:
 
 def _states_in(value: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Mapping[str, Any]]]:
     """The EMAs' state dicts anywhere in a checkpoint."""
-    if isinstance(value, Mapping) and {"format", "weights", "calls", "decay"} <= value.keys():
+    if isinstance(value, Mapping) and _KEYS.issubset(value):
         yield keys, value
     elif isinstance(value, (Mapping, list, tuple)) and len(keys) < 4:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -65,7 +71,7 @@ def _states_in(value: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
 
 
 def _described(given: Any, position: int) -> list[Saved]:
-    label = str(given) if isinstance(given, _PATHS) else f"state {position}"
+    label = str(given) if _is_path(given) else f"state {position}"
     states = list(_states_in(_opened(given)))
     if not states:
         raise ValueError(f"{label} holds no state dict of an fp.EMA.")
@@ -73,26 +79,30 @@ def _described(given: Any, position: int) -> list[Saved]:
     for keys, state in states:
         if state.get("sigma_rel") is None:
             continue
-        state, name = EMA._format.opened(state), label + "".join(f"[{key!r}]" for key in keys)
+        state, name = EMA._format.opened(state), label + "".join(map("[{!r}]".format, keys))
         try:
             pace, trail = (state["every"], state.get("start", 0)), tuple(state["trail"])
             count = max(state["calls"] - pace[1], 0) // pace[0]
-            shapes = {key: tensor.shape for key, tensor in state["weights"].items()}
+            state["weights"].keys()
         except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise ValueError(f"{name} is damaged: {error!r}.") from None
         width = power.checked_width(state["sigma_rel"])
-        found.append(Saved(given, keys, name, count, width, pace, trail, shapes, bool(state.get("frozen"))))
+        found.append(Saved(given, keys, name, count, width, pace, trail, bool(state.get("frozen"))))
     if not found:
         raise ValueError(f"{label} is of an EMA with a decay. Only those made with sigma_rel= can be recombined.")
     return found
 
 
-def _require_one_run(saved: list[Saved]) -> None:
-    newest = max(saved, key=lambda each: each.count)
+def _require_one_run(saved: list[Saved], shapes: bool = False) -> None:
+    """Comparing `shapes` takes as long as the mean, which checks them too, so that is left for its error."""
+
+    def forms(each: Saved) -> set[tuple[str, Any]]:
+        return {(name, getattr(tensor, "shape", None)) for name, tensor in each.weights().items()}
+
+    newest = max(saved, key=_count)
     for each in saved:
-        if each.shapes != newest.shapes:
-            name = min(name for name, _ in each.shapes.items() ^ newest.shapes.items())
-            problem = f"{name!r} is missing from one or has another shape"
+        if shapes and (odd := forms(each) ^ forms(newest)):
+            problem = f"{min(name for name, _ in odd)!r} is missing from one or has another shape"
         elif each.pace != newest.pace:
             problem = "their every= or start= differ"
         elif each.trail != newest.trail[: len(each.trail)]:
@@ -112,7 +122,7 @@ def saved_in(states: Iterable[Any]) -> list[Saved]:
 
 
 def recombined(saved: list[Saved], sigma_rel: float, count: int | None) -> Snapshot:
-    width, newest = power.checked_width(sigma_rel), max(each.count for each in saved)
+    width, newest = power.checked_width(sigma_rel), max(map(_count, saved))
     count = newest if count is None else count
     require_count("count", count, 1)
     if count > newest:
@@ -120,13 +130,16 @@ def recombined(saved: list[Saved], sigma_rel: float, count: int | None) -> Snaps
     # What is not averaged comes from the last source, so that is the nearest one.
     saved.sort(key=lambda each: (-abs(each.count - count), -abs(each.sigma_rel - width), each.count, each.sigma_rel))
     shares = power.shares([(each.count, each.sigma_rel) for each in saved], (count, width))
-    sources, on_disk = (each.weights() for each in saved), any(isinstance(each.given, _PATHS) for each in saved)
-    result = average(sources if on_disk else list(sources), shares, lora="factors")
+    sources, on_disk = map(Saved.weights, saved), any(_is_path(each.given) for each in saved)
+    try:
+        result = average(sources if on_disk else list(sources), shares, lora="factors")
+    except ValueError:
+        _require_one_run(saved, shapes=True)
+        raise
     # Some shares are negative, and a variance must not be.
     nearest = saved[-1].weights()
-    read = reader(complete(result))
-    for name in (name for name in nearest if name.endswith("running_var")):
-        values = read(name)
+    for name in [name for name in nearest if name.endswith("running_var")]:
+        values = reader(complete(result))(name)
         values.copy_(torch.where(values < 0, nearest[name].to(values.device), values))
     return result
 

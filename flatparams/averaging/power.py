@@ -33,17 +33,20 @@ def update_weight(count: int, sigma_rel: float) -> float:
     return 1.0 if count == 1 else -math.expm1((exponent(sigma_rel) + 1) * math.log1p(-1 / count))
 
 
-def _overlaps(first: Sequence[tuple[int, float]], second: Sequence[tuple[int, float]]) -> np.ndarray:
+def _overlaps(averages: Sequence[tuple[int, float]]) -> np.ndarray:
     """The inner products of the profiles of averages with these counts and widths."""
-    (s, a), (t, b) = (np.array([(count, exponent(width)) for count, width in each]).T for each in (first, second))
-    s, a = s[:, None], a[:, None]
-    return (a + 1) * (b + 1) * (s / t) ** np.where(s < t, b, -a) / ((a + b + 1) * np.maximum(s, t))
+    t, b = np.array([(count, exponent(width) + 1) for count, width in averages]).T
+    s, a = t[:, None], b[:, None]
+    # The product of two profiles ends with the earlier one.
+    half = (np.minimum(s, t) / t) ** b * b
+    return half * half.T / ((a + b - 1) * np.minimum(s, t))
 
 
 def shares(kept: Sequence[tuple[int, float]], wanted: tuple[int, float]) -> list[float]:
     """The weights, of sum 1, with which the averages of these counts and widths come nearest to the wanted one."""
-    products = _overlaps(kept, kept)
-    scale = np.diag(products) ** -0.5
+    products = _overlaps([*kept, wanted])[:-1]
+    scale = products.diagonal() ** -0.5
+    products *= scale[:, None]
     # Snapshots that are nearly alike would get huge weights of opposite signs, which amplify their rounding errors.
-    fit = np.linalg.lstsq(products * scale * scale[:, None], _overlaps(kept, [wanted])[:, 0] * scale, rcond=1e-10)[0]
+    fit = np.linalg.lstsq(products[:, :-1] * scale, products[:, -1], rcond=1e-10)[0]
     return (fit * scale / (fit @ scale)).tolist()

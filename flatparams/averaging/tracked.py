@@ -20,8 +20,9 @@ from ..model.params import FlatParams
 from ..vectors.vector import Snapshot, snapshot_of
 from ..versioning import Format
 from . import kinds
-from .aside import Aside, Parts, copy, opened, set_aside
+from .aside import Aside, Parts, copy, lending, opened
 from .following import Following
+from .frozen import capturing
 from .lineage import Changed, Lineage, Live, pinned_part
 from .sources import complete
 
@@ -47,7 +48,7 @@ def require_count(name: str, value: Any, least: int) -> None:
 
 
 def require_uncaptured(what: str) -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if capturing():
         raise RuntimeError(f"{what} changes from call to call, and a CUDA graph would repeat one. Update outside it.")
 
 
@@ -92,7 +93,7 @@ class Tracked(Following):
         # The kernel's own check covers all but the frozen weights.
         if source is not None or self._held is None:
             self._refresh()
-        elif self._frozen and self._frozen.stirred(self._frozen.on_host or self._may_wait()):
+        elif self._frozen and self._frozen.stirred_at(self.calls):
             self._track()
         current, marker = self._held if source is None else self._other(source), self._marker
         self._began = self.calls, marker, marker._version, None
@@ -166,8 +167,10 @@ class Tracked(Following):
         return self._cached["weights"]
 
     def _parts(self) -> Parts:
+        """Call it after `_settled`, which checks the averaged model."""
         parts, model = self._cached.get("parts"), self._whole_model
-        model.check()
+        if model is not self._model or opened:
+            model.check()
         if parts is None or parts.table is not model.table:
             written = pinned_part(self._current, tuple(range(len(self._current.check().segments))))
             parts = self._cached["parts"] = Parts(model, written, self._device)
@@ -176,13 +179,10 @@ class Tracked(Following):
     @contextmanager
     def applied(self) -> Iterator[Any]:
         """Within the block the model holds the average. Then it is as it was, also after an exception."""
-        memory, parts = self._average(), self._parts()
-        with set_aside(parts, self, self._overlook_writes):
-            copy(parts.written, memory)
-            yield self._source
+        yield from lending(self._average(), self._parts(), self._source, self, self._overlook_writes)
 
     def _overlook_writes(self) -> None:
-        if self._frozen and self._frozen.stirred(sample=False):
+        if self._frozen and self._frozen.stirred():
             self._frozen.accept()
 
     def copy_to(self, other: Any = None) -> None:

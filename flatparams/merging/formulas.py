@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..averaging.average import weighted_mean
+from ..averaging.average import counted, weighted_mean
 from ..execution.ranks import beyond, difference
 from ..tracing import values
 
@@ -48,6 +48,7 @@ def add_changes(
     sources: Tensor,
     *,
     weights: Tensor,
+    unused: bool = False,
     cut: Any = None,
     seeds: Any = None,
     density: Any = None,
@@ -68,6 +69,7 @@ def add_changes(
     else:
         changes = _kept(difference(sources, base), cut, seeds, density)
     changes = changes if boost is None else changes * boost
+    changes = counted(changes, weights) if unused else changes
     change = _elected(changes, weights, normalize) if elects else (weights * changes).sum(0)
     change = change if gain is None else change * gain
     out.copy_(base + (change / density if divides else change))
@@ -94,11 +96,10 @@ def change_products(lead: Tensor, base: Tensor, a: Tensor, b: Tensor) -> tuple[T
     return products(difference(a.double(), base.double()), difference(b.double(), base.double()))
 
 
-def linear(out: Tensor, sources: Tensor, *, weights: Tensor, divisor: Any, normalized: bool) -> None:
+def linear(out: Tensor, sources: Tensor, *, weights: Tensor, unused: bool, divisor: Any, normalized: bool) -> None:
     """out <- sum(weights * sources) / divisor."""
-    weighted_mean(
-        out, sources, weights=weights, divisor=divisor, power_of_two=False, convex=False, normalized=normalized
-    )
+    general = {"power_of_two": False, "convex": False}
+    weighted_mean(out, sources, weights=weights, divisor=divisor, unused=unused, normalized=normalized, **general)
 
 
 def _sinc(x: Any) -> Any:
@@ -116,4 +117,5 @@ def slerp(out: Tensor, a: Tensor, b: Tensor, *, t: Any, sums: Any = None, floor:
     # An angle of zero gives the straight line. That also serves a tensor of zeros, whose cosine is NaN.
     angle = torch.where(cosine.abs() <= _PARALLEL, torch.atan2((1 - cosine * cosine).sqrt(), cosine), 0)
     first, second = (share * _sinc(share * angle) / _sinc(angle) for share in (1 - t.double(), t.double()))
-    out.copy_(torch.where((a == b) & (angle == 0), a, first * a.double() + second * b.double()))
+    arc = first * counted(a.double(), first) + second * counted(b.double(), second)
+    out.copy_(torch.where((a == b) & (angle == 0), a, arc))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..averaging.average import ZERO_SUM
 from ..execution.routine import Routine
 from ..tracing.trace import Spread, split_seed
 from . import formulas
@@ -20,7 +21,7 @@ from .measuring import Pieces, Tensors
 Numbers = dict[str, Any]
 # Measured on mergekit 0.1.5: weights whose sum is nearer to zero are not normalized, and Model Stock gives the base
 # where its denominator is. A cosine's denominator has a floor there, so a tensor of zeros is at right angles to any.
-_ZERO_SUM, _ZERO_DENOMINATOR, _STOCK_FLOOR, _SLERP_FLOOR = 1e-8, 1e-6, 1e-6, 1e-16
+_LEAST_SUM, _ZERO_DENOMINATOR, _STOCK_FLOOR, _SLERP_FLOOR = 1e-8, 1e-6, 1e-6, 1e-16
 
 
 class Values(NamedTuple):
@@ -57,6 +58,10 @@ def _all(column: Tensor) -> Spread:
     return Spread(column, members=False)
 
 
+def _weighed(table: Tensor) -> Numbers:
+    return {"weights": _each(table), "unused": not table.all()}
+
+
 def _number(column: Tensor) -> Spread | float:
     """A plain number, if that says as much."""
     values = column.unique()
@@ -70,14 +75,14 @@ def _sum(table: Tensor) -> Tensor:
 def _shares(values: Values) -> Tensor:
     """What each source's changes count for, if none is dropped."""
     total = _sum(values.weights)
-    normalized = values.weights / total.where(total.abs() >= _ZERO_SUM, 1) if values.normalize else values.weights
+    normalized = values.weights / total.where(total.abs() >= _LEAST_SUM, 1) if values.normalize else values.weights
     return normalized * values.scale
 
 
 def _within_inputs(shares: Tensor) -> Numbers:
     """Beyond the range of the inputs, a running variance could be negative."""
     positive = shares.clamp(min=0)
-    return {"weights": _each(positive / _sum(positive).clamp(min=1))}
+    return _weighed(positive / _sum(positive).clamp(min=1))
 
 
 # Task arithmetic
@@ -85,7 +90,7 @@ def _within_inputs(shares: Tensor) -> Numbers:
 
 def _summed(values: Values) -> tuple[Numbers, Numbers]:
     shares = _shares(values)
-    return {"weights": _each(shares)}, _within_inputs(shares)
+    return _weighed(shares), _within_inputs(shares)
 
 
 def _summed_factors(values: Values) -> Tensor:
@@ -96,10 +101,9 @@ def _summed_factors(values: Values) -> Tensor:
 
 
 def _electing(values: Values) -> tuple[Numbers, Numbers]:
-    numbers = {"weights": _each(values.weights), "elects": True, "normalize": values.normalize}
-    return numbers | {"gain": None if (values.scale == 1).all() else _number(values.scale)}, _within_inputs(
-        _shares(values)
-    )
+    gain = None if (values.scale == 1).all() else _number(values.scale)
+    numbers = _weighed(values.weights) | {"elects": True, "normalize": values.normalize, "gain": gain}
+    return numbers, _within_inputs(_shares(values))
 
 
 @functools.lru_cache(maxsize=64)
@@ -175,9 +179,7 @@ def _divisor(values: Values) -> Tensor:
     if values.normalize is False:
         return torch.ones_like(total)
     if (total.abs() <= 1e-12 * _sum(values.weights.abs())).any():
-        raise ValueError(
-            "The weights sum to zero, so they cannot be normalized. Pass normalize=False to use them as given."
-        )
+        raise ValueError(ZERO_SUM)
     return total
 
 
@@ -186,8 +188,8 @@ def _linear(values: Values) -> tuple[Numbers, Numbers]:
     positive = (values.weights * divisor.sign()).clamp(min=0)
     positive = positive.where(_sum(positive) > 0, 1)
     return (
-        {"weights": _each(values.weights), "divisor": _all(divisor), "normalized": values.normalize is not False},
-        {"weights": _each(positive), "divisor": _all(_sum(positive)), "normalized": True},
+        _weighed(values.weights) | {"divisor": _all(divisor), "normalized": values.normalize is not False},
+        _weighed(positive) | {"divisor": _all(_sum(positive)), "normalized": True},
     )
 
 

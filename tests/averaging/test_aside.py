@@ -60,7 +60,8 @@ def test_a_cast_in_inference_mode_leaves_trainable_weights_that_share_as_before(
     assert model[1].weight.is_set_to(model[0].weight) and not model[0].bias.is_inference()
 
 
-def test_large_frozen_weights_are_not_copied_so_a_write_raises(monkeypatch):
+@pytest.mark.parametrize("index", [..., (0, 0)])
+def test_large_frozen_weights_are_not_copied_so_a_write_raises(monkeypatch, index):
     monkeypatch.setattr(aside, "_FROZEN_BYTES", 0)
     model, ema = trained()
     before = everything(model)
@@ -68,7 +69,7 @@ def test_large_frozen_weights_are_not_copied_so_a_write_raises(monkeypatch):
         model.half().float()
     assert_same(everything(model), before)
     with pytest.raises(RuntimeError, match="frozen weight '0.weight' was written"), ema.applied():
-        model[0].weight.data += 1
+        model[0].weight.data[index] += 1
     assert_same(model[3].weight.data, before["3.weight"])
 
 

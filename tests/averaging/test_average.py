@@ -241,3 +241,11 @@ def test_a_tie_is_kept_only_if_it_holds_in_every_source():
         fp.average(iter([tied, apart]))
     copies = {name: value.clone() for name, value in tied.state_dict().items()}
     assert fp.average([tied, copies]).names == fp.average(iter([tied, copies])).names == fp.Vector(tied).names
+
+
+@pytest.mark.parametrize("given", [list, iter])
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_diverged_source_of_weight_zero_has_no_part(given, at):
+    sources, weights = [{"w": torch.tensor([value, 1.0])} for value in (2.0, 6.0)], [3, 1]
+    sources.insert(at, {"w": torch.tensor([torch.nan, torch.inf])}), weights.insert(at, 0)
+    assert fp.average(given(sources), weights)["w"].tolist() == [3, 1]

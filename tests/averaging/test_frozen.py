@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_near, mlp
+from support import assert_near, give_gradients, mlp
 
 import flatparams as fp
 
@@ -69,3 +69,58 @@ def test_nothing_is_left_on_the_model():
         assert not model[0].weight._backward_hooks
     finally:
         gc.enable()
+
+
+def add_to_a_row(weight):
+    weight.data[0] += 2
+
+
+def swap_two_rows(weight):
+    weight.data[:2] = weight.data[[1, 0]]
+
+
+def with_a_table(rows):
+    model = mlp()
+    model.table = torch.nn.Parameter(torch.randn(rows, 8), False)
+    return model
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("write", [add_to_a_row, swap_two_rows])
+def test_a_sparse_write_to_few_frozen_weights_is_averaged(write):
+    model = with_a_table(100)
+    ema, values = fp.EMA(model, 0.5), []
+    for _ in range(2):
+        ema.update()
+    for _ in range(2):
+        write(model.table)
+        values.append(model.table.double())
+        ema.update()
+    assert_near(ema.weights["table"], sum(values) / 2)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_sparse_write_to_many_raises_if_an_update_has_missed_it(device, fused):
+    model = with_a_table(10_000).to(device)
+    model.early = torch.nn.Parameter(torch.zeros(100, device=device), False)
+    ema = fp.EMA(model, 0.5)
+    update = fp.optim.SGD(model, lr=0.1, ema=ema).step if fused else ema.update
+    give_gradients(model[0])
+    add_to_a_row(model.early)
+    for _ in range(3):
+        update()
+    assert ema.weights["early"][0] == 2 and "table" not in ema.weights
+    for _ in range(2):
+        add_to_a_row(model.table)
+        update()
+    with pytest.raises(RuntimeError, match="frozen weight 'table' were changed through .data"):
+        ema.state_dict()
+    assert torch.equal(ema.weights["table"], model.table)
+
+
+def test_every_engine_finds_the_same_fingerprint(device):
+    model = with_a_table(100).to(device)
+    ema = fp.EMA(model)
+    with fp.engine("eager"):
+        ema.update()
+        assert "table" not in ema.weights

@@ -202,3 +202,12 @@ def test_globs_take_no_python_loop_over_parameters():
         return bytecodes(call)
 
     assert count(3) == count(100)
+
+
+@pytest.mark.parametrize("method", ["task_arithmetic", "ties", "dare", "dare_ties", "linear", "slerp"])
+def test_a_diverged_source_of_weight_zero_has_no_part(method):
+    base, good, bad = ({"w": torch.tensor(w)} for w in ([1.0, 1.0], [3.0, -2.0], [torch.nan, torch.inf]))
+    options = {"t": 0} if method == "slerp" else {"weights": [1, 0]}
+    options |= {} if method in ("linear", "slerp") else {"base": base}
+    options |= {"density": 1} if method in ("ties", "dare", "dare_ties") else {}
+    assert fp.merge([good, bad], method, **options)["w"].tolist() == [3, -2]
