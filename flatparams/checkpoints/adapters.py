@@ -15,10 +15,8 @@ from torch import Tensor
 from ..averaging import lora
 from ..averaging.lora import Pair, Update
 from ..execution.ranks import difference
-from . import matching
 from .checkpoint import Checkpoint
-from .combining import Job, _listed
-from .entries import Derived, Entry, dtype_name
+from .entries import Derived, Entry, overflow
 from .parsing import json_object, read_object
 
 CONFIG = "adapter_config.json"
@@ -47,7 +45,7 @@ _WITHOUT_FACTORS = {
 }
 
 
-def _peft_file(checkpoint: Checkpoint) -> Path | None:
+def peft_file(checkpoint: Checkpoint) -> Path | None:
     """Where the config belongs, if the weights are under peft's name for them."""
     file = next(iter(checkpoint.entries.values())).path
     return file.with_name(CONFIG) if file.name.startswith("adapter_model") else None
@@ -60,7 +58,7 @@ def _other_kind(checkpoint: Checkpoint) -> str | None:
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """Of any kind."""
     names = (name for name in checkpoint if name not in checkpoint.beside)
-    file = _peft_file(checkpoint)
+    file = peft_file(checkpoint)
     return bool((file and file.is_file()) or any(map(lora.is_factor, names)) or _other_kind(checkpoint))
 
 
@@ -90,7 +88,7 @@ class Adapter:
     """One file's or folder's updates, and the whole tensors that it has beside them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.path, self.file = checkpoint, checkpoint.path, _peft_file(checkpoint)
+        self.checkpoint, self.path, self.file = checkpoint, checkpoint.path, peft_file(checkpoint)
         # peft's folders keep further adapters in subfolders, each with a config of its own.
         self.entries = (checkpoint.main() if self.file else checkpoint).entries
         self.configs = self._configs()  # peft's, by what starts the names of their layers
@@ -208,21 +206,10 @@ class Adapter:
         return metadata
 
 
-def passed(job: Job, entries: Mapping[str, Entry], template: Checkpoint) -> set[str]:
-    """The names that --include and --exclude leave as the template has them."""
-    cells: Any = {name: [entry] for name, entry in entries.items()}
-    found = matching._matching(_listed(job.options.exclude), "--exclude", cells, template)
-    if include := _listed(job.options.include):
-        found |= cells.keys() - matching._matching(include, "--include", cells, template)
-    return found
-
-
 def rounded(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     result = values.to(dtype)
     if not result.isfinite().all() and (values.isfinite() & ~result.isfinite()).any():
-        raise ValueError(
-            f"The result for {name!r} is beyond the range of {dtype_name(dtype)}. Choose a wider one with --dtype."
-        )
+        raise overflow(name, dtype)
     return result
 
 

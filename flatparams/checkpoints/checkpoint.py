@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -95,6 +96,11 @@ class Output(NamedTuple):
     files: Mapping[str, bytes] = {}  # for a folder: files to add, or to have in place of the template's
     # For a folder: whether to take the template's optimizer and trainer state along. None leaves it to the format.
     resumable: bool | None = None
+
+    def tensors(self, names: Iterable[str]) -> Iterator[tuple[str, Iterator[memoryview]]]:
+        """`pieces`, grouped by name."""
+        for name, pieces in itertools.groupby(self.pieces(names), lambda piece: piece[0]):
+            yield name, (data for _, data in pieces)
 
     def metadata_for(self, template: Checkpoint) -> dict[str, str]:
         """That of a file which is like this template, and has the output's recipe."""

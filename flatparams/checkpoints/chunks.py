@@ -6,15 +6,15 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..memory.layout import contiguous_strides
-from .entries import Entry, Form
+from .entries import Entry, File, Form
 
 Shape = tuple[int, ...]
 _MOST_CUT_AXES = 8
@@ -96,14 +96,26 @@ def _parts(shape: Shape, chunks: tuple[Box, ...], start: int, stop: int) -> list
     return [(chunk, part.position(chunk), part.position(top) - start, part.shape) for chunk, part in met if part.numel]
 
 
+class Store(Protocol):
+    """Where the chunks of a checkpoint lie."""
+
+    folder: Path
+    files: dict[str, File]
+
+    def entry(self, place: Any, form: Form) -> Entry: ...
+
+
 class Chunked(Entry):
-    def __init__(self, path: Path, form: Form, chunks: Mapping[Box, Any], entry: Callable[[Any, Form], Entry]) -> None:
-        """`entry` takes what `chunks` has for a box, and its form."""
-        self.form, self._path, self.chunks, self._entry = form, path, chunks, entry
+    def __init__(self, form: Form, chunks: Mapping[Box, Any], store: Store) -> None:
+        self.form, self.chunks, self.store = form, chunks, store
 
     @property
     def path(self) -> Path:
-        return self._path
+        return self.store.folder
+
+    @property
+    def files(self) -> Iterable[File]:
+        return self.store.files.values()
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.fill(start, torch.empty(stop - start, dtype=self.form.dtype, device="cpu"))
@@ -111,7 +123,7 @@ class Chunked(Entry):
     def fill(self, start: int, out: Tensor) -> Tensor:
         (dtype, shape), strides = self.form, contiguous_strides(self.form.shape)
         for chunk, first, at, part in _parts(shape, tuple(self.chunks), start, start + len(out)) if len(out) else ():
-            entry, count = self._entry(self.chunks[chunk], Form(dtype, chunk.shape)), math.prod(part)
+            entry, count = self.store.entry(self.chunks[chunk], Form(dtype, chunk.shape)), math.prod(part)
             if part[1:] != shape[1:]:
                 out[at:].as_strided(part, strides).copy_(entry.read(first, first + count).view(part))
             elif (found := entry.fill(first, place := out[at : at + count])) is not place:

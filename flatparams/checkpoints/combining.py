@@ -21,6 +21,7 @@ from .computing import Computation, Mean, Method
 from .destination import Destination
 from .entries import Derived, Entry, Form, dtype_name
 from .formats import Keys, PathLike
+from .nesting import Nested
 from .parsing import listing
 from .streaming import Meter, Progress, Row
 
@@ -28,8 +29,6 @@ Globs = str | Sequence[str] | None
 RECIPE_FORMAT = Format("recipe")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 _DTYPES |= {dtype_name(dtype): dtype for dtype in _DTYPES.values()} | {"half": torch.float16, "float": torch.float32}
-
-
 _COPY = Mean((1.0,))
 
 
@@ -60,19 +59,11 @@ class Options(NamedTuple):
     progress: Progress | None = None
 
 
-def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     found = _DTYPES.get(str(dtype).strip().lower().removeprefix("torch."))
     if dtype is not None and found is None:
         raise ValueError(f"Unknown dtype {str(dtype)!r}; choose from bfloat16, float16, float32, float64.")
     return found
-
-
-def _paths(paths: Iterable[PathLike] | PathLike, last: int | None, out: PathLike) -> list[Path]:
-    typed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
-    given = [path for each in typed for path in locating.expanded(each)]
-    if not given:
-        raise ValueError("There is nothing to combine: the list of checkpoints is empty.")
-    return given if last is None else runs.newest(given, last, Path(out))
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:
@@ -90,8 +81,11 @@ def _listed(globs: Globs) -> list[str]:
 
 def _shares(weights: Any, count: int) -> list[float]:
     """For the mean of only some of the sources, in which weights that cancel would make no sense."""
-    usable = isinstance(weights, (list, tuple)) and all(isinstance(each, (int, float)) and each > 0 for each in weights)
-    return list(weights) if usable and len(weights) == count else [1.0] * count
+    listed = isinstance(weights, (list, tuple)) and len(weights) == count
+    if not (listed and all(isinstance(each, (int, float)) and each >= 0 for each in weights) and any(weights)):
+        return [1.0] * count
+    # A source of weight 0 counts only where no other has a value.
+    return [each or max(weights) * 2.0**-200 for each in weights]
 
 
 def _settle(rows: dict[str, Row], forms: Mapping[str, Form], methods: dict[str, Method]) -> None:
@@ -118,10 +112,12 @@ class Job:
     def __init__(
         self, paths: Iterable[PathLike] | PathLike, out: PathLike, options: Options, base: PathLike | None = None
     ) -> None:
-        self.out, self.options, self.dtype = out, options, _dtype(options.dtype)
+        self.out, self.options, self.dtype = out, options, dtype_named(options.dtype)
         if options.missing not in matching.MISSING:
             raise ValueError(f"--missing is one of {', '.join(matching.MISSING)}; got {options.missing!r}.")
-        chosen = _paths(paths, options.last, out)
+        self.choice = matching.Choice(_listed(options.include), _listed(options.exclude), options.missing)
+        chosen = locating.inputs(paths)
+        chosen = chosen if options.last is None else runs.newest(chosen, options.last, Path(out))
         self.base = None if base is None else formats.read(locating.local(base), options.key)
         self.sources = [formats.read(path, options.key) for path in chosen]
         self.template = self.sources[-1 if options.last else 0]
@@ -141,8 +137,7 @@ class Job:
         for other in (*sources, *([] if self.base is None else [self.base])):
             configs.check(sources[lead], other, _listed(options.ignore_config), other is self.base)
         shares = _shares(recipe.get("weights"), len(sources))
-        choice = matching.Choice(_listed(options.include), _listed(options.exclude), options.missing)
-        matched = matching.match(sources, self.base, lead, choice, shares)
+        matched = matching.match(sources, self.base, lead, self.choice, shares)
         self.notes += matched.notes
         rows = {name: each.row for name, each in matched.tensors.items()}
         forms = self._cast({name: each.form for name, each in matched.tensors.items()})
@@ -154,6 +149,10 @@ class Job:
         _settle(rows, forms, methods)
         settings = {"tie_word_embeddings": False} if matched.untied else {}
         return self._write(destination, rows, forms, methods, recipe, settings)
+
+    def passed(self, entries: Mapping[str, Entry], template: Checkpoint) -> set[str]:
+        """The names that --include and --exclude leave as the template has them."""
+        return self.choice.passed({name: [entry] for name, entry in entries.items()}, template)
 
     def _held(self, template: Checkpoint, destination: Destination) -> Checkpoint:
         """The sets of weights that the output has room for."""
@@ -167,6 +166,8 @@ class Job:
         if template.beside:
             names = listing(map(repr, sorted(template.beside)), 2)
             self.notes.append(f"Only an output of the template's format has its further sets of weights: {names}.")
+        if isinstance(template, Nested) and template.sets.rest and not self.options.key:
+            self.notes.append(f"The tensors under {listing(map(repr, template.sets.rest))} are left out.")
         return template.main()
 
     def _cast(self, forms: Mapping[str, Form]) -> dict[str, Form]:
@@ -203,8 +204,7 @@ class Job:
         recipe: Mapping[str, Any],
         settings: dict[str, Any],
     ) -> Summary:
-        if self.dtype:
-            settings |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(self.dtype))
+        settings |= configs.dtype_settings(self.dtype)
         firsts = {(row, forms[name]): name for name, row in reversed(list(rows.items()))}
         ties = {name: first for name, row in rows.items() if (first := firsts[row, forms[name]]) != name}
         ties = {name: first for name, first in ties.items() if forms[name].numel}

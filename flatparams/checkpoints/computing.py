@@ -15,7 +15,7 @@ from ..execution.routine import Routine
 from ..memory.operand import DictOperand
 from ..tracing.functions import total
 from . import streaming
-from .entries import Form, dtype_name
+from .entries import Form, overflow
 from .streaming import Meter, Piece, Row
 
 _ALIGNMENT = 64
@@ -29,10 +29,8 @@ class Method(Protocol):
 
 
 class Mean:
-    hides = False
-
     def __init__(self, weights: tuple[float, ...], normalize: bool = True) -> None:
-        self.numbers = mean_numbers(weights, normalize)
+        self.numbers, self.hides = mean_numbers(weights, normalize), 0 in weights
 
     def compute(self, pieces: Sequence[Piece], out: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]]) -> None:
         # Named by position, the batches of a model's repeated layers share a plan.
@@ -63,9 +61,7 @@ def _refuse_bad_values(name: str, out: Tensor, inputs: Sequence[Tensor], row: Ro
                 f"{entry.path}: {name!r} holds {found} where another input is finite. Did this run diverge?"
             )
     if (somewhere & ~out.isfinite()).any():
-        raise ValueError(
-            f"The result for {name!r} is beyond the range of {dtype_name(out.dtype)}. Choose a wider one with --dtype."
-        )
+        raise overflow(name, out.dtype)
 
 
 @dataclass

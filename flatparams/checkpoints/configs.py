@@ -9,8 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import renaming
 from .checkpoint import Checkpoint
+from .entries import dtype_name
 from .parsing import read_object
 
 # These leave the meaning of the weights alone: they tell of saving, training or generating, or are handled elsewhere.
@@ -35,6 +38,10 @@ _POOLING = "*_Pooling/config.json"  # sentence-transformers'
 def settings(checkpoint: Checkpoint, key: str) -> list[Any]:
     config = checkpoint.config or {}
     return [each[key] for each in (config, config.get("text_config")) if isinstance(each, dict) and key in each]
+
+
+def dtype_settings(dtype: torch.dtype | None) -> dict[str, Any]:
+    return dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)) if dtype else {}
 
 
 def ties_head(checkpoint: Checkpoint) -> bool:

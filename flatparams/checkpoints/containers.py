@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from . import roles
-from .entries import File
+from .entries import COPIED_BYTES, File
 from .replacing import SCRATCH
 from .window import Window
-
-COPIED_BYTES = 16 << 20
 
 
 @contextmanager
@@ -27,12 +25,13 @@ def parsing(path: Path, what: str) -> Iterator[None]:
         if str(error).startswith(f"{path}: ") or isinstance(error, (ImportError, PermissionError)):
             raise
         cause = " ".join(str(error).split())[:200] or type(error).__name__
+        cause = "its zip directory is missing" if "not a zip file" in cause else cause
         raise ValueError(f"{path}: it is a truncated or damaged {what} ({cause}).") from None
 
 
 def window(file: File, offset: int = 0, size: int | None = None) -> Window:
     """It holds no descriptor, and raises if the file has changed."""
-    return Window(lambda *where: file.read(*where).numpy().data, offset, file.size if size is None else size)
+    return Window(file.read_bytes, offset, file.size if size is None else size)
 
 
 def first_member(path: Path, start: bytes) -> bytes:
@@ -79,14 +78,18 @@ def is_hosted(folder: Path) -> bool:
     return any(map(roles.is_weights, folder.iterdir()))
 
 
-def copy_folder(source: Path, target: Path, left_out: Callable[[Path], object]) -> None:
+def copy_file(source: Path, target: Path) -> None:
     """Links are followed, as those of the hub's cache must be. Others may read only what they may in the source."""
+    shutil.copyfile(source, target)
+    target.chmod(target.stat().st_mode & (source.stat().st_mode | 0o700))
+
+
+def copy_folder(source: Path, target: Path, left_out: Callable[[Path], object]) -> None:
     target.mkdir(exist_ok=True)
     for path in source.iterdir():
         if path.name.startswith((SCRATCH, ".git", ".cache")) or left_out(path):
             continue
         if path.is_file():
-            copy = Path(shutil.copyfile(path, target / path.name))
-            copy.chmod(copy.stat().st_mode & (path.stat().st_mode | 0o700))
+            copy_file(path, target / path.name)
         elif path.is_dir() and not source.resolve().is_relative_to(path.resolve()):
             copy_folder(path, target / path.name, left_out)

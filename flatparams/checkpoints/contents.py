@@ -15,7 +15,7 @@ from ..memory.layout import contiguous_strides
 from ..vectors import stored
 from .entries import File, Form, Stored, dtype_name
 from .parsing import MAX_DEPTH, check_depth
-from .unpickling import STORAGES, Call, Storage, named
+from .unpickling import STORAGES, Call, Storage, made, named
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items()}
@@ -56,14 +56,8 @@ def _name_of(function: Any) -> type[Call]:
     return named(function.__module__, function.__name__)
 
 
-def _made(callee: type[Call], *args: Any) -> Call:
-    call = Call.__new__(callee, *args)
-    call.callee = callee
-    return call
-
-
 def _with_arguments(call: Call, *args: Any) -> Call:
-    changed = _made(type(call), *args)
+    changed = made(type(call), *args)
     changed.state = call.state
     return changed
 
@@ -80,13 +74,13 @@ def tensor_call(storage: Storage, form: Form, like: Call | None = None) -> Call:
         return _with_arguments(like, tensor_call(storage, form, like.args[0]), *like.args[1:])
     if like is not None and like.name == SUBCLASS_CALL:
         rebuild, kind, args, state = like.args
-        inner = tensor_call(storage, form, _made(rebuild, *args))
+        inner = tensor_call(storage, form, made(rebuild, *args))
         return _with_arguments(like, type(inner), kind, inner.args, state)
     learns = like is not None and like.args[4:5] == (True,)
-    args = storage, 0, form.shape, contiguous_strides(form.shape), learns, _made(_ORDERED)
+    args = storage, 0, form.shape, contiguous_strides(form.shape), learns, made(_ORDERED)
     if form.dtype in _STORAGE_NAMES:
-        return _made(_name_of(rebuilder(2)), *args)
-    return _made(_name_of(rebuilder(3)), *args, named("torch", dtype_name(form.dtype)))
+        return made(_name_of(rebuilder(2)), *args)
+    return made(_name_of(rebuilder(3)), *args, named("torch", dtype_name(form.dtype)))
 
 
 def _fields(record: Any) -> Any:
@@ -115,7 +109,7 @@ class Contents:
             case name, [Call() as data, *_] if name in PARAMETER_CALLS:
                 return self.tensor(data)
             case name, [rebuild, kind, args, _] if name == SUBCLASS_CALL:
-                return self.tensor(_made(rebuild, *args)) if kind.name == "torch.Tensor" else Opaque(kind.name)
+                return self.tensor(made(rebuild, *args)) if kind.name == "torch.Tensor" else Opaque(kind.name)
         return Opaque(call.name) if call.name.startswith("torch.") and "tensor" in call.name.lower() else None
 
     def _stored(self, storage: Storage, dtype: torch.dtype, start: int, shape: Any, strides: Any, *rest: Any) -> Any:

@@ -6,26 +6,22 @@ torch's reader runs that pickle and loads whole chunks, so it is not used.
 from __future__ import annotations
 
 import functools
-import io
-import itertools
-import operator
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
-from . import dcp_metadata, nesting, roles
-from .checkpoint import Checkpoint, Format, Output
+from . import dcp_metadata, nesting, roles, torch_file
+from .checkpoint import Format, Output
 from .chunks import Box, Chunked, blocks
-from .containers import COPIED_BYTES, copy_folder, is_hosted, offset_of, parsing, window
+from .containers import copy_folder, is_hosted, parsing, window
 from .contents import Branch, Contents, Leaf
 from .dcp_metadata import Index, Place, Revision
 from .entries import File, Form, Stored
-from .parsing import check_header, listing
+from .parsing import listing
 from .replacing import create
-from .unpickling import Call, Recorder, named
+from .unpickling import Call, named
 
 _METADATA, _DATA = dcp_metadata.NAME, "__0_0.distcp"
 _WHAT = "distributed checkpoint"
@@ -44,16 +40,11 @@ class _Layout(NamedTuple):
 
 
 def _parse(file: File, offset: int, length: int, form: Form) -> Stored:
-    with parsing(file.path, _WHAT), zipfile.ZipFile(window(file, offset, length)) as archive:
-        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-        extents = {name: (offset + offset_of(archive, each), each.file_size) for name, each in members.items()}
+    with parsing(file.path, _WHAT):
+        _, call, extents = torch_file.read_archive(file, window(file, offset, length), offset)
         if any(start + size > offset + length for start, size in extents.values()):
             raise EOFError("a chunk is cut short")
-        if "byteorder" in extents and window(file, *extents["byteorder"]).read() != b"little":
-            raise TypeError("a chunk is not little-endian")
-        check_header(extents["data.pkl"][1], file.path)
-        call = Recorder(io.BytesIO(window(file, *extents["data.pkl"]).read())).load()
-        entry = Contents(file, {name.removeprefix("data/"): each for name, each in extents.items()}).tensor(call)
+        entry = Contents(file, extents).tensor(call)
         if not isinstance(entry, Stored) or entry.form != form:
             raise TypeError(f"a chunk is not the plain tensor that {_METADATA} describes")
         return entry
@@ -63,7 +54,7 @@ class _Chunks:
     """The files of one checkpoint."""
 
     def __init__(self, folder: Path, index: Index) -> None:
-        self.files: dict[str, File] = {}
+        self.folder, self.files = folder, dict[str, File]()
         self._layouts: dict[tuple[Form, int], _Layout] = {}  # by a chunk's form and length
         for name, size in index.sizes.items():
             if not (folder / name).is_file():
@@ -76,38 +67,35 @@ class _Chunks:
         """Layers and ranks repeat a few shapes, and comparing a head is far quicker than parsing it."""
         file, (_, offset, length) = self.files[place.file], place
         known = self._layouts.get((form, length))
-        if known and file.read(offset, len(known.head)).numpy().tobytes() == known.head:
+        if known and file.read_bytes(offset, len(known.head)) == known.head:
             return Stored(form, known.strides, file, offset + len(known.head))
         entry = _parse(file, offset, length, form)
         if entry.offset - offset <= _HEAD_BYTES:
-            self._layouts[form, length] = _Layout(window(file, offset, entry.offset - offset).read(), entry.strides)
+            self._layouts[form, length] = _Layout(file.read_bytes(offset, entry.offset - offset), entry.strides)
         return entry
 
 
-def _tree(path: Path, index: Index, chunks: _Chunks) -> Branch:
+def _tree(index: Index, chunks: _Chunks) -> Branch:
     """The state as it was nested before it was saved."""
     tree = Branch()
     for name, (*route, last) in index.routes.items():
         if route and route[0] in _LOADERS:
             continue
         branch = functools.reduce(lambda branch, key: branch.setdefault(key, Branch()), route, tree)
-        entry: Any = Chunked(path, *index.tensors[name], chunks.entry) if name in index.tensors else None
+        entry: Any = Chunked(*index.tensors[name], chunks) if name in index.tensors else None
         branch[last] = entry and Leaf(entry, _PLAIN, None, name)
     return tree
 
 
-class Dcp(Checkpoint):
+class Dcp(nesting.Nested):
     format = "dcp"
 
     def __init__(self, path: Path, keys: Sequence[str]) -> None:
         with parsing(path, _WHAT):
             self.index = Index.of(File(path / _METADATA))
             self.chunks = _Chunks(path, self.index)
-            self.sets = sets = nesting.find(_tree(path, self.index, self.chunks), keys, path)
-        super().__init__(path, {name: leaf.entry for name, leaf in sets.leaves.items()})
-        self.route = sets.homes[0] if len(sets.homes) == 1 else ()
-        self.key, self.beside = nesting.dotted(self.route) if self.route else None, sets.beside
-        self.choices = list(map(nesting.dotted, sets.homes)) if len(sets.homes) > 1 else []
+            sets = nesting.find(_tree(self.index, self.chunks), keys, path)
+        super().__init__(path, sets)
 
 
 def read(path: Path, keys: Sequence[str] = ()) -> Dcp:
@@ -142,9 +130,8 @@ def _save(form: Form, cuts: Sequence[int], pieces: Iterator[memoryview], stream:
 
 
 def _copy(chunks: _Chunks, place: Place, stream: IO[bytes]) -> Place:
-    source, offset = chunks.files[place.file], stream.tell()
-    for start in range(0, place.length, COPIED_BYTES):
-        stream.write(source.read(place.offset + start, min(COPIED_BYTES, place.length - start)).numpy().data)
+    offset = stream.tell()
+    stream.writelines(chunks.files[place.file].pieces(place.offset, place.length))
     return Place(_DATA, offset, place.length)
 
 
@@ -160,11 +147,11 @@ def write(output: Output, path: Path) -> list[str]:
     weights, sources = {leaf.key for leaf in leaves.values()}, {file.path for file in template.chunks.files.values()}
     copy_folder(template.path, path, lambda each: each in sources or _is_own(each) or roles.is_weights(each))
     with create(path / _DATA, sum(form.nbytes for form in output.forms.values())) as stream:
-        for name, pieces in itertools.groupby(output.pieces(output.forms), operator.itemgetter(0)):
+        for name, pieces in output.tensors(output.forms):
             form, route = output.forms[name], (*template.route, name)
             stored = leaves[name].key if name in leaves else nesting.dotted(route)
             cuts = [box.corner[0] for box in index.tensors[stored][1] if box.corner] if name in leaves else []
-            revision.add_tensor(stored, route, form, _save(form, cuts, (data for _, data in pieces), stream))
+            revision.add_tensor(stored, route, form, _save(form, cuts, pieces, stream))
         for name, (form, chunks) in index.tensors.items():
             if name not in weights:
                 copies = {box: _copy(template.chunks, place, stream) for box, place in chunks.items()}
@@ -183,12 +170,8 @@ def _notes(template: Dcp) -> list[str]:
         among = f", {listing(map(repr, template.sets.rest))} too" if template.sets.rest else ""
         notes.append(f"All but the weights is copied from {template.path}{among}.")
     names = (call.name for call in template.index.names.values())
-    if foreign := [name for name in names if not name.startswith(("torch.", "pathlib."))]:
-        notes.append(
-            f"The output's {_METADATA} has the pickled objects of {template.path}, which were not run: "
-            f"{listing(foreign)}. Load it only if you would load that checkpoint."
-        )
-    return notes
+    foreign = [name for name in names if not name.startswith(("torch.", "pathlib."))]
+    return notes + torch_file.unrun(foreign, template.path)
 
 
 def recognise(path: Path, start: bytes) -> Path | None:

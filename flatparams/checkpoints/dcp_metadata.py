@@ -18,7 +18,7 @@ from .chunks import Box, tile
 from .entries import File, Form, dtype_name
 from .nesting import Route
 from .parsing import check_header, listing
-from .unpickling import Call, Recorder, named
+from .unpickling import Call, Recorder, made, named
 
 NAME = ".metadata"
 _IDENTITY = b"\x8c\x0cstorage_meta"  # the field that tells one save from the next; it follows those that matter
@@ -112,7 +112,7 @@ class Index:
     def of(cls, file: File) -> Index:
         """The steps of a run mostly have the same one, and parsing it can take longer than reading their weights."""
         check_header(file.size, file.path)
-        exact, shared = _keys(contents := file.read(0, file.size).numpy().tobytes())
+        exact, shared = _keys(contents := file.read_bytes(0, file.size))
         if (index := cls._known.get(exact) or cls._known.get(shared)) is None:
             index = cls(contents, file.path.parent)
             cls._known[shared if list(index.record.state) in (_FIELDS, _FIELDS[:-1]) else exact] = index
@@ -121,15 +121,13 @@ class Index:
 
 def _like(record: Call, **fields: Any) -> Call:
     """Another object of a recorded class."""
-    made = Call.__new__(type(record), *record.args)
-    made.callee, made.state = record.callee, record.state | fields if isinstance(record.state, dict) else record.state
-    return made
+    like = made(type(record), *record.args)
+    like.callee, like.state = record.callee, record.state | fields if isinstance(record.state, dict) else record.state
+    return like
 
 
 def _size(numbers: Iterable[int]) -> Call:
-    size = Call.__new__(named("torch", "Size"), tuple(numbers))
-    size.callee = type(size)
-    return size
+    return made(named("torch", "Size"), tuple(numbers))
 
 
 class Revision:

@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -22,6 +22,7 @@ from .parsing import MAX_DEPTH
 
 # Less than this is copied even so, which costs less than a mapping.
 _MAPPED_BYTES = 1 << 20
+COPIED_BYTES = 16 << 20
 _COPIED_ELEMENTS = 1 << 22
 _DERIVED_ELEMENTS = 1 << 19
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
@@ -37,10 +38,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def overflow(name: str, dtype: torch.dtype) -> ValueError:
+    remedy = "Choose a wider one with --dtype."
+    return ValueError(f"The result for {name!r} is beyond the range of {dtype_name(dtype)}. {remedy}")
+
+
 class File:
     """The bytes that tensors lie in. It is open only while it is read, so any number of files can be inputs."""
 
-    leased = False  # whether it is `held`
+    lease: BinaryIO | None = None  # while it is `held`
 
     def __init__(self, path: Path) -> None:
         self.path, self._location = path, path.absolute()
@@ -56,8 +62,11 @@ class File:
         """A subclass makes its bytes in `read`, as by unpacking them."""
         return type(self) is File
 
+    def _opened(self) -> AbstractContextManager[BinaryIO]:
+        return nullcontext(self.lease) if self.lease else self._checked()
+
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _checked(self) -> Iterator[BinaryIO]:
         try:
             with self._location.open("rb") as stream:
                 yield stream
@@ -77,12 +86,25 @@ class File:
         self.fill(offset, data := torch.empty(size, dtype=torch.uint8, device="cpu"))
         return data
 
+    def read_bytes(self, offset: int, size: int) -> bytes:
+        """Of a file that is on disk."""
+        with self._opened() as stream:
+            stream.seek(offset)
+            return stream.read(size)
+
+    def pieces(self, offset: int, size: int) -> Iterator[bytes]:
+        return (self.read_bytes(offset + at, min(COPIED_BYTES, size - at)) for at in range(0, size, COPIED_BYTES))
+
+    def require_unchanged(self) -> None:
+        self.read_bytes(0, 0)
+
     def map(self, offset: int, size: int) -> Tensor:
         """For a range that is too large to copy, or while the file is `held`. Writes do not reach the file."""
         if size < _MAPPED_BYTES or not self.on_disk:
             return self.read(offset, size)
         lead = offset % mmap.ALLOCATIONGRANULARITY
-        with self._opened() as stream:
+        # A mapping of the leased descriptor would keep the lease.
+        with self._checked() as stream:
             if os.fstat(stream.fileno()).st_size == self.size:
                 window = mmap.mmap(stream.fileno(), lead + size, offset=offset - lead, **_PRIVATE)
         return torch.frombuffer(window, dtype=torch.uint8, offset=lead)
@@ -96,12 +118,14 @@ class File:
         with ExitStack() as stack:
             if sys.platform == "linux" and self.on_disk:
                 with suppress(OSError):
-                    stream = stack.enter_context(self._location.open("rb", buffering=0))
+                    stream = stack.enter_context(self._location.open("rb"))
                     # The holder is told of a writer by a signal. The default one would end this process.
                     fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
                     fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                    stack.callback(setattr, self, "leased", False)
-                    self.leased = True
+                    # Otherwise each read opens it, and raises.
+                    if self._stamp_of(os.fstat(stream.fileno())) == self._stamp:
+                        stack.callback(setattr, self, "lease", None)
+                        self.lease = stream
             yield
 
 
@@ -132,6 +156,11 @@ class Entry(ABC):
     @abstractmethod
     def path(self) -> Path:
         """What an error about its values names."""
+
+    @property
+    def files(self) -> Iterable[File]:
+        """Those that are worth holding while it is read."""
+        return ()
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Tensor:
@@ -189,6 +218,10 @@ class Stored(Entry):
     def path(self) -> Path:
         return self.file.path
 
+    @property
+    def files(self) -> Iterable[File]:
+        return (self.file,)
+
     @classmethod
     def of(cls, file: File, offset: int, dtype: torch.dtype, shape: Any, strides: Any = None) -> Stored:
         """Raises TypeError unless the numbers, which come from a file, can describe a tensor."""
@@ -221,7 +254,7 @@ class Stored(Entry):
     def mapped(self, start: int, stop: int) -> Tensor | None:
         """What `read` gives, without a copy, if the range lies in order in a file that is held."""
         size = self.form.dtype.itemsize
-        if self.strides != contiguous_strides(self.form.shape) or not self.file.leased:
+        if self.strides != contiguous_strides(self.form.shape) or not self.file.lease:
             return None
         return self._typed(self.file.map(self.offset + start * size, (stop - start) * size))
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from ..memory.layout import plain_name
 from . import occupied, roles, safetensors_file
 from .checkpoint import Checkpoint, Format, Output
+from .containers import copy_file
 from .entries import Entry
-from .parsing import NoWeights, listing, read_json, read_object
+from .parsing import NoWeights, json_bytes, listing, read_json, read_object
 from .roles import Standard
 
 MAX_SHARD = 5_000_000_000
@@ -179,6 +180,13 @@ class _Survey:
         self.parts[prefix], self.spares[prefix] = part, "drop" if mirrors else "keep"
         self._taken |= part.files
 
+    def _is_network(self, file: Path) -> bool:
+        """For a file that is named like a trainer's state."""
+        with suppress(ValueError, OSError):
+            names = () if roles.NUMBERED_STATE.fullmatch(file.name) else self.formats.read(file)
+            return any(name.endswith(("weight", "bias")) for name in names)
+        return False
+
     def _visit(self, folder: Path, above: tuple[Path, ...]) -> None:
         if folder.resolve() in above or len(above) > _MAX_LEVELS:
             return
@@ -189,7 +197,7 @@ class _Survey:
             relative, name = path.relative_to(self.folder), path.name
             if path in self._taken or Standard.of(name) or roles.HISTORY.fullmatch(name):
                 continue
-            if roles.TRAINING_STATE.fullmatch(name):
+            if roles.TRAINING_STATE.fullmatch(name) and not self._is_network(path):
                 self.training.append(relative)
             elif roles.OTHER_FORMATS.fullmatch(name):
                 self.left.append(relative)
@@ -233,10 +241,6 @@ def _read(formats: Formats, path: Path, keys: Sequence[str]) -> Folder:
     return Folder(_Survey(path / keys[0] if chosen else path, None, formats))
 
 
-def _write_json(value: Any, path: Path) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
 def _write_shards(output: Output, path: Path, standard: Standard | None) -> None:
     """`path` is that of the template's file. Without a standard name it is an index, and keeps its name."""
     # from_pretrained finds no weights under a wrapper's prefix.
@@ -262,13 +266,13 @@ def _write_shards(output: Output, path: Path, standard: Standard | None) -> None
     if standard:
         path = path.with_name(f"{standard.stem}{standard.number}.safetensors.index{standard.variant}.json")
     size = sum(form.nbytes for form in output.forms.values())
-    _write_json({"metadata": {"total_size": size}, "weight_map": places}, path)
+    path.write_bytes(json_bytes({"metadata": {"total_size": size}, "weight_map": places}))
 
 
-def _updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The configs of a model's parts, which lie within its own, have their own copies of some settings."""
     return {
-        key: _updated(value, settings) if isinstance(value, dict) else settings.get(key, value)
+        key: updated(value, settings) if isinstance(value, dict) else settings.get(key, value)
         for key, value in config.items()
     }
 
@@ -293,9 +297,7 @@ def _copy(source: Path, target: Path) -> None:
     if source.is_dir():
         shutil.copytree(source, target, copy_function=lambda *paths: _copy(*map(Path, paths)))
     else:
-        shutil.copyfile(source, target)
-        # What others may not read in the template, they may not read here.
-        target.chmod(target.stat().st_mode & (source.stat().st_mode | 0o700))
+        copy_file(source, target)
 
 
 def _write(formats: Formats, output: Output, path: Path) -> list[str]:
@@ -313,7 +315,8 @@ def _write(formats: Formats, output: Output, path: Path) -> list[str]:
         if (config := read_config(template.path / sub)) is not None:
             # A config that does not mention tying gets its model's default, which is to tie.
             untied = {key: value for key, value in output.settings.items() if key == "tie_word_embeddings"}
-            _write_json(_updated(config, output.settings) | ({} if sub.parts else untied), path / sub / "config.json")
+            config = updated(config, output.settings) | ({} if sub.parts else untied)
+            (path / sub / "config.json").write_bytes(json_bytes(config))
     names: dict[str, list[str]] = {prefix: [] for prefix in sorted(template.parts, key=len, reverse=True)}
     for name in output.forms:
         if (prefix := next(filter(name.startswith, names), None)) is None:

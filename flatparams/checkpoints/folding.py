@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import filecmp
 import functools
-import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,8 +21,8 @@ from ..recent import cached_property
 from . import configs, folder, pairing, renaming, roles
 from .adapters import PEFT_PREFIX, Adapter, summed
 from .checkpoint import Checkpoint
-from .entries import Entry, Form, dtype_name
-from .parsing import listing
+from .entries import Entry, Form
+from .parsing import json_bytes, listing
 
 # How kohya and diffusers start a layer's name, and how the base may: as a pipeline's folder, or as a single file.
 _COMPONENTS = {
@@ -120,10 +119,7 @@ def _head_of(base: Checkpoint) -> str | None:
     config = base.config or {}
     if re.search(r"Classification|QuestionAnswering|MultipleChoice", str(config.get("architectures"))):
         return None
-    if renaming._known(config):
-        with renaming._transformers() as library:
-            return next(filter(pairing.HEAD.search, renaming._Loader(library, config).wanted), "lm_head.weight")
-    return "lm_head.weight"
+    return next(filter(pairing.HEAD.search, renaming.names_in(config)), "lm_head.weight")
 
 
 def _with_head(base: Checkpoint, adapters: Sequence[Adapter]) -> dict[str, Entry]:
@@ -242,9 +238,8 @@ def fold(
     checkpoint, files = base.having(entries), {}
     untying = {"tie_word_embeddings": False} if untied else {}
     if base.config is not None and (changed := untying | _labels(base.config, {name: entries[name] for name in new})):
-        dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)) if dtype else {}
-        checkpoint.config = folder._updated(base.config, untying | dtypes) | changed
-        files["config.json"] = (json.dumps(checkpoint.config, indent=2) + "\n").encode()
+        checkpoint.config = folder.updated(base.config, untying | configs.dtype_settings(dtype)) | changed
+        files["config.json"] = json_bytes(checkpoint.config)
     if untied and base.config is not None:
         notes.append("The adapter treats the embedding and the output layer differently, so they are no longer tied.")
     return Folded(checkpoint, files, notes)

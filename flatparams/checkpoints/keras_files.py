@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import re
 import shutil
@@ -18,18 +17,8 @@ import numpy as np
 import torch
 
 from .checkpoint import Checkpoint, Format, Output
-from .containers import (
-    COPIED_BYTES,
-    add_member,
-    copy_folder,
-    copy_member,
-    first_member,
-    is_hosted,
-    offset_of,
-    parsing,
-    window,
-)
-from .entries import File, Form, Stored, dtype_name
+from .containers import add_member, copy_folder, copy_member, first_member, is_hosted, offset_of, parsing, window
+from .entries import COPIED_BYTES, File, Form, Stored, dtype_name
 from .npz_file import DTYPES
 from .parsing import MAX_HEADER
 from .replacing import create
@@ -56,7 +45,7 @@ class _Part(NamedTuple):
 
     @property
     def place(self) -> tuple[Path, int, int]:
-        self.file.read(0, 0)  # raises if it has been replaced
+        self.file.require_unchanged()
         return self.file.path, self.offset, self.size
 
 
@@ -132,12 +121,10 @@ def read(path: Path, keys: Sequence[str] = ()) -> Keras:
     with parsing(path, "Keras file"):
         if path.is_dir():
             parts, config = [_whole(each) for each in _unpacked(path)], (path / "config.json").read_bytes()
-        elif (whole := _whole(path)).file.read(0, 2).tolist() == list(b"PK"):
+        elif (whole := _whole(path)).file.read_bytes(0, 2) == b"PK":
             archive = zipfile.ZipFile(window(whole.file))
-            parts, config = (
-                list(_members(path, archive, whole.file, worker)),
-                archive.open("config.json").read(MAX_HEADER),
-            )
+            parts = list(_members(path, archive, whole.file, worker))
+            config = archive.open("config.json").read(MAX_HEADER)
         else:
             parts = [whole]
         if not parts:
@@ -169,9 +156,9 @@ def _write_part(output: Output, template: Keras, part: _Part, path: Path) -> Non
     codes = {name: (_code(form.dtype), form.shape) for name, form in forms.items()}
     offsets = Worker.get(_H5PY, template.path).ask(template.path, "pack", part.place, path, codes)
     with path.open("r+b") as stream:
-        for name, pieces in itertools.groupby(output.pieces(forms), operator.itemgetter(0)):
+        for name, pieces in output.tensors(forms):
             stream.seek(offsets[name] or 0)
-            stream.writelines(data for _, data in pieces)
+            stream.writelines(pieces)
 
 
 def _code(dtype: torch.dtype) -> str:

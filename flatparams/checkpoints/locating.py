@@ -6,6 +6,7 @@ import glob
 import importlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from . import folder, formats
@@ -60,7 +61,7 @@ def _naturally(path: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))]
 
 
-def expanded(given: PathLike) -> list[Path]:
+def _expanded(given: PathLike) -> list[Path]:
     """A pattern's matches are in the order of their numbers: 9, 10, 11."""
     path = Path(os.path.expanduser(given))
     if _exists(path) or glob.escape(str(path)) == str(path):
@@ -69,6 +70,13 @@ def expanded(given: PathLike) -> list[Path]:
     if not matches:
         raise FileNotFoundError(f"{given}: there is no such file or folder, and none matches it as a pattern.")
     return list(dict.fromkeys(formats.prefix_or(Path(each)) for each in matches))
+
+
+def inputs(paths: Iterable[PathLike] | PathLike) -> list[Path]:
+    typed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+    if not (found := [path for each in typed for path in _expanded(each)]):
+        raise ValueError("There is nothing to combine: the list of checkpoints is empty.")
+    return found
 
 
 def label(path: Path) -> Path:

@@ -30,6 +30,11 @@ class Choice(NamedTuple):
     exclude: Sequence[str] = ()
     missing: str = "error"
 
+    def passed(self, cells: Mapping[str, Cells], template: Checkpoint) -> set[str]:
+        """The names that are left as the template has them."""
+        found = _matching(self.exclude, "--exclude", cells, template)
+        return found | (cells.keys() - _matching(self.include, "--include", cells, template)) if self.include else found
+
 
 class Match(NamedTuple):
     """Where one of the output's tensors comes from."""
@@ -183,9 +188,7 @@ def match(
     order = [lead, *(at for at in range(len(checkpoints)) if at != lead)]
     paired = pairing.pair([checkpoints[at] for at in order])
     cells = {name: [row[order.index(at)] for at in range(len(order))] for name, row in paired.items()}
-    passed = _matching(choice.exclude, "--exclude", cells, template)
-    if choice.include:
-        passed |= cells.keys() - _matching(choice.include, "--include", cells, template)
+    passed = choice.passed(cells, template)
     forms = {name: next(filter(None, (row[lead], *row))).form for name, row in cells.items()}
     combined = {name: row for name, row in cells.items() if name not in passed}
     unused = {entry for name in passed for entry in cells[name]}

@@ -32,7 +32,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
 _PER_MODEL = ("weight", "density")
 _NO_EFFECT = ("int8_mask",)  # it saves mergekit memory
 _KNOWN = {*_NO_EFFECT, *(name for parameters in _PARAMETERS.values() for name in parameters)}
-_KEYS = ("merge_method", "base_model", "models", "slices", "parameters", "dtype", "out_dtype", "name")
+_KEYS = ("merge_method", "base_model", "models", "slices", "parameters", "dtype", "out_dtype", "name", "random_seed")
 _RANGES = {"density": (0, 1), "t": (-1, 2)}
 
 
@@ -45,6 +45,7 @@ class Config(NamedTuple):
     text: bytes
     notes: list[str]
     unites: bool  # whether it asks for the tokens of all the models
+    seed: int | None
 
 
 class _Source(NamedTuple):
@@ -196,8 +197,10 @@ def _parsed(tree: Any, text: bytes, home: Path) -> Config:
     notes = [
         f"As in mergekit, {name!r} has no effect where the recipe gives it." for name in sorted(unused - {*_NO_EFFECT})
     ]
+    if type(seed := config.get("random_seed")) not in (int, type(None)):
+        raise ValueError(f"its 'random_seed' must be a whole number; got {reprlib.repr(seed)}.")
     models = [_located(each.model, home) for each in inputs]
-    return Config(recipe, models, config.get("dtype"), config.get("out_dtype"), layers, text, notes, unites)
+    return Config(recipe, models, config.get("dtype"), config.get("out_dtype"), layers, text, notes, unites, seed)
 
 
 def read(file: PathLike) -> Config:

@@ -14,9 +14,9 @@ from ..merging.measuring import Pieces
 from ..merging.recipe import Recipe
 from ..merging.settings import Model
 from . import mergekit, stacking, streaming, tokens
-from .adapters import Adapter, is_adapter, passed
+from .adapters import Adapter, is_adapter
 from .checkpoint import Checkpoint
-from .combining import Globs, Job, Options, Summary, _dtype
+from .combining import Globs, Job, Options, Summary, dtype_named
 from .folding import fold
 from .formats import Keys, PathLike
 from .parsing import listing
@@ -145,7 +145,7 @@ def _with_adapters(job: Job, recipe: Recipe) -> Summary | None:
     job.options = job.options._replace(resumable=False)
     if summing and all(map(is_adapter, job.sources)):
         adapters = list(map(Adapter, job.sources))
-        folded = fold(base, adapters, factors, job.dtype, lambda entries: passed(job, entries, base))
+        folded = fold(base, adapters, factors, job.dtype, lambda entries: job.passed(entries, base))
         job.template, job.files, job.notes = base, folded.files, folded.notes
         return job.write(folded.checkpoint.entries, recipe.described())
     for at, source in enumerate(job.sources):
@@ -172,7 +172,7 @@ def _check_union(base: Checkpoint, others: Sequence[Checkpoint]) -> None:
 
 def _by_recipe(config: mergekit.Config, out: PathLike, options: Options, seed: int | None) -> Summary:
     """The base is the template, as in mergekit, so it is the first of the sources."""
-    cast = _dtype(config.dtype)
+    cast = dtype_named(config.dtype)
     job = Job(config.models, out, options._replace(dtype=options.dtype or config.out_dtype or cast))
     if len(job.sources) != len(config.models):
         raise ValueError("A model in a recipe is one path, not a pattern.")
@@ -186,7 +186,10 @@ def _by_recipe(config: mergekit.Config, out: PathLike, options: Options, seed: i
         job.dtype = functools.reduce(torch.promote_types, (each for each in set().union(*dtypes) if each.itemsize > 1))
     if seed is not None and "seed" not in config.recipe.method.options:
         raise ValueError(f"The method {config.recipe.name!r} has no seed.")
-    recipe, model = config.recipe.seeded(seed), Model([name] for name in job.template.main())
+    recipe, model = (
+        config.recipe.seeded(config.seed if seed is None else seed),
+        Model([name] for name in job.template.main()),
+    )
     if config.layers is not None and {config.layers} != (counts := model.layer_counts):
         raise ValueError(
             f"The recipe's layer_range is [0, {config.layers}], and {job.template.path} has "

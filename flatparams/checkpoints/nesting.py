@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .checkpoint import Checkpoint
 from .contents import Branch, Leaf, Opaque
 from .parsing import NoWeights, listing
 
@@ -15,6 +16,10 @@ TOP = "."
 BARE = "tensor"  # the name of a tensor that was saved by itself
 _EXTRA_STATE = "_extra_state"
 _OPTIMIZER = re.compile(r"(last_|lr_)?(optim(izers?)?|schedulers?)(_.*)?|.*extra_state|.*rng.*", re.I)
+# The other names that this matches may also be those of a network, such as a learned optimizer.
+_SURELY_OPTIMIZER = re.compile(
+    r"(last_|lr_)?(optim(izers?)?|schedulers?)(_\d+|_states?(_dicts?)?)?|.*extra_state", re.I
+)
 _TRAINER = re.compile(r"callbacks|loops|hyper_parameters", re.I)
 _AVERAGE = re.compile(r"(^|[_.])(ema|swa|shadow|averaged?)([_.]|$)", re.I)
 _LOGS = re.compile(r"(^|_)(hist(ory)?|loss(es)?|metrics?|logs?|stats|scores?|results?)$", re.I)
@@ -25,6 +30,17 @@ class Sets(NamedTuple):
     homes: list[Route]  # of the main sets. If there is one, names start there, and otherwise at the top
     beside: set[str]  # the names in further sets, which start at the top
     rest: list[str]  # where else there are floating tensors that might be weights
+
+
+class Nested(Checkpoint):
+    """A checkpoint whose sets of weights lie among other things."""
+
+    def __init__(self, path: Path, sets: Sets) -> None:
+        super().__init__(path, {name: leaf.entry for name, leaf in sets.leaves.items()})
+        self.sets, self.beside = sets, sets.beside
+        self.route = sets.homes[0] if len(sets.homes) == 1 else ()  # where its names start
+        self.key = dotted(self.route) if self.route else None
+        self.choices = list(map(dotted, sets.homes)) if len(sets.homes) > 1 else []
 
 
 def dotted(route: Route) -> str:
@@ -57,17 +73,24 @@ def _has_parameters(branch: Branch) -> bool:
     return any(isinstance(node, Leaf) and str(key).endswith(("weight", "bias")) for key, node in branch.items())
 
 
+def _mirrors(branch: Branch, model: Branch) -> bool:
+    names = tuple(map(str, model))
+    return _shapes(branch) <= _shapes(model) and all(str(key).endswith(names) for key in branch)
+
+
 def _owner(tree: Any, route: Route) -> str:
-    """Whose state lies at a route: "optimizer", "trainer" or "model"."""
+    """Whose state lies at a route: "optimizer", "trainer" or "model"; or "doubtful" if only a name hints."""
     owner = "model"
     for key in route:
         stepped = "param_groups" in tree
         if (stepped and key in ("state", "param_groups")) or str(key).endswith(_EXTRA_STATE):
             return "optimizer"
-        if stepped or _OPTIMIZER.fullmatch(str(key)):
+        if stepped or _SURELY_OPTIMIZER.fullmatch(str(key)):
             owner = "optimizer"
+        elif owner != "optimizer" and _OPTIMIZER.fullmatch(str(key)):
+            owner = "doubtful"
         # An average that an optimizer keeps beside its own state is a set of weights, as a callback's is.
-        if _AVERAGE.search(str(key)) if owner == "optimizer" else _TRAINER.fullmatch(str(key)):
+        if _AVERAGE.search(str(key)) if owner in ("optimizer", "doubtful") else _TRAINER.fullmatch(str(key)):
             owner = "trainer"
         tree = tree[key]
     return owner
@@ -82,6 +105,11 @@ def _candidates(tree: Any) -> tuple[list[Route], list[Route], list[Route]]:
         if isinstance(node, Branch) and id(node) not in seen and any(isinstance(each, Leaf) for each in node.values())
     }
     owners = {route: _owner(tree, route) for route in holders}
+    # An optimizer's state may have the names and shapes of the model's weights. A network has its own.
+    models = [holders[route] for route in holders if owners[route] == "model"]
+    for route, holder in holders.items():
+        if owners[route] == "doubtful" and _has_parameters(holder) and not any(_mirrors(holder, m) for m in models):
+            owners[route] = "model"
     own = [route for route in holders if owners[route] == "model"]
     named = [r for r in own if any(isinstance(key, str) and isinstance(each, Leaf) for key, each in holders[r].items())]
     weighty = [route for route in named if _shapes(holders[route])]
@@ -98,8 +126,8 @@ def _candidates(tree: Any) -> tuple[list[Route], list[Route], list[Route]]:
     others = [route for route in holders if route not in main and owners[route] != "optimizer"]
     others = [route for route in others if _shapes(holders[route])]
     copies = [route for route in others if route not in outer and _shapes(holders[route]) <= shapes]
-    copies = [route for route in copies if not _LOGS.search(dotted(route[-1:]))]
-    return main, copies, [route for route in others if route not in copies and owners[route] == "model"]
+    copies = [route for route in copies if owners[route] != "doubtful" and not _LOGS.search(dotted(route[-1:]))]
+    return main, copies, [route for route in others if route not in copies and owners[route] != "trainer"]
 
 
 def _below(tree: Any, home: Route, path: Path, whole: bool) -> Iterator[tuple[Route, Leaf]]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
-import operator
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -107,10 +105,10 @@ def write(output: Output, path: Path) -> list[str]:
     compression = template.archive.infolist()[0].compress_type if template else zipfile.ZIP_STORED
     headers = {name: _header(name, output) for name in output.forms}
     with create(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, pieces in itertools.groupby(output.pieces(output.forms), operator.itemgetter(0)):
+        for name, pieces in output.tensors(output.forms):
             with add_member(archive, f"{name}.npy", compression, output.forms[name].nbytes) as member:
                 member.write(headers[name])
-                member.writelines(data for _, data in pieces)
+                member.writelines(pieces)
         if not template:
             return []
         for other in template.others:

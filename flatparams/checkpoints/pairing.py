@@ -96,12 +96,12 @@ def _respelt(other: Checkpoint, template: Checkpoint) -> Checkpoint:
     wanted = set(map(plain_name, template.main()))
     if not _is_misspelt(found := _reprefixed(other, wanted), wanted):
         return found
-    if not _is_misspelt(modern := _reprefixed(renaming.modernised(other), wanted), wanted):
-        return modern
+    if not _is_misspelt(renamed := renaming.as_in(found, template, built=False), wanted):
+        return renamed
     if template.config is None:
         # A state dict has the names of the model in memory, perhaps under those of a module around it.
         return _reprefixed(renaming.as_loaded(other), wanted)
-    return renaming.as_in(other, template) or found
+    return found if (renamed := renaming.as_in(other, template, built=True)) is other else renamed
 
 
 def aligned(other: Checkpoint, template: Checkpoint, is_base: bool = False) -> Checkpoint:

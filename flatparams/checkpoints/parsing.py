@@ -61,11 +61,14 @@ def parse_json(text: bytes, path: Path) -> Any:
     return found
 
 
-def json_object(text: bytes, path: Path) -> dict[str, Any]:
-    found = parse_json(text, path)
+def _object(found: Any, path: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise ValueError(f"{path}: its JSON is malformed: it is not an object.")
     return found
+
+
+def json_object(text: bytes, path: Path) -> dict[str, Any]:
+    return _object(parse_json(text, path), path)
 
 
 def read_json(path: Path) -> Any:
@@ -74,5 +77,9 @@ def read_json(path: Path) -> Any:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    check_header(path.stat().st_size, path)
-    return json_object(path.read_bytes(), path)
+    return _object(read_json(path), path)
+
+
+def json_bytes(value: Any) -> bytes:
+    """As the Hugging Face libraries write their files."""
+    return (json.dumps(value, indent=2) + "\n").encode()

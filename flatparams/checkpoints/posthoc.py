@@ -11,15 +11,15 @@ import torch
 
 from ..averaging.posthoc import recombined, saved_in
 from ..compat.dynamo import untraced
-from .combining import Summary
+from . import locating
+from .combining import Job, Options, Summary
 from .formats import PathLike
-from .means import average
 from .replacing import taken
 
 
 @untraced
 def posthoc(
-    paths: Iterable[PathLike],
+    paths: Iterable[PathLike] | PathLike,
     out: PathLike,
     sigma_rel: float,
     *,
@@ -28,13 +28,16 @@ def posthoc(
     force: bool = False,
 ) -> Summary:
     """Writes what `fp.posthoc_ema` gives for these files, as a state dict in the format that `out`'s suffix names."""
-    inputs = list(map(Path, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
+    inputs = locating.inputs(paths)
     if os.path.lexists(out) and not force:
         raise taken(Path(out))
     saved = saved_in(inputs)
     with tempfile.TemporaryDirectory() as folder:
-        # The mean of one file is that file, in any of the formats and dtypes that can be written.
         torch.save(recombined(saved, sigma_rel, count).state_dict(), whole := Path(folder, "posthoc.pt"))
-        summary = average([whole], out, dtype=dtype, force=force)
-    frozen = "Frozen weights have no average, so the output lacks them. Load it over the model, with strict=False."
-    return summary._replace(inputs=inputs, notes=summary.notes + [frozen] * any(each.frozen for each in saved))
+        job = Job([whole], out, Options(dtype=dtype, force=force))
+        job.inputs = inputs
+        if any(each.frozen for each in saved):
+            job.notes.append(
+                "Frozen weights have no average, so the output lacks them. Load it over the model, with strict=False."
+            )
+        return job.write(job.template.entries, {"method": "posthoc", "sigma_rel": float(sigma_rel), "count": count})

@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -61,26 +61,38 @@ def defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Loader:
-    """Renames as `from_pretrained` does for one model, which is made on the meta device."""
+    """Renames as `from_pretrained` does for one model."""
 
-    def __init__(self, library: Any, config: dict[str, Any]) -> None:
+    def __init__(self, library: Any, config: dict[str, Any], names: Collection[str] | None = None) -> None:
+        """The model is made on the meta device, which imports 170 MB of code, unless `names` include its own.
+
+        Without the model, the rules of those within it, such as a vision tower, are not known.
+        """
         self.loading = importlib.import_module("transformers.core_model_loading")
-        parsed = library.CONFIG_MAPPING[config["model_type"]](**copy.deepcopy(config))
-        kind = getattr(library, config["architectures"][0]) if config.get("architectures") else None
-        kind = kind or library.MODEL_MAPPING[type(parsed)]
-        if not issubclass(kind, library.PreTrainedModel):
-            raise TypeError(kind)
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            self.model = kind(parsed)
-        self.wanted = self.model.state_dict()
-        rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(self.model)
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        self.config = library.CONFIG_MAPPING[config["model_type"]](**copy.deepcopy(config))
+        classes = (config.get("architectures") or [])[:1]
+        if names is None:
+            kind = getattr(library, classes[0]) if classes else library.MODEL_MAPPING[type(self.config)]
+            if not issubclass(kind, library.PreTrainedModel):
+                raise TypeError(kind)
+            with torch.device("meta"), torch.random.fork_rng(devices=[]):
+                self.model = kind(self.config)
+            self.wanted, self.prefix = self.model.state_dict(), self.model.base_model_prefix
+            rules = mapping.get_model_conversion_mapping(self.model)
+        else:
+            self.model, self.wanted, self.prefix = None, dict.fromkeys(names), None
+            rules_of = mapping.get_checkpoint_conversion_mapping
+            classes.append(type(self.config).__name__.removesuffix("Config") + "Model")
+            keys = dict.fromkeys(config["model_type"] if rules_of(name) is None else name for name in classes)
+            rules = [rule for key in (*keys, "legacy") for rule in rules_of(key) or ()]
         self.renamings = [rule for rule in rules if isinstance(rule, self.loading.WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, self.loading.WeightConverter)]
 
     def places(self, checkpoint: Checkpoint, prefixed: bool = True) -> dict[str, _Place]:
         """For the tensors that the model uses. Unless `prefixed`, a name does not gain or lose the model's prefix."""
         found, counts = {}, collections.Counter[tuple[str, str | None]]()
-        rename, prefix = self.loading.rename_source_key, self.model.base_model_prefix
+        rename, prefix = self.loading.rename_source_key, self.prefix
         for name in sorted(checkpoint, key=self.loading.dot_natural_key):
             plain = plain_name(name)
             new, pattern = rename(plain, self.renamings, self.converters, prefix, self.wanted)
@@ -93,12 +105,21 @@ class _Loader:
                 counts[new, pattern] += 1
         return found
 
-    def _convert(self, target: str, group: Mapping[str, _Place], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def _converter(self, group: Mapping[str, _Place]) -> Any:
         pattern = next(iter(group.values())).pattern
-        converter = copy.deepcopy(next(each for each in reversed(self.converters) if pattern in each.source_patterns))
+        return next(each for each in reversed(self.converters) if pattern in each.source_patterns)
+
+    def _stacks(self, group: Mapping[str, _Place]) -> bool:
+        """Whether each row of the result is made from the tensors at one position, such as one expert's."""
+        first, *others = self._converter(group).operations
+        joins = all(type(each) is self.loading.Concatenate and each.dim > 0 for each in others)
+        return type(first) is self.loading.MergeModulelist and first.dim == 0 and joins
+
+    def _convert(self, target: str, group: Mapping[str, _Place], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self._converter(group))
         for name, place in group.items():
             converter.add_tensor(target, name, place.pattern, read(name))
-        made = converter.convert(target, model=self.model, config=self.model.config)
+        made = converter.convert(target, model=self.model, config=self.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def entries(self, checkpoint: Checkpoint, places: Mapping[str, _Place]) -> dict[str, Entry]:
@@ -110,11 +131,15 @@ class _Loader:
                 groups[place.name][name] = place
 
         @functools.lru_cache(maxsize=1)
-        def converted(target: str) -> dict[str, Tensor]:
-            return self._convert(target, groups[target], lambda name: checkpoint.entries[name].tensor())
+        def converted(target: str, position: int | None) -> dict[str, Tensor]:
+            group = {name: place for name, place in groups[target].items() if position in (None, place.position)}
+            return self._convert(target, group, lambda name: checkpoint.entries[name].tensor())
 
         def rows(target: str, name: str, first: int, last: int) -> Tensor:
-            return converted(target)[name][first:last]
+            if not self._stacks(groups[target]):
+                return converted(target, None)[name][first:last]
+            parts = [converted(target, position)[name] for position in range(first, last)]
+            return torch.cat(parts) if parts[1:] else parts[0]
 
         def empty(name: str) -> Tensor:
             dtype, shape = checkpoint.entries[name].form
@@ -141,23 +166,22 @@ def as_loaded(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def modernised(checkpoint: Checkpoint) -> Checkpoint:
-    """Without the spellings that every model once had, such as LayerNorm.gamma. `as_in` imports 130 MB more."""
-    if _known(checkpoint.config):
-        with _transformers():
-            rename = importlib.import_module("transformers.core_model_loading").rename_source_key
-            rules = importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(
-                "legacy"
-            )
-            return checkpoint.having({rename(name, rules, [])[0]: entry for name, entry in checkpoint.entries.items()})
-    return checkpoint
-
-
-def as_in(other: Checkpoint, template: Checkpoint) -> Checkpoint | None:
-    """`other` with the template's name for each tensor that the template's model would load it into."""
-    if template.config and _known(template.config):
+def names_in(config: dict[str, Any]) -> list[str]:
+    """Those of its model's tensors, or none if that is not known."""
+    if _known(config):
         with _transformers() as library:
-            loader = _Loader(library, template.config)
+            return list(_Loader(library, config).wanted)
+    return []
+
+
+def as_in(other: Checkpoint, template: Checkpoint, built: bool) -> Checkpoint:
+    """`other` with the template's name for each tensor that the template's model would load it into.
+
+    Unless the model is `built`, this finds only the names that one of the two has as the model does.
+    """
+    if (config := template.config or other.config) and _known(config):
+        with _transformers() as library:
+            loader = _Loader(library, config, None if built else list(map(plain_name, (*other, *template))))
             theirs, ours = loader.places(other), loader.places(template)
             names = {place: name for name, place in ours.items()}
             entries = {names.get(theirs.get(name), name): entry for name, entry in other.entries.items()}  # type: ignore[arg-type]
@@ -168,4 +192,4 @@ def as_in(other: Checkpoint, template: Checkpoint) -> Checkpoint | None:
                 entries = {name: entry for name, entry in entries.items() if name not in parts}
                 entries |= {names[_Place(name)]: entry for name, entry in whole.items()}
             return other.having(entries)
-    return None
+    return other

@@ -21,6 +21,8 @@ TRAINING_STATE = re.compile(
     r"\.(pt|pth|bin|pkl)|optimizer_\d+|trainer_state\.json",
     re.I,
 )
+# What the libraries number. Another name, such as scheduler_net.pt, may be that of a network.
+NUMBERED_STATE = re.compile(r"[a-z]+(_state|_states|_state_dict|_args)?([-_]\d+)*(\.\w+)?", re.I)
 # The template's weights would come along in these as they were.
 OTHER_FORMATS = re.compile(
     r".*\.(h5|keras|msgpack|ot|onnx(_data|\.data)?|gguf|tflite|mlmodel|mlpackage|engine|pdparams|nemo|pb)(\.index\.json)?"

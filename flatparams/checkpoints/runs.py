@@ -48,7 +48,7 @@ def _members(run: Path) -> list[Path]:
     return [formats.prefix_or(path) for path in found or filter(_is_checkpoint, paths)]
 
 
-def _numbers(name: str) -> list[tuple[str, int]]:
+def numbers_in(name: str) -> list[tuple[str, int]]:
     """Each whole number, with the word before it."""
     found, name = [], name.lower().removesuffix(formats.suffix_of(Path(name)))  # ".h5" has one too
     for number in _NUMBER.finditer(name):
@@ -65,13 +65,13 @@ def _pattern(name: str) -> str:
 
 def _counted(names: Mapping[Path, str]) -> dict[Path, str]:
     """Those with a step number, and those like them: "epoch-1.5" among "epoch-1" and "epoch-2" must not be skipped."""
-    patterns = {_pattern(name) for name in names.values() if _numbers(name) and not _REPEATED.fullmatch(name)}
+    patterns = {_pattern(name) for name in names.values() if numbers_in(name) and not _REPEATED.fullmatch(name)}
     return {path: name for path, name in names.items() if _pattern(name) in patterns}
 
 
 def _ordered(names: Mapping[Path, str], where: str) -> list[tuple[tuple[int, ...], Path]]:
     """The checkpoints of one series with their steps, oldest first. Raises if their numbers give no one order."""
-    numbers = [_numbers(name) for name in names.values()]
+    numbers = [numbers_in(name) for name in names.values()]
     unclear = ValueError(
         f"{where}: the numbers in {listing(path.name for path in names)} do not say which is the newest. "
         "Name the checkpoints to use."
@@ -113,7 +113,7 @@ def newest(paths: Sequence[Path], count: int, out: Path) -> list[Path]:
     found = _members(paths[0]) if len(paths) == 1 else list(map(formats.prefix_or, paths))
     # In "checkpoint-500/ema.pt" the folder has the number.
     apart = len({path.parent for path in found}) == len(set(found)) > 1
-    nested = apart and len({tuple(_numbers(path.name)) for path in found}) == 1
+    nested = apart and len({tuple(numbers_in(path.name)) for path in found}) == 1
     series: dict[str, dict[Path, str]] = {}
     names = {path: f"{path.parent.name}/{path.name}" if nested else path.name for path in found}
     for path, name in _counted(names).items():

@@ -24,7 +24,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 def _steps(paths: Sequence[Path]) -> Sequence[int]:
     """By the last number in their names that rises throughout, or else evenly spaced."""
     for names in ([path.name for path in paths], [path.absolute().parent.name for path in paths]):
-        numbers = [[number for _, number in runs._numbers(name)] for name in names]
+        numbers = [[number for _, number in runs.numbers_in(name)] for name in names]
         varying = [each for each in zip(*numbers) if len(set(each)) > 1] if len(set(map(len, numbers))) == 1 else []
         if rising := [each for each in varying if all(a < b for a, b in itertools.pairwise(each))]:
             return rising[-1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,22 +12,11 @@ from torch import Tensor
 
 from ..averaging import lora
 from ..averaging.lora import Factors, Pair
-from .adapters import (
-    CONFIG,
-    DIFFUSERS_KEY,
-    PEFT_PREFIX,
-    Adapter,
-    _peft_file,
-    check_shapes,
-    is_adapter,
-    passed,
-    rounded,
-    summed,
-)
+from .adapters import CONFIG, DIFFUSERS_KEY, PEFT_PREFIX, Adapter, check_shapes, is_adapter, peft_file, rounded, summed
 from .combining import Job, Summary
 from .destination import Destination
 from .entries import Derived, Entry, Form
-from .parsing import listing
+from .parsing import json_bytes, listing
 
 Share = tuple[Adapter, float]
 _BASE_KEY = "base_model_name_or_path"
@@ -127,7 +115,7 @@ def combine(job: Job, factors: Factors, rank: int | None, recipe: Mapping[str, A
     for adapter in adapters:
         _check_alike(lead, adapter)
     order = [lead, *adapters]
-    kept = passed(job, {name: entry for each in order for name, entry in each.entries.items()}, job.template)
+    kept = job.passed({name: entry for each in order for name, entry in each.entries.items()}, job.template)
     entries, ranks, made = dict(lead.entries), dict[Pair, int](), functools.lru_cache(maxsize=1)(_factors)
     for name, pair in {name: pair for each in order for name, pair in each.pairs.items()}.items():
         shares = [share for share in zip(adapters, factors(name)) if name in share[0].pairs]
@@ -154,7 +142,7 @@ def combine(job: Job, factors: Factors, rank: int | None, recipe: Mapping[str, A
 def note_lost_config(job: Job) -> bool:
     """Whether the template is an adapter with a config, for which the output has no place. If so, a note says it."""
     format = Destination.of(job.out, job.template, job.options.force).format
-    if (file := _peft_file(job.template)) and file.is_file():
+    if (file := peft_file(job.template)) and file.is_file():
         lost = format.kind != "folder"
     else:
         lost = DIFFUSERS_KEY in job.template.metadata and format.name not in _WITH_METADATA
@@ -179,6 +167,6 @@ def _describe(job: Job, lead: Adapter, ranks: Mapping[Pair, int]) -> None:
             f"--rank {max(own.values())} gives the best fit at its own rank.{remedy}"
         )
     if lead.file:
-        job.files[CONFIG] = (json.dumps(lead.configs_for(ranks)[PEFT_PREFIX], indent=2) + "\n").encode()
+        job.files[CONFIG] = json_bytes(lead.configs_for(ranks)[PEFT_PREFIX])
     job.template = job.template.having(job.template.entries)
     job.template.metadata = lead.metadata_for(ranks)

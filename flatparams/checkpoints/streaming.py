@@ -90,7 +90,7 @@ def _values(entry: Entry, start: int, stop: int, out: Tensor | None) -> Tensor:
 def lent(reads: Sequence[tuple[Entry, int, Tensor]]) -> Iterator[list[Tensor]]:
     """What `Entry.fill` gives for each entry, start and buffer, for the length of the block."""
     with ExitStack() as stack:
-        files = list(dict.fromkeys(entry.file for entry, *_ in reads if isinstance(entry, Stored)))
+        files = list(dict.fromkeys(file for entry, *_ in reads for file in entry.files))
         for file in files[:_HELD_FILES]:
             stack.enter_context(file.held())
         yield [_values(entry, start, start + len(out), out) for entry, start, out in reads]

@@ -69,7 +69,7 @@ class _Unpacked(File):
             weakref.finalize(self, Path(name).unlink, missing_ok=True)
             os.ftruncate(descriptor, self.size)
             os.close(descriptor)
-            self._index.read(0, 0)  # raises if the checkpoint has been replaced
+            self._index.require_unchanged()
             self.worker.ask(self.path, "unpack", self.prefix, name, self._tensors)
             self._file = File(Path(name))
         return self._file.read(offset, size)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import itertools
 import mmap
-import operator
 import struct
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -13,7 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from . import nesting, pickling
-from .checkpoint import Checkpoint, Format, Output
+from .checkpoint import Format, Output
+from .containers import offset_of, parsing
 from .contents import Contents, Extents, storage_for, tensor_call
 from .entries import File
 from .parsing import MAX_HEADER, NoWeights, check_header, listing
@@ -22,38 +21,27 @@ from .unpickling import Call, Recorder, Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _ALIGNMENT = 64
-_COPIED_BYTES = 16 << 20
 # Modules whose names in a pickle are everyday data, and not worth a note.
-_DATA: tuple[str, ...] = (
-    "torch.",
-    "collections.",
-    "numpy.",
-    "argparse.Namespace",
-    "pathlib.",
-    "_codecs.encode",
-    "flatparams.",
-)
+_DATA = tuple(f"{module}." for module in ("torch", "collections", "numpy", "pathlib", "flatparams"))
+_DATA += ("argparse.Namespace", "_codecs.encode")
 _DATA += tuple(f"builtins.{name}" for name in ("set", "frozenset", "bytes", "complex", "dict", "list"))
 
 
-class TorchFile(Checkpoint):
+class TorchFile(nesting.Nested):
     format = "torch"
 
     def __init__(self, recorder: Recorder, records: Any, contents: Contents, keys: Sequence[str]) -> None:
-        self.recorder, self.records, self.contents = recorder, records, contents
-        path, self.tree = contents.file.path, contents.view(records)
-        self.sets = nesting.find(self.tree, keys, path)
-        super().__init__(path, {name: leaf.entry for name, leaf in self.sets.leaves.items()})
-        labels = list(map(nesting.dotted, self.sets.homes))
-        self.beside, self.choices = self.sets.beside, labels if len(labels) > 1 else []
-        self.key = labels[0] if len(labels) == 1 and self.sets.homes[0] else None
+        self.recorder, self.records, self.contents, self.tree = recorder, records, contents, contents.view(records)
+        super().__init__(contents.file.path, nesting.find(self.tree, keys, contents.file.path))
 
 
 def _refuse_big_endian(path: Path) -> None:
     raise ValueError(f"{path}: it is big-endian. Load it with torch and save it again.")
 
 
-def _read_archive(stream: IO[bytes], path: Path) -> tuple[Recorder, Any, Extents]:
+def read_archive(file: File, stream: Any, offset: int = 0) -> tuple[Recorder, Any, Extents]:
+    """`stream` has the archive, which starts at `offset` in the file."""
+    path = file.path
     with zipfile.ZipFile(stream) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "constants.pkl" in records:
@@ -62,16 +50,12 @@ def _read_archive(stream: IO[bytes], path: Path) -> tuple[Recorder, Any, Extents
             raise ValueError(f"{path}: it is a zip archive, but not one that torch.save wrote.")
         if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
             raise ValueError(f"{path}: it has been compressed. Load it with torch and save it again.")
-        extents = {}
-        for name, info in records.items():
-            stream.seek(info.header_offset + 26)
-            extents[name] = info.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4))), info.file_size
+        extents = {name: (offset + offset_of(archive, info), info.file_size) for name, info in records.items()}
     # Read in place: torch may leave the checksums out, and zipfile would then refuse the record.
     contents = {}
     for name in {"data.pkl", "byteorder"} & extents.keys():
         check_header(extents[name][1], path)
-        stream.seek(extents[name][0])
-        contents[name] = stream.read(extents[name][1])
+        contents[name] = file.read_bytes(*extents[name])
     if contents.get("byteorder") == b"big":
         _refuse_big_endian(path)
     storages = {name.removeprefix("data/"): extent for name, extent in extents.items()}
@@ -108,17 +92,12 @@ def recognise(path: Path, start: bytes) -> Path | None:
 
 def read(path: Path, keys: Sequence[str] = ()) -> TorchFile:
     file = File(path)
-    try:
+    with parsing(path, "torch file"):
         with path.open("rb") as stream:
-            recorder, records, extents = _read_archive(stream, path) if stream.read(2) == b"PK" else _read_row(file)
+            recorder, records, extents = read_archive(file, stream) if stream.read(2) == b"PK" else _read_row(file)
         if any(storage.nbytes > extents[key][1] for key, storage in recorder.storages.items()):
             raise EOFError("a storage is shorter than its pickle says")
         return TorchFile(recorder, records, Contents(file, extents), keys)
-    except Exception as error:  # pickle documents no bound on what damaged input raises
-        if str(error).startswith(f"{path}: "):
-            raise
-        cause = "its zip directory is missing" if "not a zip file" in str(error) else str(error) or type(error).__name__
-        raise ValueError(f"{path}: it is a truncated or damaged torch file ({cause}).") from None
 
 
 def _add(archive: zipfile.ZipFile, stream: IO[bytes], name: str, size: int, pieces: Iterable[Any]) -> None:
@@ -128,13 +107,7 @@ def _add(archive: zipfile.ZipFile, stream: IO[bytes], name: str, size: int, piec
     padding = -(stream.tell() + 30 + len(info.filename) + 4 + 20 * large) % _ALIGNMENT
     info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
     with archive.open(info, "w", force_zip64=large) as record:
-        for piece in pieces:
-            record.write(piece)
-
-
-def _copied(file: File, offset: int, size: int) -> Iterable[Any]:
-    for start in range(0, size, _COPIED_BYTES):
-        yield file.read(offset + start, min(_COPIED_BYTES, size - start)).numpy().data
+        record.writelines(pieces)
 
 
 def _like(template: TorchFile, output: Output, storages: dict[str, Storage]) -> tuple[bytes, dict[Storage, str]]:
@@ -181,17 +154,21 @@ def _like(template: TorchFile, output: Output, storages: dict[str, Storage]) -> 
         raise ValueError(f"{template.path}: its pickle is damaged, or too deep to write again ({error}).") from None
 
 
+def unrun(names: Sequence[str], template: Path) -> list[str]:
+    """The note for an output that has these of the template's pickled classes and functions."""
+    return [
+        f"The output has the pickled objects of {template}, which were not run: {listing(names)}. "
+        "Load it only if you would load that checkpoint."
+    ] * bool(names)
+
+
 def _notes(template: TorchFile) -> list[str]:
     notes = []
     if template.sets.rest:
         places = listing(map(repr, template.sets.rest))
         notes.append(f"The tensors under {places} are copied from {template.path}, not combined.")
-    if foreign := [call.name for call in template.recorder.names.values() if not call.name.startswith(_DATA)]:
-        notes.append(
-            f"The output has the pickled objects of {template.path}, which were not run: {listing(foreign)}. "
-            "Load it only if you would load that file."
-        )
-    return notes
+    foreign = [call.name for call in template.recorder.names.values() if not call.name.startswith(_DATA)]
+    return notes + unrun(foreign, template.path)
 
 
 def write(output: Output, path: Path) -> list[str]:
@@ -209,12 +186,12 @@ def write(output: Output, path: Path) -> list[str]:
     with create(path, size) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
             _add(archive, stream, name, len(data), [data])
-        for name, pieces in itertools.groupby(output.pieces(computed), operator.itemgetter(0)):
-            _add(archive, stream, f"data/{computed[name]}", output.forms[name].nbytes, (data for _, data in pieces))
+        for name, pieces in output.tensors(computed):
+            _add(archive, stream, f"data/{computed[name]}", output.forms[name].nbytes, pieces)
         if not isinstance(template, TorchFile):
             return []
         for storage, key in keys.items():
-            copied = _copied(template.contents.file, template.contents.extents[storage.key][0], storage.nbytes)
+            copied = template.contents.file.pieces(template.contents.extents[storage.key][0], storage.nbytes)
             _add(archive, stream, f"data/{key}", storage.nbytes, copied)
     return _notes(template)
 

@@ -73,6 +73,13 @@ class Call:
         self.appended.append(value)
 
 
+def made(callee: type[Call], *args: Any) -> Call:
+    """A call that no pickle has asked for."""
+    call = Call.__new__(callee, *args)
+    call.callee = callee
+    return call
+
+
 @functools.lru_cache(maxsize=256)
 def named(module: str, name: str) -> type[Call]:
     """For a name that no Recorder has met."""

@@ -240,3 +240,14 @@ def test_a_folder_whose_weights_are_a_distributed_checkpoint(tmp_path):
     for key, sub in (("model", "pytorch_model_fsdp_0"), ("lr", "optimizer_0")):
         dcp.load({key: loaded[key]}, checkpoint_id=out / sub)
     assert_same(loaded, {"model": mean(contents), "lr": torch.tensor([2.0])})
+
+
+def test_a_network_in_a_file_that_is_named_like_a_trainers_state_is_combined(tmp_path):
+    nets, folders = [torch.nn.Linear(2, 7) for _ in range(2)], [tmp_path / "a", tmp_path / "b"]
+    for net, state, path in zip(nets, states(2), folders):
+        save(state, path / "model.safetensors")
+        save(net.state_dict(), path / "scheduler_net.pt")
+        save(torch.optim.SGD(net.parameters()).state_dict(), path / "optimizer_net.pt")
+    out = fp.checkpoints.average(folders, tmp_path / "out", resumable=False).path
+    assert_same(dict(torch.load(out / "scheduler_net.pt")), mean([net.state_dict() for net in nets]))
+    assert not (out / "optimizer_net.pt").exists()

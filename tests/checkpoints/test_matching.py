@@ -94,3 +94,10 @@ def test_many_tied_names_take_linear_work(tmp_path):
         return pstats.Stats(profile).total_calls
 
     assert calls(200) <= 11 * calls(20)
+
+
+def test_an_input_of_weight_zero_counts_only_where_no_other_has_a_value(tmp_path):
+    shared = {"w": torch.ones(1)}
+    inputs = [shared | {"x": torch.ones(1)}, shared | {"x": torch.zeros(1), "y": torch.ones(1)}, shared]
+    summary = fp.checkpoints.average(save_all(inputs, tmp_path), tmp_path / "out", [1, 0, 3], missing="keep")
+    assert_same(dict(fp.checkpoints.open(summary.path)), dict.fromkeys("wxy", torch.ones(1)))

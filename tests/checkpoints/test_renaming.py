@@ -72,11 +72,14 @@ def test_a_classifier_for_other_classes_is_new(tmp_path):
 
 
 @pytest.mark.parametrize("make", [vit, mixtral])
-def test_a_model_that_renames_on_saving(tmp_path, make):
+def test_a_model_that_renames_on_saving(tmp_path, make, monkeypatch):
     saved, other = make(), make()
     saved.save_pretrained(tmp_path / "saved")
     other.save_pretrained(tmp_path / "as in memory", save_original_format=False)
-    out = fp.checkpoints.average([tmp_path / "as in memory", tmp_path / "saved"], tmp_path / "out").path
+    with monkeypatch.context() as patch:
+        # Building the model would import its code, which takes more memory than all else.
+        patch.delattr(transformers.conversion_mapping, "get_model_conversion_mapping")
+        out = fp.checkpoints.average([tmp_path / "as in memory", tmp_path / "saved"], tmp_path / "out").path
     assert_same(type(saved).from_pretrained(out), mean([saved.state_dict(), other.state_dict()]))
     opened, stored = fp.checkpoints.open(tmp_path / "saved"), load_file(tmp_path / "saved/model.safetensors")
     fp.flatten(other).copy_(opened)

@@ -353,3 +353,20 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, kind):
                 assert_same(dict(fp.checkpoints.open(out)), opened)
         except ValueError as error:
             assert str(error).startswith(f"{path}: ")
+
+
+@pytest.mark.parametrize("key", ["scheduler_net", "optimizer_model", "learngate"])
+def test_a_network_that_is_named_like_a_trainers_state_is_combined(tmp_path, key):
+    runs = [{"model": state, key: torch.nn.Linear(2, 7).state_dict()} for state in states(2)]
+    summary = fp.checkpoints.average(save_all(runs, tmp_path, ".pt"), tmp_path / "out.pt")
+    assert_same(dict(torch.load(summary.path)[key]), mean([run[key] for run in runs]))
+    assert not summary.notes
+
+
+def test_what_may_be_an_optimizers_state_is_copied_with_a_note(tmp_path):
+    runs = [{"model": state, "optimizer_momentum": other} for state, other in zip(states(2), states(2))]
+    paths = save_all(runs, tmp_path, ".pt")
+    summary = fp.checkpoints.average(paths, tmp_path / "out.pt")
+    assert_same(torch.load(summary.path)["optimizer_momentum"], runs[0]["optimizer_momentum"])
+    assert "'optimizer_momentum' are copied" in summary.notes[0]
+    assert "'optimizer_momentum' are left out" in fp.checkpoints.average(paths, tmp_path / "out.safetensors").notes[0]

@@ -100,3 +100,9 @@ def test_what_cannot_be_fitted_is_refused_before_anything_is_written(mean):
         with pytest.raises(ValueError, match=words):
             mean(models, lora="updates", out=models[0])
         assert_same(models[0], before)
+
+
+def test_a_diverged_adapter_of_weight_zero_has_no_part():
+    good = {"q.lora_A.weight": torch.randn(2, 8), "q.lora_B.weight": torch.randn(8, 2)}
+    mean = fp.average([good, {name: value * torch.nan for name, value in good.items()}], [1, 0], lora="updates")
+    torch.testing.assert_close(*(each["q.lora_B.weight"] @ each["q.lora_A.weight"] for each in (mean, good)))
