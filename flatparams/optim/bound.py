@@ -15,6 +15,7 @@ from .. import _runtime
 from ..compat import wrappers
 from ..ensemble.stacked import refuse_stacked
 from ..execution.planning import Grouping
+from ..memory.alias import normal_mode
 from ..memory.layout import Layout, Segment, describe, is_computed, mark_overlaps
 from ..memory.operand import Borrowed, GradientOperand, Operand, table_of
 from ..memory.owned import Owned
@@ -107,16 +108,18 @@ class Gradients(GradientOperand):
 
 
 class Report:
-    """A number for each parameter, which the step's kernel writes."""
+    """Some numbers for each parameter, which the step's kernel writes. Each kind is an operand."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.memory = Owned.allocate(layout, zero=True)
-        self._views: dict[int, Tensor] = {}
+    def __init__(self, layout: Layout, kinds: int) -> None:
+        self._spots, self._views = layout.placement.spots, dict[int, Tensor]()
+        with normal_mode():
+            self._tables = [buffer.repeat(kinds, 1) for buffer in Owned.allocate(layout, zero=True).buffers]
+        self.operands = [Owned(layout, [table[kind] for table in self._tables]) for kind in range(kinds)]
 
     def of(self, index: int) -> Tensor:
         if index not in self._views:
-            buffer, offset = self.memory.placement.spots[index]
-            self._views[index] = self.memory.buffers[buffer][offset]
+            buffer, offset = self._spots[index]
+            self._views[index] = self._tables[buffer][:, offset]
         return self._views[index]
 
 
@@ -183,7 +186,7 @@ class Bound:
         segments = self.layout.segments
         self.on_gpu = any(segment.device.type == "cuda" for segment in self.layout.segments)
         self.routines: dict[Any, Any] = {}
-        self._blanks = {key: self._blank(key) for key in self.keys}
+        self._blanks = self._describe_state()
         exact = torch.float32 if any(s.device.type == "mps" for s in segments) else torch.float64
         # A CUDA graph could not widen its counts when they reach 2 ** 24.
         counts = (
@@ -196,19 +199,25 @@ class Bound:
         shapes = [segment.whole_shape for segment in segments]
         plain = [key for key in self.keys if key not in self.description.singles]
         self.free = frozenset(key for key in plain if [s.whole_shape for s in self._blanks[key].segments] != shapes)
-        reports = [
-            [single(s, widened(s.dtype)) for s in segments],
-            *[[single(s, exact) for s in segments]] * len(self.shared),
-        ]
-        self.reports = [Report(Layout.of(each)) for each in reports[not self.may_clip :]]
-        sharing.unify(self.groups, self.shared, segments[0].device if segments else _CPU)
+        self.clipped_by = Report(
+            Layout.of(single(s, widened(s.dtype)) for s in segments if self.may_clip), int(self.may_clip)
+        )
+        self.shared_after = Report(Layout.of(single(s, exact) for s in segments if self.shared), len(self.shared))
+        self.shared_values = sharing.unify(self.groups, self.shared, segments[0].device if segments else _CPU)
         self._convert_state()
         self.read_state()
 
-    def _blank(self, key: str) -> Layout:
-        each = zip(self.layout.segments, self.parameters.objects, self.grouping.indices)
-        found = (self.description.segment(key, like, p, self.groups[at], self.by_rows[at]) for like, p, at in each)
-        return Layout.of(filter(None, found))
+    def _describe_state(self) -> dict[str, Layout]:
+        description, blanks = self.description, dict[str, Layout]()
+        usual = not any(group.get("state_dtype") for group in self.groups)
+        alike = [key for key in self.keys if usual and key not in description.declared.keys() | description.singles]
+        for key in self.keys:
+            found = (
+                description.segment(key, like, p, self.groups[at], self.by_rows[at], self.state.get(p, {}).get(key))
+                for like, p, at in zip(self.layout.segments, self.parameters.objects, self.grouping.indices)
+            )
+            blanks[key] = blanks[alike[0]] if key in alike[1:] else Layout.of(filter(None, found))
+        return blanks
 
     def _convert_state(self) -> None:
         """To or from 8 bits, after `state_dtype` has changed or a tensor was put in by hand."""
@@ -259,7 +268,8 @@ class Bound:
             self.gradients,
             *state,
             *([counts] if self.device_counts else []),
-            *(report.memory for report in self.reports),
+            *self.clipped_by.operands,
+            *self.shared_after.operands,
         )
         whole = [self.groups, *(group["params"] for group in self.groups), self.state, *self.state.values()]
         keys = ("params", "capturable", "skip_nonfinite", *self.description.options, *self.shared)

@@ -77,6 +77,7 @@ class Description:
         self.options = sorted({"state_dtype"}.union(*(each.options for each in self.declared.values())))
         # State that starts from the weights must be made at a parameter's first step, even if it is used later.
         self.from_weights: set[str] = set()
+        self.uniform: Container[str] = ()  # state that the rule only reads, and one number may stand for
         self._forms: dict[Hashable, Segment | None] = {}
 
     def is_exact(self, key: str, segment: Segment) -> bool:
@@ -85,11 +86,15 @@ class Description:
             return self.declared[key].exact or not segment.whole_shape or not segment.dtype.is_floating_point
         return key in self.singles
 
-    def segment(self, key: str, like: Segment, parameter: Tensor, group: Group, by_rows: bool) -> Segment | None:
+    def segment(
+        self, key: str, like: Segment, parameter: Tensor, group: Group, by_rows: bool, held: Any
+    ) -> Segment | None:
         """The state `key` of the parameter that `like` describes, or None if it has none.
 
-        `by_rows`: a sparse gradient steps only the rows that it names.
+        `by_rows`: a sparse gradient steps only the rows that it names. `held`: that state, if it exists.
         """
+        if key in self.uniform and isinstance(held, Tensor) and not held.ndim:
+            return single(like, widened(like.dtype))
         found, dtype = self.values(key, like, parameter, group), group.get("state_dtype")
         if found is None or not dtype or self.is_exact(key, found):
             return found

@@ -155,8 +155,9 @@ def _copied(
             state[key] = torch.tensor(float(value), dtype=count_dtype(value), device="cpu")
         elif key in optimizer._keys:
             description, which = optimizer._description, (key, describe(name, parameter), parameter, group)
-            blank = description.segment(*which, optimizer._by_rows(group))
-            state[key] = _copy(f"{key!r} of {name!r}", value, shape, description.values(*which), blank)
+            blank = description.segment(*which, optimizer._by_rows(group), value)
+            floats = blank if key in description.uniform else description.values(*which)
+            state[key] = _copy(f"{key!r} of {name!r}", value, shape, floats, blank)
         elif isinstance(value, Tensor):
             state[key] = value.detach().to(parameter.device, copy=True)
         else:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..memory.alias import normal_mode
 from ..memory.shards import is_dtensor
 from ..rules.rule import rule
 from ..rules.state import shared, state
 from ..tracing.functions import total
 from .adam import Betas
+from .bound import Bound
+from .coded import SMALLEST
+from .description import widened
 from .groups import Globs
+from .loading import ABOUT
 from .optimizer import Builtin
 from .options import require
 from .ported import Entry, converted
@@ -71,9 +76,18 @@ def prodigy(
         p -= rate * mean / (exp_avg_sq.sqrt() + d * eps)
 
 
+def _may_shrink(parameter: Tensor) -> bool:
+    """Whether one 0 may stand for its `p0`. That takes a kernel more, and ranks or a stack's members might disagree."""
+    return type(parameter) is torch.nn.Parameter and parameter.numel() >= SMALLEST
+
+
 def _flattened(entry: Entry, parameter: Tensor, group: Mapping[str, Any]) -> Entry:
     floats = (key for key in ("s", "p0") if key in entry and entry[key].is_floating_point())
-    return entry | {key: entry[key].flatten() for key in floats if not is_dtensor(entry[key])}
+    return entry | {
+        key: entry[key].flatten()
+        for key in floats
+        if not is_dtensor(entry[key]) and entry[key].ndim >= min(parameter.ndim, 1)
+    }
 
 
 class Prodigy(Builtin):
@@ -105,6 +119,21 @@ class Prodigy(Builtin):
         """`fsdp_in_use` changes nothing: totals cover the shards of `fully_shard` by themselves."""
         return {"fsdp_in_use"}
 
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._description.uniform = ("p0",)
+
+    def _allocate(self, bound: Bound, wanted: Mapping[str, Sequence[int]]) -> None:
+        """As in prodigyopt, a parameter that starts at zero, such as LoRA's B, has one 0 for `p0`."""
+        new = (bound.parameters.objects[index] for index in wanted.get("p0", ()))
+        if zeros := [p for p in new if _may_shrink(p) and not p.count_nonzero()]:
+            with normal_mode():
+                for p in zeros:
+                    self.state[p].setdefault("step", 0)
+                    self.state[p]["p0"] = torch.zeros((), dtype=widened(p.dtype), device=p.device)
+            bound.describe_parameters()
+        super()._allocate(bound, wanted)
+
     def _always_kept(self) -> list[str]:
         return ["s", "p0"]
 
@@ -125,11 +154,18 @@ class Prodigy(Builtin):
         return parts
 
     def state_dict(self) -> dict[str, Any]:
-        return converted(self, super().state_dict(), _flattened)
+        saved = super().state_dict()
+        # A distributed checkpoint is loaded into tensors that are made before it is known which were zero.
+        for own, group in zip(self.param_groups, () if ABOUT in saved else saved["param_groups"]):
+            for p, number in zip(own["params"], group["params"]):
+                entry = saved["state"].get(number, {})
+                if "p0" in entry and p.ndim > entry["p0"].ndim == 0:
+                    entry["p0"] = entry["p0"].expand(_sample(p.detach(), own["slice_p"]).shape).clone()
+        return converted(self, saved, _flattened)
 
     def _restored(self, entry: Entry, parameter: Tensor, group: Mapping[str, Any]) -> Entry:
         entry, count = dict(entry), -(-parameter.numel() // group["slice_p"])
-        if isinstance(start := entry.get("p0"), Tensor) and not start.ndim:  # prodigyopt's form of all zeros
+        if isinstance(start := entry.get("p0"), Tensor) and not start.ndim and not _may_shrink(parameter):
             entry["p0"] = start.expand(count)
         for key in ("s", "p0") if group["slice_p"] == 1 else ():
             if isinstance(value := entry.get(key), Tensor) and value.shape == (count,) and not is_dtensor(value):

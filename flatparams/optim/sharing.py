@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import ir
+from ..memory.alias import normal_mode
 from ..tracing.accesses import Called
 from ..tracing.errors import RuleError
 from ..tracing.trace import EXTRA, Trace
@@ -21,16 +22,22 @@ _REMEDY = (
 _COMMON = ("total", "scalar", "const")
 
 
-def unify(groups: Sequence[dict[str, Any]], keys: Iterable[str], device: torch.device) -> None:
-    """The first group has the value, if a user has assigned or loaded one."""
+def unify(groups: Sequence[dict[str, Any]], keys: Sequence[str], device: torch.device) -> Any:
+    """Returns the one tensor whose elements they are. The first group has the value, if a user has assigned one."""
+    if not keys:
+        return None
     device = device if device.type == "cuda" else torch.device("cpu")
-    for key in keys:
-        value = groups[0][key]
-        if not (type(value) is Tensor and (value.shape, value.dtype, value.device) == ((), torch.float64, device)):
-            with torch.inference_mode(False):
-                value = torch.tensor(float(value), dtype=torch.float64, device=device)
-        for group in groups:
-            group[key] = value
+    values = [groups[0][key] for key in keys]
+    with normal_mode():
+        whole = torch.empty(0, dtype=torch.float64, device=device)
+        if all(type(value) is Tensor and (value.dtype, value.device) == (whole.dtype, device) for value in values):
+            whole.set_(values[0].untyped_storage())
+        if len(whole) != len(keys) or not all(map(Tensor.is_set_to, values, whole)):
+            whole = whole.new_tensor(list(map(float, values)))
+            values = [whole[index] for index in range(len(keys))]
+    for group in groups:
+        group.update(zip(keys, values))
+    return whole
 
 
 def differs(rule: str, key: str, how: str) -> RuleError:
@@ -51,17 +58,21 @@ def refuse_rebound(called: Called, values: Mapping[str, Value], starts: Mapping[
             raise called.error(None, problem, f"Write in place: {key} += ..., or {key}.copy_(...).")
 
 
-def _agrees(seen: dict[str, Any] | None, rule: str, key: str, *update: Any) -> bool:
+def _agrees(seen: dict[str, Any] | None, rule: str, updates: dict[str, tuple[Any, ...]]) -> bool:
     """Runs for each branch, group and count of a step, before anything is written."""
-    update = tuple(None if isinstance(each, Tensor) or each != each else each for each in update)
-    if seen is not None and seen.setdefault(key, update) != update:
-        how = "in a way that differs between parameters: by a branch, a shape, a count or a group's hyperparameter"
-        raise differs(rule, key, how)
+    if seen is None or seen.setdefault("first", updates) == updates:
+        return True
+    for key, update in updates.items():
+        first = seen["first"][key]
+        if any(a != b and (a == a or b == b) for a, b in zip(first, update)):
+            how = "in a way that differs between parameters: by a branch, a shape, a count or a group's hyperparameter"
+            raise differs(rule, key, how)
     return True
 
 
 def require_common(trace: Trace, rule: str, values: Mapping[str, Value], counts: int | None) -> None:
     """`counts` is the position of the operand that holds them, if they lie on the device."""
+    templates, terms = [], []
     for key, value in values.items():
         below = ir.walk([value.node], lambda node: node.op == "total")
         leaves = [node for node in below if node.op == "total" or not node.args]
@@ -76,6 +87,9 @@ def require_common(trace: Trace, rule: str, values: Mapping[str, Value], counts:
             else (node.op, None if node.op == "scalar" else repr(node.attr), *map(place.get, node.args))
             for node in below
         )
-        numbers = [trace.recorder.origins[node] for node in scalars]
-        template = "{}(context[{}][-1], {}, {}, {}" + ", {}" * len(numbers) + ")"
-        trace.recorder.guard(template, _agrees, EXTRA, rule, key, hash(formula), *numbers)
+        origins = map(trace.recorder.origins.__getitem__, scalars)
+        numbers = [hash(formula), *(each for each in origins if not isinstance(getattr(each, "value", each), Tensor))]
+        templates.append("{}: (" + "{}, " * len(numbers) + ")")
+        terms += [key, *numbers]
+    if values:
+        trace.recorder.guard("{}(context[{}][-1], {}, {{" + ", ".join(templates) + "}})", _agrees, EXTRA, rule, *terms)

@@ -107,7 +107,7 @@ class Stepping(Stepper):
         ran = bound.rows if bound.latest == "rows" else bound
         if ran.norms is None and bound.clips:
             index = ran.first_stepped(clipping=True)
-            return torch.zeros(()) if index is None else bound.reports[0].of(index).clone()
+            return torch.zeros(()) if index is None else bound.clipped_by.of(index)[0].clone()
         bound.careful |= self._measures
         if ran.norms is None:
             if bound.cleared or all(parameter.grad is None for parameter in bound.parameters.objects):
@@ -290,36 +290,31 @@ class Stepping(Stepper):
                 raise MustWait
             self._run(bound, [])
             return self._apply_emas(weights)
-        splits, averages = [], []
+        operands, splits = bound.operands, []
         for ema in self._emas if weights else ():
             splits.append(split := ema._split(bound.parameters))
-            averages.append(split.fused)
+            operands = (*operands, split.fused)
         key = (self.rule, len(splits), bound.careful, bound.gated, returns)
         routine = bound.routines.get(key)
         if routine is None:
             partial = self._partial or isinstance(bound, Bucket)
             routine = bound.routines[key] = self._routine(bound, *key[1:], partial)
-        while True:
-            operands = bound.operands
-            if splits:
-                operands = (*operands, *averages)
-            given = [*weights, *(bound.norms or ()), {}] if bound.careful or bound.shared else weights
-            try:
-                returned = routine.run(operands, bound.groups, bound.grouping, bound.steps, 0, given)
-                break
-            except _runtime.Missing as missing:
-                wanted = collections.defaultdict(list)
-                for position, segment in missing.args[0]:
-                    wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
-                self._allocate(bound, wanted)
-            except Returns as found:
-                self._returns = found.args[0]
-                return self._run(bound, weights)
+        given = [*weights, *(bound.norms or ()), {}] if bound.careful or bound.shared else weights
+        try:
+            returned = routine.run(operands, bound.groups, bound.grouping, bound.steps, 0, given)
+        except _runtime.Missing as missing:
+            wanted = collections.defaultdict(list)
+            for position, segment in missing.args[0]:
+                wanted[bound.keys[position - 2] if position < 2 + len(bound.keys) else "step"].append(segment)
+            self._allocate(bound, wanted)
+            return self._run(bound, weights)
+        except Returns as found:
+            self._returns = found.args[0]
+            return self._run(bound, weights)
         if returns:
             self.result = _wrapped(returned)
         if bound.shared and (index := bound.first_stepped()) is not None:
-            for name, report in zip(bound.shared, bound.reports[bound.may_clip :]):
-                bound.groups[0][name].copy_(report.of(index))
+            bound.shared_values.copy_(bound.shared_after.of(index))
         for split, weight in zip(splits, weights) if splits else ():
             if bound.gated:
                 norms.update_rest(split, weight, bound.norms.whole)

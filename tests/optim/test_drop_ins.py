@@ -265,6 +265,23 @@ def test_prodigy_waits_for_a_gradient_leaves_a_group_at_rate_zero_and_loads_a_st
     assert (optimizer.param_groups[0]["k"], optimizer.param_groups[0]["d"]) == (0, 0.1)
 
 
+@pytest.mark.parametrize("slice_p", [1, 3])
+def test_prodigy_keeps_one_zero_for_a_parameter_that_starts_at_zero(slice_p):
+    model, reference = twins((64, 64), (5,))
+    for each in model, reference:
+        each[0].data.zero_()
+    first, straight = (
+        make(each.parameters(), d0=0.01, slice_p=slice_p)
+        for make, each in ((fp.optim.Prodigy, model), (original("Prodigy"), reference))
+    )
+    train(model, first, range(3))
+    (resumed := fp.optim.Prodigy(model.parameters())).load_state_dict(stored(first))
+    train(model, resumed, range(3, 6))
+    train(reference, straight, range(6))
+    assert_weights_near(model, reference)
+    assert [each.state_dict()["state"][0]["p0"].shape for each in (first, resumed, straight)] == [()] * 3
+
+
 def test_came_takes_its_authors_eps_and_state_dict():
     model, reference = models()
     options = {"lr": 1e-3, "eps": (0.1, 0.2), "weight_decay": 0.5}

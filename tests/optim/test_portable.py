@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from optimizing import assert_agree, train, twins
-from support import assert_same, state_of
+from support import assert_same, bag, state_of
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -105,6 +105,24 @@ def test_an_optimizer_can_be_given_to_the_checkpoint_as_it_is(tmp_path):
     dcp.load({"optimizer": second}, checkpoint_id=tmp_path)
     assert second.skip_nonfinite
     assert_same(list(second.state.values()), list(first.state.values()))
+
+
+def test_prodigys_start_at_zero_and_8_bit_state_resume_and_keep_to_their_shape(tmp_path):
+    ours, theirs = twins((67, 65), (3,))
+    for model in ours, theirs:
+        model[0].data.zero_()
+    turned = bag((65, 67), (3,))
+    first, resumed, straight = (
+        fp.optim.Prodigy(model, d0=0.01, state_dtype=torch.int8) for model in (ours, ours, theirs)
+    )
+    run(ours, first, 3)
+    resume(tmp_path / "same", get_optimizer_state_dict(ours, first), ours, resumed)
+    run(ours, resumed, 2)
+    run(theirs, straight, 5)
+    assert_same(ours, theirs)
+    first, other = (fp.optim.AdamW(model, state_dtype=torch.int8) for model in (ours, turned))
+    with pytest.raises(ValueError, match="is 8-bit, and not for"):
+        resume(tmp_path / "turned", get_optimizer_state_dict(ours, first), turned, other)
 
 
 def test_a_checkpoint_of_another_optimizer_is_refused(tmp_path):
