@@ -21,6 +21,7 @@ from ..model.batching.together import Together
 from ..model.substitution import Substitution
 from ..recent import cached_property
 from ..vectors import arithmetic
+from .arrivals import Arrivals
 from .members import Members, require_unwritten
 from .rows import Rows
 from .scratch import Stacks, present, unstacked
@@ -52,16 +53,19 @@ class _Unbind(torch.autograd.Function):
     """Each member's part of each stack. Unlike `unbind`'s, a forward may write to these, as `max_norm` does."""
 
     @staticmethod
-    def forward(ctx: Any, *stacks: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, arrivals: Arrivals, *stacks: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.count = len(stacks[0])
+        ctx.arrivals, ctx.count = arrivals, len(stacks[0])
         parts = [[part.data for part in stack.data.unbind()] for stack in stacks]
-        ctx.mark_non_differentiable(*chain.from_iterable(compress(parts, map(operator.not_, ctx.needs_input_grad))))
+        frozen = compress(parts, map(operator.not_, ctx.needs_input_grad[1:]))
+        ctx.mark_non_differentiable(*chain.from_iterable(frozen))
         return tuple(chain.from_iterable(parts))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return tuple(map(_stacked_gradient, zip(*[iter(gradients)] * ctx.count)))
+        parts = list(zip(*[iter(gradients)] * ctx.count))
+        ctx.arrivals.note(parts)
+        return None, *map(_stacked_gradient, parts)
 
 
 def _stacked_gradient(parts: Sequence[Any]) -> Tensor | None:
@@ -91,6 +95,12 @@ def _buffers(members: Members) -> Borrowed | None:
     # BatchNorm does not count its own updates as writes, and another graph may hold the statistics.
     operand.table = table_of(operand.layout, operand.objects, versioned=False)
     return operand
+
+
+def _before_backward(watched: tuple[Tensor, ...], writes: int, arrivals: Arrivals | None, _: Any) -> None:
+    require_unwritten(watched, writes)
+    if arrivals:
+        arrivals.check()
 
 
 def _standing_in(
@@ -133,24 +143,30 @@ class Batched:
 
         return self._call(arguments, weights, lambda: in_turn(members.models, arguments))
 
-    def call_on(self, leaves: Sequence[Tensor], arguments: Arguments, vectorize: bool, own: bool) -> Any:
-        """Gradients reach `leaves`. If they are the members' `own`, they lie where `stacks` do."""
+    def call_on(self, leaves: Sequence[Tensor], arguments: Arguments, vectorize: bool, arrivals: Any) -> Any:
+        """Gradients reach `leaves`. Those that come with `arrivals` are the members' own, and lie where `stacks` do."""
+        own = arrivals is not None
+        if own and torch.is_grad_enabled():
+            arrivals.check()
 
         def apart() -> Any:
             count, writable = self.members.count, own and not transforms_active() and dual_level() < 0
-            parts = _Unbind.apply(*leaves) if writable else tuple(chain.from_iterable(map(Tensor.unbind, leaves)))
+            unbound = chain.from_iterable(map(Tensor.unbind, leaves))
+            parts = _Unbind.apply(arrivals, *leaves) if writable else tuple(unbound)
             pointers = list(map(Tensor.data_ptr, parts)) if writable else []
             members = zip(self._substitutions, self.members.models, (parts[k::count] for k in range(count)))
             outputs = in_turn((functools.partial(_standing_in, *member, own) for member in members), arguments)
             if writable:
                 _keep_assigned(parts, pointers, self.members.weights)
             # An output such as a distribution hides its tensors, and a loss may be kept on the module.
-            self._watch((outputs, parts[::count]))
+            self._watch((outputs, parts[::count]), arrivals)
             return outputs
 
-        return self._call(arguments, lambda: leaves, apart) if vectorize else apart()
+        return self._call(arguments, lambda: leaves, apart, arrivals) if vectorize else apart()
 
-    def _call(self, arguments: Arguments, weights: Callable[[], Sequence[Tensor]], apart: Callable[[], Any]) -> Any:
+    def _call(
+        self, arguments: Arguments, weights: Callable[[], Sequence[Tensor]], apart: Any, arrivals: Any = None
+    ) -> Any:
         if self.buffers is not None and not self.buffers.table.refresh():
             self._read_buffers()
         buffers, copies = self.buffers, list[Any]()
@@ -167,14 +183,14 @@ class Batched:
         if together:
             if copies:
                 arithmetic.COPY.run((buffers, copies[-1]), arithmetic.NO_NUMBERS)
-            self._watch(outputs)
+            self._watch(outputs, arrivals)
         return outputs
 
-    def _watch(self, outputs: Any) -> None:
+    def _watch(self, outputs: Any, arrivals: Arrivals | None) -> None:
         """Makes a backward from these raise if a member is written first."""
         leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
         nodes = {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn}
         if nodes:
-            check = functools.partial(require_unwritten, self.watched, _runtime.writes(self.watched))
+            check = functools.partial(_before_backward, self.watched, _runtime.writes(self.watched), arrivals)
             for node in nodes:
                 node.register_prehook(check)

@@ -30,7 +30,7 @@ def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
             raise ValueError(f"{segment.name!r} is a parameter in only one of members 0 and {member}.")
 
 
-def require_unwritten(tensors: tuple[Tensor, ...], writes: int, _: Any = None) -> None:
+def require_unwritten(tensors: tuple[Tensor, ...], writes: int) -> None:
     """Autograd's own check is on views with other version counters, or takes a microsecond for each tensor."""
     if _runtime.writes(tensors) != writes:
         raise RuntimeError(
@@ -88,6 +88,10 @@ class Members:
                     f"Members {earlier % self.count} and {position % self.count} share the parameter "
                     f"{self.names[position // self.count]!r}. Each needs its own: use copy.deepcopy."
                 )
+
+    def versions(self, index: int) -> tuple[Tensor, ...]:
+        """Every member's version of one weight."""
+        return self.weights[index * self.count : (index + 1) * self.count]
 
     def holds(self) -> bool:
         """Whether every name of every member still points to the same tensor and memory."""

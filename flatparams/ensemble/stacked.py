@@ -18,6 +18,7 @@ from ..memory.operand import Borrowed, table_of
 from ..model import packing
 from ..model.batching.arguments import Arguments
 from ..vectors import arithmetic
+from .arrivals import Arrivals
 from .batched import Batched
 from .members import Members
 from .scratch import Stacks
@@ -61,7 +62,7 @@ def _own_buffers(members: Members) -> Borrowed:
 
 
 def _trained(members: Members, index: int) -> bool:
-    flags = list(map(_requires_grad, members.weights[index * members.count : (index + 1) * members.count]))
+    flags = list(map(_requires_grad, members.versions(index)))
     if len(set(flags)) > 1:
         raise ValueError(
             f"{members.names[index]!r} requires grad in member {flags.index(True)} and not in member "
@@ -78,12 +79,13 @@ class Stacked(nn.Module):
     # What `_link` found. None of it is copied or saved.
     _batched: Any = None
     _table: Any = None
+    _arrivals: Any = None
     _leaves: tuple[Tensor, ...] = ()
     _ids: frozenset[int] = frozenset()
     _views: Mapping[str, Tensor] = {}  # where each name belongs
     _tensors: Mapping[str, Tensor] = {}  # what it has there, which users can point elsewhere
     _blocks: tuple[list[int], Mapping[str, Tensor]] = ([], {})
-    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_lead")
+    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_lead", "_arrivals")
 
     def __init__(self, ensemble: Any) -> None:
         super().__init__()
@@ -112,7 +114,7 @@ class Stacked(nn.Module):
         yield from self._ensemble._rows.matrices
         for index, leaf in enumerate(self._leaves):
             if leaf in written:
-                yield from (leaf, *members.weights[index * members.count : (index + 1) * members.count])
+                yield from (leaf, *members.versions(index))
 
     def _follow(self) -> None:
         """Members that no longer fit together are reported when the stack is next used."""
@@ -181,6 +183,8 @@ class Stacked(nn.Module):
         self._tensors, self._leaves, self._ids = tensors, leaves, frozenset(map(id, leaves))
         packing._owners.update(dict.fromkeys(self._ids, self))  # type: ignore[arg-type]
         batched.watched = (*members.weights, *leaves)
+        self._arrivals = self._arrivals or Arrivals()
+        self._arrivals.follow(members, leaves)
         return batched
 
     def _register(self, members: Members, tensors: Mapping[str, Tensor]) -> None:
@@ -204,7 +208,7 @@ class Stacked(nn.Module):
         batched = self._ensemble._in_rows() if others else self._linked()
         arguments = Arguments(args, kwargs, batched.members.count)
         vectorize = self._ensemble.vectorize and not transforms_active()
-        return batched.call_on(others or self._leaves, arguments, vectorize, not others)
+        return batched.call_on(others or self._leaves, arguments, vectorize, None if others else self._arrivals)
 
     def _stand_ins(self) -> list[Tensor] | None:
         """What `torch.func.functional_call` has put under the weights' names. That must not reach the members."""

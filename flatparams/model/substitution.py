@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from ..compat.layers import weight_caches
 from ..compat.recomputation import reentrant_checkpoints
 from ..compat.transforms import saved_tensors_hooks
+from .keepers import Keepers
 
 _CHECKPOINTED = (
     "The model uses activation checkpointing or other saved-tensor hooks. Backward would recompute it with its own "
@@ -24,6 +26,9 @@ _REENTRANT = "A reentrant checkpoint would send gradients to the members, not to
 
 class Substitution:
     """The places where modules keep some tensors. Others stand in for them while `call` runs."""
+
+    _keepers: Keepers | None = None
+    _search: Callable[[], Keepers]
 
     def __init__(self, places: Iterable[tuple[Any, str, int]], caches: Iterable[tuple[Any, str]] = ()) -> None:
         """A place is a registry, a key, and the index of the tensor for it. `caches` are only put back afterwards."""
@@ -45,7 +50,10 @@ class Substitution:
             if id(tensor) in indices
         )
         # An RNN remembers the weights of its last call, which would keep that call's graph alive.
-        return cls(places, ((vars(module), key) for module in modules for key in weight_caches(module)))
+        made = cls(places, ((vars(module), key) for module in modules for key in weight_caches(module)))
+        made._search = functools.partial(Keepers, modules, indices)
+        made._keepers = made._search()
+        return made
 
     def _put(self, values: Iterable[Any]) -> None:
         deque(map(operator.setitem, self.registries, self.keys, values), maxlen=0)
@@ -64,6 +72,10 @@ class Substitution:
         same_values: bool = False,
     ) -> Any:
         """With `same_values`, the module's own tensors can serve a checkpoint that recomputes only activations."""
+        if self._keepers and not self._keepers.guard.holds():
+            self._keepers = self._search()
+        if self._keepers and self._keepers.places:
+            function = self._keepers.holding(tensors)(function)
         own = list(map(operator.getitem, self.registries, self.keys))
         try:
             self._put(map(tensors.__getitem__, self.indices))

@@ -1,6 +1,8 @@
 """Forwards that question autograd, draw numbers, or write to their inputs and weights, against separate models."""
 
+import collections
 import copy
+import functools
 import random
 from types import SimpleNamespace
 
@@ -109,3 +111,44 @@ def test_zero_grad_reaches_the_stack_and_apply_the_members():
     assert ens.stacked.weight.grad is None
     ens.stacked.apply(lambda module: isinstance(module, nn.Linear) and nn.init.ones_(module.weight))
     assert (ens.stacked.weight == 1).all()
+
+
+Pair = collections.namedtuple("Pair", "name tensor")
+# How a model keeps a weight, and how its forward finds it again.
+KEEPERS = {
+    "list": (lambda w: [w], lambda kept: kept[0]),
+    "nested": (lambda w: {"a": [Pair("w", w)]}, lambda kept: kept["a"][0].tensor),
+    "set": (lambda w: {w}, lambda kept: next(iter(kept))),
+    "object": (lambda w: SimpleNamespace(inner=SimpleNamespace(w=w)), lambda kept: kept.inner.w),
+    "closure": (lambda w: lambda: w, lambda kept: kept()),
+    "partial": (lambda w: functools.partial(torch.mul, w, other=1), lambda kept: kept()),
+    "unregistered layer": (lambda w: [nn.ParameterList([w])], lambda kept: kept[0][0]),
+}
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("how", KEEPERS)
+def test_a_weight_that_is_kept_somewhere_else_is_stood_in_for(how, late):
+    keep, find = KEEPERS[how]
+    models = [Custom(lambda self, x: self.layer(x) @ (find(self.kept) if self.kept else x.diag())) for _ in range(2)]
+    ens, x = fp.Ensemble(models), torch.randn(3, dtype=torch.float64)
+    rows, p = torch.randn(2, 12, dtype=torch.float64, requires_grad=True), torch.tensor([0.3, 0.7], dtype=torch.float64)
+    for model in models:
+        model.kept = None
+    if late:
+        ens.stacked(x), ens.mixed(p)(x), ens[0].call(rows, x), ens[0].call(rows[0], x)
+    for model in models:
+        model.kept = keep(model.layer.weight)
+
+    def expected(row):
+        weight = row[:9].view(3, 3)
+        return (weight @ x + row[9:]) @ weight
+
+    own = ens.tensor.clone().requires_grad_()
+    ens.stacked(x).sum().backward()
+    sum(map(expected, own)).sum().backward()
+    assert_near(ens.stacked.layer.weight.grad.flatten(1), own.grad[:, :9])
+    assert_near(ens.mixed(p)(x), expected(p @ own))
+    assert_near(ens[0].call(rows, x), torch.stack(list(map(expected, rows))))
+    assert_near(*(torch.autograd.grad(y.sum(), rows)[0] for y in (ens[0].call(rows[1], x), expected(rows[1]))))
+    assert all(model.layer.weight.grad is None and torch.equal(find(model.kept), model.layer.weight) for model in models)

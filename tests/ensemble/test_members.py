@@ -26,7 +26,17 @@ class Transformer(nn.Module):
         return self.head(self.block(self.tokens(x)))
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(5, 2) for _ in range(3))
+
+    def forward(self, x):
+        return self.experts[int(x[0, :3].argmax())](x)
+
+
 MODELS = {
+    "experts": (Experts, lambda: torch.randn(K, 2, 5).double()),
     "mlp": (mlp, lambda: torch.randn(K, 6, 5).double()),
     "convnet": (convnet, lambda: torch.randn(K, 4, 3, 5, 5).double()),
     "channels_last": (
@@ -143,8 +153,8 @@ def branching(p, g, m, *, lr):
 
 @pytest.mark.parametrize("rule", [normalized, by_shape, adapting, branching])
 @pytest.mark.parametrize("lr", [0.01, fp.each(RATES)])
-def test_a_rule_sees_one_member(rule, lr):
-    trial = Trial(lambda model, **options: fp.optim.RuleOptimizer(model, rule, **options), lr=lr).run()
+def test_a_rule_sees_one_member(device, rule, lr):
+    trial = Trial(lambda model, **options: fp.optim.RuleOptimizer(model, rule, **options), device=device, lr=lr).run()
     trial.check()
     ours, theirs = trial.ours.result, [each.result for each in trial.theirs]
     if rule is normalized:
@@ -230,6 +240,73 @@ def test_a_member_that_diverges_touches_no_other(device, make, options):
     trial.check(range(K) if options else (0, 2))
     assert trial.ours.skipped.tolist() == [0, 2 * bool(options), 0]
     assert all(entry["step"].tolist() == [4, 2 if options else 4, 4] for entry in trial.ours.state.values())
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (fp.optim.AdamW, {"weight_decay": 1.0}),
+        (fp.optim.AdamW, {"max_grad_norm": 1.0, "skip_nonfinite": True, "capturable": True}),
+        (fp.optim.SGD, {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}),
+        (fp.optim.Prodigy, {"weight_decay": 0.1}),
+    ],
+)
+def test_a_member_that_skips_an_expert_does_not_step_it(device, make, options):
+    trial = Trial(make, "experts", device, lr=0.1, **options).run(6)
+    trial.check()
+    for name, parameter in trial.ens.stacked.named_parameters():
+        own = (theirs.state.get(twin.get_parameter(name), {}) for twin, theirs in zip(trial.twins, trial.theirs))
+        assert trial.ours.state[parameter]["step"].tolist() == [entry.get("step", 0) for entry in own]
+
+
+@pytest.mark.parametrize("how", ["accumulated", "two calls", "zeroed", "penalty", "weightless", "after grad()"])
+def test_which_members_have_a_gradient_follows_autograd(how):
+    trial = Trial(fp.optim.AdamW, "experts", lr=0.1, weight_decay=1.0)
+    for _ in range(3):
+        x, y = trial.batch(), trial.batch()
+        sides = zip((trial.ens.stacked, *trial.twins), (fp.each(x), *x), (fp.each(y), *y), (trial.ours, *trial.theirs))
+        for model, first, second, optimizer in sides:
+            optimizer.zero_grad(set_to_none=how != "zeroed")
+            loss, parameters = model(first).sin().sum(), list(model.parameters())
+            if how == "accumulated":
+                (0 * model(second)).sum().backward()
+            if how == "after grad()":
+                torch.autograd.grad(model(second).sum(), parameters[0], allow_unused=True)
+            if how == "two calls":
+                loss = loss + 0 * model(second).sum()
+            if how == "penalty":
+                loss = loss + parameters[0].square().sum()
+            (loss * (how != "weightless")).backward()
+            optimizer.step()
+    trial.check()
+
+
+@pytest.mark.parametrize("model", ["mlp", "transformer", "experts"])
+def test_a_hook_on_a_members_parameter_sees_that_members_gradient(device, model):
+    trial, seen = Trial(fp.optim.SGD, model, device, lr=0.1), ([], [])
+    sides = list(zip((trial.ens.members, trial.twins), seen))
+    handles = [next(models[2].parameters()).register_hook(torch.neg) for models, _ in sides]
+    trial.run(2)
+    for models, gradients in sides:
+        for parameter in models[1].parameters():
+            parameter.register_hook(lambda g: g.clamp(-0.01, 0.01))
+        parameter.register_hook(gradients.append)
+    trial.run(2)
+    for handle in handles:
+        handle.remove()
+    trial.run(1).check()
+    torch.testing.assert_close(*seen)
+
+
+def test_a_hook_may_come_after_the_forward_but_not_wait_for_a_members_own_grad():
+    ens = fp.Ensemble([nn.Linear(2, 1) for _ in range(2)])
+    loss = ens.stacked(torch.ones(2)).sum()
+    ens.members[1].bias.register_hook(torch.neg)
+    loss.backward()
+    assert ens.stacked.bias.grad.tolist() == [[1], [-1]]
+    with ens.members[0].bias.register_post_accumulate_grad_hook(print), pytest.raises(RuntimeError, match="member 0"):
+        ens.stacked(torch.ones(2))
+    assert copy.deepcopy(ens).stacked(torch.ones(2)).requires_grad and ens.stacked(torch.ones(2)).requires_grad
 
 
 @pytest.mark.parametrize("make", [fp.optim.NAdam, make_adapting])

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from ... import _runtime
 from ...compat.layers import CALL_HOOKS
 from ...memory import modules
-
-_BOOKKEEPING = {*vars(nn.Module()), modules._CACHE} - {"training"}
+from ..keepers import BOOKKEEPING
 
 
 def same(a: Any, b: Any) -> bool:
@@ -36,7 +35,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+    return {key: value for key, value in vars(module).items() if key not in BOOKKEEPING}
 
 
 def _collect(values: Iterable[Any], found: dict[int, Any]) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,11 +37,12 @@ class Sliced(Operand):
         self.forms = [s._replace(shape=(count, *s.shape), strides=(s.count, *s.strides)) for s in firsts]
         self.stacks: list[Any] = []
         self.unusual = False  # whether some are sparse or of another dtype, and so were read as dense copies
+        self._left_out = frozenset[tuple[int, int]]()  # members, each with the index of a parameter
         self._described: Layout | None = None
         self._offsets: Recent[Any, _runtime.Offsets] = Recent(8)
 
-    def take(self) -> None:
-        """Finds the gradients where they are now. It holds them until `release`."""
+    def take(self, absent: Mapping[Tensor, Iterable[int]]) -> None:
+        """Finds the gradients where they are now, but for the `absent` members'. It holds them until `release`."""
         layout = self.source.check()
         if layout is not self._described:
             self._irregular = [
@@ -58,19 +60,21 @@ class Sliced(Operand):
                 copy = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
                 self.stacks[index] = copy.copy_(gradient.detach().to_dense())
                 self._pointers[index] = copy.data_ptr() or self._pointers[index]
+        parameters = enumerate(self.source.source.objects if absent else ())
+        self._left_out = frozenset((member, index) for index, p in parameters for member in absent.get(p, ()))
         self.leave_out(())
 
-    def leave_out(self, members: tuple[int, ...]) -> None:
+    def leave_out(self, members: Iterable[int]) -> None:
         """These members then have no gradients, so a step neither moves nor counts them."""
-        self._left_out = members
-        key = (members, *map(bool, self._pointers))
+        self._left_out = self._left_out.union(itertools.product(members, range(self.size)))
+        key = (self._left_out, *map(bool, self._pointers))
         offsets = self._offsets.get(key)
         if offsets is None:
             spots = [
                 (index, member * form.strides[0] * form.dtype.itemsize) if there else (-1, 0)
                 for member in range(self.count)
                 for index, form in enumerate(self.forms)
-                for there in [self._pointers[index] and member not in members]
+                for there in [self._pointers[index] and (member, index) not in self._left_out]
             ]
             offsets = _runtime.Offsets([index + 1 for index, _ in spots], [offset for _, offset in spots])
             self._offsets[key] = offsets
@@ -81,9 +85,9 @@ class Sliced(Operand):
 
     def tensors(self) -> Sequence[Any]:
         return [
-            None if stack is None or member in self._left_out else stack.detach()[member]
+            None if stack is None or (member, index) in self._left_out else stack.detach()[member]
             for member in range(self.count)
-            for stack in self.stacks
+            for index, stack in enumerate(self.stacks)
         ]
 
     def squares(self) -> Tensor:

@@ -130,16 +130,19 @@ class OnStack(_Base):
             ema._advance()
         return loss
 
+    def _absent(self) -> dict[Tensor, frozenset[int]]:
+        return {leaf: members for stack in self._stacks for leaf, members in stack._arrivals.absent().items()}
+
     def _move(self, runs: Runs) -> None:
-        skips = self.skip_nonfinite
+        skips, absent = self.skip_nonfinite, self._absent()
         measures = skips or self._measures or self._clips
         if measures or not runs.apart:
-            runs.gradients.take()
+            runs.gradients.take(absent)
         self._norms = norms = runs.norms() if measures else None
         try:
             if runs.gradients.unusual and not runs.apart:
                 raise Coupled
-            self.result = runs.step_apart() if runs.apart else runs.step_together(norms)
+            self.result = runs.step_apart(absent) if runs.apart else runs.step_together(norms)
         except Coupled:
             self._apart = True
             return self._move(self._current())
@@ -174,7 +177,7 @@ class OnStack(_Base):
             if all(parameter.grad is None for parameter in parameters):
                 return None
             runs = self._current()
-            runs.gradients.take()
+            runs.gradients.take({})
             self._norms = runs.norms()
             runs.gradients.release()
         return self._norms.clipped.to(widened(parameters[0].dtype), copy=True)

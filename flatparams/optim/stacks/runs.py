@@ -210,12 +210,13 @@ class Runs:
         parts = squares.split([len(group["params"]) for group in self.param_groups], 1)
         return Norms(torch.cat(list(itertools.compress(parts, clipping)), 1).sum(1).sqrt(), whole)
 
-    def step_apart(self) -> Any:
+    def step_apart(self, absent: Mapping[Tensor, Iterable[int]]) -> Any:
         parts = list(itertools.chain.from_iterable(self.parts.values()))
         gradients = (parameter.grad for parameter in self.parameters)
         rows = ([None] * self.count if each is None else each.detach().unbind() for each in gradients)
         try:
             assign(parts, itertools.chain.from_iterable(rows))
+            assign([self.parts[p][k] for p in absent if p in self.parts for k in absent[p]], itertools.repeat(None))
             for copy in self.copies:
                 copy._step()
         finally:
@@ -243,7 +244,7 @@ class Runs:
             owners = self._places // self.gradients.size
             bound.norms = [Spread(norm[owners.to(norm.device), None], members=False) for norm in norms]
         if norms is not None and bound.skips and not bound.gated:
-            self.gradients.leave_out(tuple((~norms.whole.isfinite()).nonzero()[:, 0].tolist()))
+            self.gradients.leave_out((~norms.whole.isfinite()).nonzero()[:, 0].tolist())
         try:
             copy._update(bound, [])
         except MustWait:

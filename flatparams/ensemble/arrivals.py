@@ -1,0 +1,98 @@
+"""What a stack's gradient must carry besides its values: the members' own hooks, and which members got none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..compat import hooks
+from ..memory.modules import never
+from .members import Members
+
+_NOBODY = frozenset[int]()
+
+
+def _without_values(gradient: Tensor, members: Iterable[int]) -> frozenset[int]:
+    """A member that its forward left out may still get a gradient in another way, as from a penalty on the stack."""
+    return frozenset(member for member in members if not gradient.detach()[member].any())
+
+
+class Arrivals:
+    """It hooks only the leaves that need it, so an ordinary backward pays nothing."""
+
+    def __init__(self) -> None:
+        self._hooked: dict[str, Tensor] = {}
+        # By name, the members without a gradient: in the calls of one backward, once that is added, and in `.grad`.
+        self._skipping: dict[str, tuple[int, frozenset[int]]] = {}
+        self._arriving: dict[str, frozenset[int]] = {}
+        self._absent: dict[str, frozenset[int]] = {}
+
+    def follow(self, members: Members, leaves: Sequence[Tensor]) -> None:
+        self._members, self._leaves, self._guard = members, dict(zip(members.names, leaves)), never()
+
+    def check(self) -> None:
+        """Takes up the hooks that the members' parameters have gained."""
+        if self._guard.holds():
+            return
+        guard = hooks.watch_hooks(self._members.weights)
+        for index, name in enumerate(self._leaves):
+            for member, weight in enumerate(self._members.versions(index)):
+                if hooks.has_accumulation_hooks(weight):
+                    raise RuntimeError(
+                        f"{name!r} of member {member} has a post-accumulate hook, and through ens.stacked it gets no "
+                        ".grad of its own. Put the hook on the stack's parameter, or call ens(x)."
+                    )
+                if hooks.gradient_hooks(weight):
+                    self._hook(name)
+        self._guard = guard
+
+    def _hook(self, name: str) -> None:
+        leaf = self._leaves[name]
+        if self._hooked.get(name) is not leaf:
+            self._hooked[name], trained = leaf, leaf.requires_grad
+            leaf.requires_grad_().register_hook(functools.partial(self._arrive, name))
+            leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, name))
+            leaf.requires_grad_(trained)
+
+    def note(self, parts: Iterable[Sequence[Tensor | None]]) -> None:
+        """Told of each weight's gradient in each member, for one call that ran them in turn."""
+        backward = hooks.current_backward()
+        for name, gradients in zip(self._leaves, parts):
+            skipping = frozenset(member for member, gradient in enumerate(gradients) if gradient is None)
+            earlier, known = self._skipping.get(name, (None, _NOBODY))
+            self._skipping[name] = backward, skipping & known if earlier == backward else skipping
+            if 0 < len(skipping) < len(gradients):
+                self._hook(name)
+
+    def _arrive(self, name: str, gradient: Tensor | None) -> Tensor | None:
+        backward, skipping = self._skipping.pop(name, (None, _NOBODY))
+        if gradient is None or name not in self._leaves:
+            return None
+        skipping = _without_values(gradient, skipping if backward == hooks.current_backward() else ())
+        first = self._leaves[name].grad is None
+        self._arriving[name] = skipping if first else skipping & self._absent.get(name, _NOBODY)
+        own = list(map(hooks.gradient_hooks, self._members.versions(self._members.names.index(name))))
+        if not any(own):
+            return None
+        rows = [row.clone() for row in gradient.unbind()]
+        for member in sorted(set(range(len(rows))) - skipping):
+            for hook in own[member]:
+                if (changed := hook(rows[member])) is not None:
+                    rows[member] = changed
+        return torch.stack(rows)
+
+    def _accumulated(self, name: str, _: Tensor) -> None:
+        if (absent := self._arriving.pop(name, None)) is not None:
+            self._absent[name] = absent
+
+    def absent(self) -> dict[Tensor, frozenset[int]]:
+        """For each leaf, the members whose rows of zeros in its `.grad` stand for None."""
+        found = {}
+        for name, members in self._absent.items():
+            leaf = self._leaves.get(name)
+            if leaf is not None and leaf.grad is not None and (members := _without_values(leaf.grad, members)):
+                found[leaf] = members
+        return found
