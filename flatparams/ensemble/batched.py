@@ -26,8 +26,6 @@ from .members import Members, require_unwritten
 from .rows import Rows
 from .scratch import Stacks, present, unstacked
 
-_requires_grad = operator.attrgetter("requires_grad")
-
 
 class _Stack(torch.autograd.Function):
     """What `torch.stack` gives for each weight, from views that already hold the result."""
@@ -136,7 +134,7 @@ class Batched:
         members = self.members
 
         def weights() -> Sequence[Tensor]:
-            if torch.is_grad_enabled() and any(map(_requires_grad, members.weights)):
+            if torch.is_grad_enabled() and members.trained():
                 # Function.apply would loop over the arguments in Python, for the sake of torch.func.
                 return super(torch.autograd.Function, _Stack).apply(self, *members.weights)
             return self.stacks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -12,6 +13,8 @@ from .. import _runtime
 from ..memory import modules
 from ..memory.layout import Layout
 from ..memory.operand import Borrowed, Operand, table_of
+
+requires_grad = operator.attrgetter("requires_grad")
 
 
 def _require_same_tensors(first: Layout, other: Layout, member: int) -> None:
@@ -92,6 +95,10 @@ class Members:
     def versions(self, index: int) -> tuple[Tensor, ...]:
         """Every member's version of one weight."""
         return self.weights[index * self.count : (index + 1) * self.count]
+
+    def trained(self) -> tuple[Tensor, ...]:
+        """All the weights, unless every one is frozen. Autograd spends time on each that it is given."""
+        return self.weights if any(map(requires_grad, self.weights)) else ()
 
     def holds(self) -> bool:
         """Whether every name of every member still points to the same tensor and memory."""

@@ -50,6 +50,7 @@ def share_out_and_dot(weight: Tensor, gradient: Tensor, out: Tensor, *, share: T
 
 _MIX = Routine(mix, stack=1, integers_from=1, rounding="nearest")
 _BACKWARD = [Routine(rule, optional=(1, 2), rounding="nearest") for rule in (share_out, share_out_and_dot)]
+_UNWANTED = {"share": 0.0, "wanted": False}
 
 
 class _Incoming(Operand):
@@ -75,7 +76,7 @@ class _Incoming(Operand):
 
 
 class _Backward:
-    """One pass over every member's weights, for one choice of those that need gradients."""
+    """One pass over every member's weights, for one choice of those that need gradients: `needs`, or none."""
 
     def __init__(self, members: Members, needs: Sequence[bool]) -> None:
         self.needs, self.count = needs, members.count
@@ -87,12 +88,15 @@ class _Backward:
         each = tuple(int(wanted) for wanted in self.wanted for _ in range(self.count))
         self.grouping = self.weights.layout.derived(("wanted", each), lambda: Grouping(each))
         self.stacks = Stacks(list(compress(segments, each)), self.count)
+        self._nothing = None if needs else self.stacks.take()[0]
 
     def spread(self, shares: Tensor, gradients: Sequence[Any], dots: bool) -> Any:
+        operands = self.weights, _Incoming(self.incoming, gradients)
+        if self._nothing is not None:
+            return _BACKWARD[dots].run((*operands, self._nothing), [_UNWANTED]).view(-1, self.count), ()
         out, blocks = self.stacks.take()
         share = Spread(shares.t().expand(len(gradients), -1).double().reshape(-1, 1), members=False)
-        numbers = [{"share": share, "wanted": False}, {"share": share, "wanted": True}]
-        products = _BACKWARD[dots].run((self.weights, _Incoming(self.incoming, gradients), out), numbers, self.grouping)
+        products = _BACKWARD[dots].run((*operands, out), [_UNWANTED, {"share": share, "wanted": True}], self.grouping)
         # A weight that the forward did not use has no gradient, as in the model itself.
         used = present(gradients)
         flags = list(map(operator.and_, used, self.wanted))
@@ -120,7 +124,7 @@ class _Mix(torch.autograd.Function):
     def forward(ctx: Any, mixer: Mixer, shares: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(shares)
-        ctx.writes = _runtime.writes(weights)
+        ctx.writes = _runtime.writes(mixer.members.weights)
         ctx.mixer, outputs = mixer, mixer.mixed(shares)
         ctx.backward_pass = mixer.backward_pass(ctx.needs_input_grad[2:])
         flows = spaced(repeat(True) if ctx.needs_input_grad[1] else ctx.backward_pass.wanted, mixer.is_weight, False)
@@ -140,7 +144,7 @@ class _Mix(torch.autograd.Function):
             products, parts = ctx.backward_pass.spread(shares, gradients, dots)
         if dots:
             products = (products.sum(0) if shares.ndim == 1 else products.T).to(shares)
-        return None, products if dots else None, *parts
+        return None, products if dots else None, *(parts if ctx.backward_pass.needs else ())
 
 
 class Mixer:
@@ -236,7 +240,7 @@ class Mixer:
             tensors = self._transformable(shares)
         elif torch.is_grad_enabled():
             # Function.apply would loop over the arguments in Python, for the sake of torch.func.
-            tensors = super(torch.autograd.Function, _Mix).apply(self, shares, *self.members.weights)
+            tensors = super(torch.autograd.Function, _Mix).apply(self, shares, *self.members.trained())
         else:
             tensors = self.mixed(shares)
         model = self.members.models[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,10 +19,8 @@ from ..model.batching.arguments import Arguments
 from ..vectors import arithmetic
 from .arrivals import Arrivals
 from .batched import Batched
-from .members import Members
+from .members import Members, requires_grad
 from .scratch import Stacks
-
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def stack_of(parameter: Tensor) -> Stacked | None:
@@ -62,7 +59,7 @@ def _own_buffers(members: Members) -> Borrowed:
 
 
 def _trained(members: Members, index: int) -> bool:
-    flags = list(map(_requires_grad, members.versions(index)))
+    flags = list(map(requires_grad, members.versions(index)))
     if len(set(flags)) > 1:
         raise ValueError(
             f"{members.names[index]!r} requires grad in member {flags.index(True)} and not in member "
@@ -126,7 +123,7 @@ class Stacked(nn.Module):
         if batched is not self._batched or not self._table.refresh():
             with normal_mode(), torch.no_grad():
                 batched = self._link(batched)
-        elif list(map(_requires_grad, self._lead)) != list(self._flags.values()):
+        elif list(map(requires_grad, self._lead)) != list(self._flags.values()):
             self._take_flags(batched.members, self._leaves)
         return batched
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +18,8 @@ from ..memory.modules import _CACHE
 BOOKKEEPING = {*vars(nn.Module()), _CACHE} - {"training"}
 _FROZEN = (tuple, set, frozenset, functools.partial)  # these are replaced whole
 _ENDS = (Tensor, type, ModuleType, str, int, float, type(None))
+_BY_ATTRIBUTE: Any = getattr, setattr
+_BY_ITEM: Any = operator.getitem, operator.setitem
 # A module may refer to a trainer or a data set, through which the search must not run.
 _MAX_OBJECTS, _MIN_ITEMS = 3, 256
 
@@ -82,8 +84,7 @@ class Keepers:
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for holder, key in self.places:
-                access: Sequence[Callable[..., Any]] = (operator.getitem, operator.setitem)
-                get, put = (getattr, setattr) if type(holder) is CellType else access
+                get, put = _BY_ATTRIBUTE if type(holder) is CellType else _BY_ITEM
                 stack.callback(put, holder, key, own := get(holder, key))
                 put(holder, key, self._replaced(own, tensors))
             yield

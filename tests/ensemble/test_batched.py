@@ -189,9 +189,45 @@ def test_vectorize_false_runs_every_member():
     assert calls_of(ens.members[1], lambda: ens(torch.randn(5))) == 1
 
 
-def test_large_convolutions_run_in_turn_on_a_cpu():
+def test_large_convolutions_run_in_turn_on_a_cpu_unless_the_input_is_small():
     ens = fp.Ensemble([nn.Conv2d(256, 256, 2) for _ in range(2)])
-    assert calls_of(ens.members[1], lambda: ens(torch.randn(256, 2, 2))) == 1
+    assert calls_of(ens.members[1], lambda: ens(torch.randn(1, 256, 12, 12))) == 1
+    assert calls_of(ens.members[1], lambda: ens(fp.each(torch.randn(2, 1, 256, 2, 2)))) == 0
+
+
+def test_large_layers_on_a_few_samples_have_every_derivative():
+    ens = fp.Ensemble([nn.Linear(190, 180).double() for _ in range(2)])
+    x = torch.randn(3, 190, dtype=torch.float64, requires_grad=True)
+    found = []
+    for y in (ens(x), torch.stack([model(x) for model in ens.members])):
+        gradients = torch.autograd.grad(y.sin().sum(), (x, *ens.parameters()), create_graph=True)
+        found.append((y, gradients, torch.autograd.grad(sum(g.square().sum() for g in gradients), ens.parameters())))
+    torch.testing.assert_close(*found)
+    with torch.no_grad():
+        torch.testing.assert_close(ens(x), y)
+    rows = ens.tensor.clone()
+    torch.testing.assert_close(torch.func.grad(lambda w: ens[0].call(w, x).sin().sum())(rows)[1, -180:], gradients[-1])
+
+
+def test_a_helper_module_that_counts_its_calls_is_each_members_own():
+    def counted(self, x):
+        self.helpers[0].calls += 1
+        return self.net(x)
+
+    ens = fp.Ensemble([Wrapped(counted, net=mlp(), helpers=[Wrapped(None, calls=0)]) for _ in range(2)])
+    ens(torch.randn(5))
+    assert [model.helpers[0].calls for model in ens.members] == [1, 1]
+
+
+def test_llamas_run_together_unless_they_return_a_cache():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    models = [transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes)) for _ in range(2)]
+    twin, ens, x = copy.deepcopy(models[1]), fp.Ensemble(models), torch.randint(9, (2, 2, 5))
+    assert len(ens(fp.each(x)).past_key_values) == 2
+    assert calls_of(models[1], lambda: ens(fp.each(x), labels=fp.each(x), use_cache=False).loss.sum().backward()) == 0
+    twin(x[1], labels=x[1]).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (models[1], twin)))
 
 
 def test_the_weights_are_not_copied():

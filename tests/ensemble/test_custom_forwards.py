@@ -151,4 +151,6 @@ def test_a_weight_that_is_kept_somewhere_else_is_stood_in_for(how, late):
     assert_near(ens.mixed(p)(x), expected(p @ own))
     assert_near(ens[0].call(rows, x), torch.stack(list(map(expected, rows))))
     assert_near(*(torch.autograd.grad(y.sum(), rows)[0] for y in (ens[0].call(rows[1], x), expected(rows[1]))))
-    assert all(model.layer.weight.grad is None and torch.equal(find(model.kept), model.layer.weight) for model in models)
+    assert all(
+        model.layer.weight.grad is None and torch.equal(find(model.kept), model.layer.weight) for model in models
+    )

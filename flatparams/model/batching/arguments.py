@@ -50,6 +50,15 @@ class Arguments:
             self.leaves, self.structure = tree_flatten((args, kwargs))
         self.varying = {at: leaf.require(count) for at, leaf in enumerate(self.leaves) if type(leaf) is Each}
 
+    def kind(self) -> tuple[Any, ...]:
+        """Tells apart calls that may take other paths through a forward, as one with `use_cache=False` does."""
+        return tuple(self.kwargs), *(leaf if type(leaf) is bool else type(leaf) for leaf in self.leaves)
+
+    def numel(self) -> int:
+        """How many elements the first member gets."""
+        own = (leaf[0] if type(leaf) is Each else leaf for leaf in self.leaves)
+        return sum(leaf.numel() for leaf in own if isinstance(leaf, Tensor))
+
     def stacks(self) -> list[Tensor] | None:
         """Each varying argument as one tensor, if all of them are tensors of one shape."""
         found: list[Any] = list(map(_stack, self.varying.values()))

@@ -92,7 +92,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Chain:
-    tried = False
+    tried, failures = False, frozenset[Any]()
 
     def __init__(self, steps: list[tuple[Callable[..., Any], nn.Module, list[int]]]) -> None:
         self.steps = steps

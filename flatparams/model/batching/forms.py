@@ -12,9 +12,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...compat.transforms import dual_level, transforms_active
+
+# With fewer columns, MKL's products are slow: the input's gradient for 8 layers of 1000 x 1024 took 16 ms, and 0.7 on
+# rows. With smaller weights, an autograd function of ours costs more than it saves.
+_FEW_COLUMNS, _LARGE_WEIGHTS = 16, 1 << 16
+
+
+def _on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
+class _OnRows(torch.autograd.Function):
+    """The same, with a gradient that is laid out as the weight is."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _on_rows(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (x, weight), (for_x, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        gradient = gradient.contiguous()
+        return gradient.bmm(weight) if for_x else None, gradient.mT.bmm(x), gradient.sum(1) if for_bias else None
+
 
 def linear_on_columns(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[K, inputs, batch] to [K, outputs, batch]. On rows, the weight's gradient comes transposed and is copied."""
+    if x.shape[2] < _FEW_COLUMNS and weight.is_cpu and weight.numel() >= _LARGE_WEIGHTS:
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return _on_rows(x.mT.contiguous(), weight, bias).mT
+        if not (transforms_active() or dual_level() >= 0 or torch.is_autocast_enabled("cpu")):
+            return _OnRows.apply(x.mT.contiguous(), weight, bias).mT
     return torch.bmm(weight, x) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x)
 
 
@@ -26,7 +56,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.requires_grad and torch.is_grad_enabled() and x.shape[1] <= x.shape[2]:
         y = linear_on_columns(x.mT, weight, bias).mT.contiguous()
     else:
-        y = torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+        y = _on_rows(x, weight, bias)
     return y if input.ndim == 3 else y.view(*input.shape[:-1], -1)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ def same(a: Any, b: Any) -> bool:
         return list(a) == list(b) and all(map(same, a.values(), b.values()))
     if isinstance(a, (list, tuple)):
         return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, nn.Module):
+        return _is_bare(a) and _is_bare(b) and same(_settings(a), _settings(b))
     if isinstance(a, FunctionType):
         defaults = same((a.__defaults__, a.__kwdefaults__), (b.__defaults__, b.__kwdefaults__))
         return a.__code__ is b.__code__ and not a.__closure__ and defaults
@@ -38,10 +40,18 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in BOOKKEEPING}
 
 
+def _is_bare(module: nn.Module) -> bool:
+    """Whether it only stands for a function, as the wrappers do that each attention layer of transformers keeps."""
+    values = vars(module).values()
+    return all(not x if isinstance(x, (dict, set)) else isinstance(x, (int, float, str, NoneType)) for x in values)
+
+
 def _collect(values: Iterable[Any], found: dict[int, Any]) -> None:
     """Adds the dicts and lists in these, at any depth. An object that compares by value, as a config does, has one."""
     for value in values:
-        if type(value).__eq__ is not object.__eq__ and not isinstance(value, (dict, list, tuple, Tensor, nn.Module)):
+        if isinstance(value, nn.Module):
+            value = vars(value) if _is_bare(value) else None
+        elif type(value).__eq__ is not object.__eq__ and not isinstance(value, (dict, list, tuple, Tensor)):
             value = getattr(value, "__dict__", None)
         if isinstance(value, tuple):
             _collect(value, found)

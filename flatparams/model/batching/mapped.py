@@ -100,7 +100,7 @@ class _Forms(TorchFunctionMode):
 
 
 class Mapped:
-    tried = False
+    tried, failures = False, frozenset[Any]()
 
     def __init__(self, model: nn.Module, substitution: Substitution, verdict: Likeness) -> None:
         self.model, self.substitution, self.verdict = model, substitution, verdict

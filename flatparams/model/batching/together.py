@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import random
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ _VERDICTS = 2
 # The members' convolution kernels are copied into a grouped one. On a CPU, with more of their elements than this for
 # each weight of the model, that costs more than K calls: 8 ResNet-50s took 3x longer, and 8 MobileNets 1.7x less.
 _KERNELS_PER_WEIGHT = 1 << 16
+# With inputs of at most this many elements, large 2-D kernels multiply an image's patches instead. ResNets were then
+# 1.0-1.4x quicker together, and with larger inputs up to 1.2x slower.
+_SMALL_INPUT = 1 << 15
 
 
 def _random_state() -> bytes:
@@ -48,12 +52,14 @@ class Together:
         self.models, self.own = models, own
         self.substitution = Substitution.of(models[0], own)
         weights = [tensor for tensor in own if isinstance(tensor, nn.Parameter)]
-        kernels = sum(weight.numel() for weight in weights if weight.is_cpu and weight.ndim > 2)
-        self.worthwhile = kernels <= _KERNELS_PER_WEIGHT * len(weights)
+        kernels = [weight for weight in weights if weight.is_cpu and weight.ndim > 2]
+        self._largest_input = math.inf
+        if sum(map(Tensor.numel, kernels)) > _KERNELS_PER_WEIGHT * len(weights):
+            self._largest_input = _SMALL_INPUT if all(kernel.ndim == 4 for kernel in kernels) else -1
         self._verdicts: list[tuple[Likeness, list[Chain | Mapped]]] = []
 
     def _ways(self) -> list[Chain | Mapped]:
-        """Those that have not failed yet, the quickest first."""
+        """The quickest first."""
         for verdict, ways in self._verdicts:
             if verdict.guard.holds():
                 return ways
@@ -67,13 +73,13 @@ class Together:
         self, arguments: Arguments, stacks: Callable[[], Sequence[Tensor]], in_turn: Callable[[], Any]
     ) -> tuple[Any, bool]:
         """The outputs, and whether they came from the last `stacks()`, which is called anew for each attempt."""
-        ways = self._ways() if self.worthwhile else []
+        ways = self._ways() if self._largest_input == math.inf or arguments.numel() <= self._largest_input else []
         inputs = arguments.stacks() if ways else None
         if inputs is None:
             return in_turn(), False
         failed, together = [], False
         for way in ways:
-            if way.accepts(arguments):
+            if way.accepts(arguments) and not (way.failures and arguments.kind() in way.failures):
                 try:
                     given = stacks(), arguments, inputs
                     outputs, together = way.call(*given) if way.tried else _first_call(way, *given), True
@@ -83,5 +89,5 @@ class Together:
         if not together:
             outputs = in_turn()
         for way in failed:
-            ways.remove(way)
+            way.failures, way.tried = way.failures | {arguments.kind()}, False
         return outputs, together
