@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from ..compat import hooks
-from ..memory.modules import never
+from ..compat.leaves import accumulation_hooks, awaits_gradient, current_backward, gradient_hooks, hooks_registered
 from .members import Members
 
 _NOBODY = frozenset[int]()
@@ -31,23 +31,22 @@ class Arrivals:
         self._absent: dict[str, frozenset[int]] = {}
 
     def follow(self, members: Members, leaves: Sequence[Tensor]) -> None:
-        self._members, self._leaves, self._guard = members, dict(zip(members.names, leaves)), never()
+        self._members, self._leaves, self._registered = members, dict(zip(members.names, leaves)), -1
 
     def check(self) -> None:
         """Takes up the hooks that the members' parameters have gained."""
-        if self._guard.holds():
+        if self._registered == hooks_registered():
             return
-        guard = hooks.watch_hooks(self._members.weights)
-        for index, name in enumerate(self._leaves):
-            for member, weight in enumerate(self._members.versions(index)):
-                if hooks.has_accumulation_hooks(weight):
-                    raise RuntimeError(
-                        f"{name!r} of member {member} has a post-accumulate hook, and through ens.stacked it gets no "
-                        ".grad of its own. Put the hook on the stack's parameter, or call ens(x)."
-                    )
-                if hooks.gradient_hooks(weight):
-                    self._hook(name)
-        self._guard = guard
+        names, weights, count = self._members.names, self._members.weights, self._members.count
+        for at in compress(range(len(weights)), map(accumulation_hooks, weights)):
+            if awaits_gradient(weights[at]):
+                raise RuntimeError(
+                    f"{names[at // count]!r} of member {at % count} has a post-accumulate hook, and through "
+                    "ens.stacked it gets no .grad of its own. Put the hook on the stack's parameter, or call ens(x)."
+                )
+        for at in compress(range(len(weights)), map(gradient_hooks, weights)):
+            self._hook(names[at // count])
+        self._registered = hooks_registered()
 
     def _hook(self, name: str) -> None:
         leaf = self._leaves[name]
@@ -59,7 +58,7 @@ class Arrivals:
 
     def note(self, parts: Iterable[Sequence[Tensor | None]]) -> None:
         """Told of each weight's gradient in each member, for one call that ran them in turn."""
-        backward = hooks.current_backward()
+        backward = current_backward()
         for name, gradients in zip(self._leaves, parts):
             skipping = frozenset(member for member, gradient in enumerate(gradients) if gradient is None)
             earlier, known = self._skipping.get(name, (None, _NOBODY))
@@ -71,15 +70,15 @@ class Arrivals:
         backward, skipping = self._skipping.pop(name, (None, _NOBODY))
         if gradient is None or name not in self._leaves:
             return None
-        skipping = _without_values(gradient, skipping if backward == hooks.current_backward() else ())
+        skipping = _without_values(gradient, skipping if backward == current_backward() else ())
         first = self._leaves[name].grad is None
         self._arriving[name] = skipping if first else skipping & self._absent.get(name, _NOBODY)
-        own = list(map(hooks.gradient_hooks, self._members.versions(self._members.names.index(name))))
+        own = list(map(gradient_hooks, self._members.versions(self._members.names.index(name))))
         if not any(own):
             return None
         rows = [row.clone() for row in gradient.unbind()]
         for member in sorted(set(range(len(rows))) - skipping):
-            for hook in own[member]:
+            for hook in list((own[member] or {}).values()):
                 if (changed := hook(rows[member])) is not None:
                     rows[member] = changed
         return torch.stack(rows)

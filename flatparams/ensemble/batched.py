@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _runtime
+from ..compat.leaves import hook_nodes
 from ..compat.transforms import dual_level, transforms_active
 from ..compat.trees import tree_flatten
 from ..memory.layout import DIRECT
@@ -189,6 +190,6 @@ class Batched:
         leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
         nodes = {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn}
         if nodes:
-            check = functools.partial(_before_backward, self.watched, _runtime.writes(self.watched), arrivals)
-            for node in nodes:
-                node.register_prehook(check)
+            hook_nodes(
+                nodes, functools.partial(_before_backward, self.watched, _runtime.writes(self.watched), arrivals)
+            )

@@ -40,7 +40,8 @@ class Keepers:
     def __init__(self, modules: Sequence[nn.Module], indices: Mapping[int, int]) -> None:
         self.indices, self.limit = indices, max(_MIN_ITEMS, 2 * len(indices))
         self.places: list[tuple[Any, Any]] = []
-        self._seen, self._watched = set(map(id, modules)), list[Any](map(vars, modules))
+        self._seen = set(map(id, modules))
+        self._watched: list[Any] = list(map(vars, modules))
         for module in modules:
             own = vars(module)
             keys = own.keys() - BOOKKEEPING - set(weight_caches(module)) | set(filter(own.get, CALL_HOOKS))
@@ -78,7 +79,8 @@ class Keepers:
         if isinstance(value, functools.partial):
             size = 1 + len(value.args)
             return functools.partial(*items[:size], **dict(zip(value.keywords, items[size:])))
-        return getattr(value, "_make", type(value))(items)
+        make: Any = getattr(value, "_make", type(value))
+        return make(items)
 
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
