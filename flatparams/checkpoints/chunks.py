@@ -6,15 +6,14 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..memory.layout import contiguous_strides
-from .entries import Entry, File, Form
+from ..memory.layout import contiguous_strides, strided_span
+from .entries import Entry, File, Form, temporary
 
 Shape = tuple[int, ...]
 _MOST_CUT_AXES = 8
@@ -96,36 +95,50 @@ def _parts(shape: Shape, chunks: tuple[Box, ...], start: int, stop: int) -> list
     return [(chunk, part.position(chunk), part.position(top) - start, part.shape) for chunk, part in met if part.numel]
 
 
-class Store(Protocol):
-    """Where the chunks of a checkpoint lie."""
-
-    folder: Path
-    files: dict[str, File]
-
-    def entry(self, place: Any, form: Form) -> Entry: ...
-
-
 class Chunked(Entry):
-    def __init__(self, form: Form, chunks: Mapping[Box, Any], store: Store) -> None:
-        self.form, self.chunks, self.store = form, chunks, store
+    def __init__(
+        self,
+        path: Path,
+        form: Form,
+        chunks: Mapping[Box, Any],
+        entry: Callable[[Any, Form], Entry],
+        files: Iterable[File] = (),
+    ) -> None:
+        """`entry` takes what `chunks` has for a box, and its form."""
+        self.form, self._path, self.chunks, self._entry, self._files = form, path, chunks, entry, files
 
     @property
     def path(self) -> Path:
-        return self.store.folder
+        return self._path
 
     @property
     def files(self) -> Iterable[File]:
-        return self.store.files.values()
+        return self._files
 
     def read(self, start: int, stop: int) -> Tensor:
-        return self.fill(start, torch.empty(stop - start, dtype=self.form.dtype, device="cpu"))
+        return self.fill(start, temporary(stop - start, self.form.dtype))
 
     def fill(self, start: int, out: Tensor) -> Tensor:
         (dtype, shape), strides = self.form, contiguous_strides(self.form.shape)
         for chunk, first, at, part in _parts(shape, tuple(self.chunks), start, start + len(out)) if len(out) else ():
-            entry, count = self.store.entry(self.chunks[chunk], Form(dtype, chunk.shape)), math.prod(part)
-            if part[1:] != shape[1:]:
+            entry, count = self._entry(self.chunks[chunk], Form(dtype, chunk.shape)), math.prod(part)
+            if strided_span(part, strides) != count:
                 out[at:].as_strided(part, strides).copy_(entry.read(first, first + count).view(part))
             elif (found := entry.fill(first, place := out[at : at + count])) is not place:
                 place.copy_(found)
         return out
+
+
+def stack(path: Path, columns: Sequence[Sequence[Entry]]) -> Entry | None:
+    """Each column stacked, and those joined along their second axis. None unless all have one form."""
+    forms = {entry.form for column in columns for entry in column}
+    if len(forms) != 1 or len(set(map(len, columns))) != 1 or not (form := forms.pop()).shape:
+        return None
+    rows, *rest = form.shape
+    chunks = {
+        Box((at, number * rows, *[0] * len(rest)), (1, *form.shape)): entry
+        for number, column in enumerate(columns)
+        for at, entry in enumerate(column)
+    }
+    joined = Form(form.dtype, (len(columns[0]), len(columns) * rows, *rest))
+    return Chunked(path, joined, chunks, lambda entry, _: entry)

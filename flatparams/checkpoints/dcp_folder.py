@@ -54,7 +54,7 @@ class _Chunks:
     """The files of one checkpoint."""
 
     def __init__(self, folder: Path, index: Index) -> None:
-        self.folder, self.files = folder, dict[str, File]()
+        self.files: dict[str, File] = {}
         self._layouts: dict[tuple[Form, int], _Layout] = {}  # by a chunk's form and length
         for name, size in index.sizes.items():
             if not (folder / name).is_file():
@@ -75,14 +75,15 @@ class _Chunks:
         return entry
 
 
-def _tree(index: Index, chunks: _Chunks) -> Branch:
+def _tree(path: Path, index: Index, chunks: _Chunks) -> Branch:
     """The state as it was nested before it was saved."""
     tree = Branch()
     for name, (*route, last) in index.routes.items():
         if route and route[0] in _LOADERS:
             continue
         branch = functools.reduce(lambda branch, key: branch.setdefault(key, Branch()), route, tree)
-        entry: Any = Chunked(*index.tensors[name], chunks) if name in index.tensors else None
+        found = index.tensors.get(name)
+        entry: Any = found and Chunked(path, *found, chunks.entry, chunks.files.values())
         branch[last] = entry and Leaf(entry, _PLAIN, None, name)
     return tree
 
@@ -94,7 +95,7 @@ class Dcp(nesting.Nested):
         with parsing(path, _WHAT):
             self.index = Index.of(File(path / _METADATA))
             self.chunks = _Chunks(path, self.index)
-            sets = nesting.find(_tree(self.index, self.chunks), keys, path)
+            sets = nesting.find(_tree(path, self.index, self.chunks), keys, path)
         super().__init__(path, sets)
 
 

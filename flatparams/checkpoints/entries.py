@@ -17,7 +17,9 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _runtime
 from ..memory.layout import MAX_NUMEL, contiguous_strides, strided_span
+from ..memory.pool import LARGE
 from .parsing import MAX_DEPTH
 
 # Less than this is copied even so, which costs less than a mapping.
@@ -41,6 +43,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 def overflow(name: str, dtype: torch.dtype) -> ValueError:
     remedy = "Choose a wider one with --dtype."
     return ValueError(f"The result for {name!r} is beyond the range of {dtype_name(dtype)}. {remedy}")
+
+
+def temporary(count: int, dtype: torch.dtype) -> Tensor:
+    """A large one goes back to the system when it is freed. The C allocator kept 190 MB of those of one merge."""
+    if count * dtype.itemsize < LARGE:
+        return torch.empty(count, dtype=dtype, device="cpu")
+    values = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+    _runtime.use_huge_pages(values.data_ptr(), values.nbytes)
+    return values
 
 
 class File:
@@ -83,7 +94,7 @@ class File:
             stream.readinto(out.view(torch.uint8).numpy().data if len(out) else bytearray())  # type: ignore[attr-defined]
 
     def read(self, offset: int, size: int) -> Tensor:
-        self.fill(offset, data := torch.empty(size, dtype=torch.uint8, device="cpu"))
+        self.fill(offset, data := temporary(size, torch.uint8))
         return data
 
     def read_bytes(self, offset: int, size: int) -> bytes:

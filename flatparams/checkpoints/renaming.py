@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..memory.layout import plain_name
 from .checkpoint import Checkpoint
+from .chunks import stack
 from .entries import Derived, Entry, Form
 
 
@@ -109,11 +110,15 @@ class _Loader:
         pattern = next(iter(group.values())).pattern
         return next(each for each in reversed(self.converters) if pattern in each.source_patterns)
 
-    def _stacks(self, group: Mapping[str, _Place]) -> bool:
-        """Whether each row of the result is made from the tensors at one position, such as one expert's."""
-        first, *others = self._converter(group).operations
-        joins = all(type(each) is self.loading.Concatenate and each.dim > 0 for each in others)
-        return type(first) is self.loading.MergeModulelist and first.dim == 0 and joins
+    def _experts(self, checkpoint: Checkpoint, group: Mapping[str, _Place]) -> Entry | None:
+        """What the usual converter of a layer's experts makes, but read where they lie."""
+        converter, kinds = self._converter(group), (self.loading.MergeModulelist, self.loading.Concatenate)
+        steps = [(type(each), getattr(each, "dim", None)) for each in converter.operations]
+        patterns = converter.source_patterns
+        if steps != list(zip(kinds, (0, 1)))[: len(patterns)] or len(converter.target_patterns) > 1:
+            return None
+        columns = [[checkpoint.entries[name] for name in group if group[name].pattern == each] for each in patterns]
+        return stack(checkpoint.path, columns)
 
     def _convert(self, target: str, group: Mapping[str, _Place], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self._converter(group))
@@ -131,21 +136,20 @@ class _Loader:
                 groups[place.name][name] = place
 
         @functools.lru_cache(maxsize=1)
-        def converted(target: str, position: int | None) -> dict[str, Tensor]:
-            group = {name: place for name, place in groups[target].items() if position in (None, place.position)}
-            return self._convert(target, group, lambda name: checkpoint.entries[name].tensor())
+        def converted(target: str) -> dict[str, Tensor]:
+            return self._convert(target, groups[target], lambda name: checkpoint.entries[name].tensor())
 
         def rows(target: str, name: str, first: int, last: int) -> Tensor:
-            if not self._stacks(groups[target]):
-                return converted(target, None)[name][first:last]
-            parts = [converted(target, position)[name] for position in range(first, last)]
-            return torch.cat(parts) if parts[1:] else parts[0]
+            return converted(target)[name][first:last]
 
         def empty(name: str) -> Tensor:
             dtype, shape = checkpoint.entries[name].form
             return torch.empty(shape, dtype=dtype, device="meta")
 
         for target, group in groups.items():
+            if experts := self._experts(checkpoint, group):
+                found[target] = experts
+                continue
             for name, like in self._convert(target, group, empty).items():
                 form = Form(like.dtype, tuple(like.shape))
                 found[name] = Derived(form, checkpoint.path, functools.partial(rows, target, name))

@@ -61,6 +61,8 @@ def _read(folder: Path) -> Vocabulary | None:
         found |= read_object(path)
     if (path := folder / "tokenizer_config.json").is_file():
         found |= {each["content"]: int(at) for at, each in read_object(path).get("added_tokens_decoder", {}).items()}
+    if not found:
+        raise ValueError("it has no tokens")
     if not all(type(number) is int and number >= 0 for number in found.values()):
         raise TypeError("an id is not a whole number")
     return found

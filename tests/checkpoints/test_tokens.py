@@ -74,7 +74,15 @@ def test_other_sizes_without_a_tokenizer_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["{", "[]", '{"model": 3}', '{"model": {"vocab": {"a": -1}}}', '{"model": {"vocab": [1]}}']
+    "text",
+    [
+        "{",
+        "[]",
+        '{"model": {"vocab": {}}}',
+        '{"model": 3}',
+        '{"model": {"vocab": {"a": -1}}}',
+        '{"model": {"vocab": [1]}}',
+    ],
 )
 def test_a_malformed_tokenizer_is_named(tmp_path, text):
     model(tmp_path / "a", "abc")
