@@ -52,7 +52,8 @@ class Owned(Operand):
         With `lender`, large CPU buffers come from its pool and go back to it, and the clock forks from its clock.
         """
         placement, pool = layout.placement, None
-        zero = zero is not None and (zero or sum(placement.sizes) != layout.numel)
+        gaps = sum(placement.sizes) != layout.numel
+        zero = zero is not None and (zero or gaps)
         buffers = []
         for (device, dtype, pinned), size in zip(placement.kinds, placement.sizes):
             try:
@@ -72,7 +73,7 @@ class Owned(Operand):
             memory.pool = pool
         if layout.narrow and isinstance(lender, Operand):
             memory.clock = lender.clock.fork()
-        if layout.scrambled and isinstance(lender, Operand):
+        if (gaps or layout.scrambled) and isinstance(lender, Operand):
             memory.trail = lender.trail
         return memory
 

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ..compat.tensors import as_plain_tensors
 from ..memory import modules
 from ..memory.alias import Alias
 from ..memory.operand import DictOperand, Operand, from_array
-from ..memory.order import Order, Ordered, logical_order, memory_orders, tag_of
+from ..memory.order import Order, Ordered, Tag, found_in, logical_order, memory_orders, tag_of
 from ..memory.owned import Owned
 
 # A test against an abstract class takes 7% of a small model's call, so the concrete one goes first.
 _MAPPINGS = (dict, Mapping)
 _MODELS = (dict, nn.Module, Mapping)
+_SAY_WHICH = "This program uses `.tensor`. Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
 
 
 class Addressed:
@@ -93,22 +95,53 @@ def order_of(vector: Tensor, like: Operand, memory_order: bool | None = None, de
     layout = like.check()
     logical, own = logical_order(layout), memory_orders(layout.parameters or layout)
     if memory_order is not None:
-        if memory_order and len(own) != 1:
-            raise ValueError("The weights have several dtypes or devices, so no one tensor is in their memory order.")
-        return own[0] if memory_order else logical
+        return _memory_order(own) if memory_order else logical
     if (tag := tag_of(vector)) is not None and vector.shape == (tag.order.length,):
         if tag.order.shapes == logical.shapes:
             return tag.order
         if tag.order.scrambled:
             raise ValueError("The 1-D tensor is in the memory order of weights with other shapes. Use to_vector().")
-    if len(own) == 1 and own[0].length != logical.length:
-        return own[0] if vector.shape == (own[0].length,) else logical
-    if layout.scrambled and (like.trail.exported if declared else like.trail.taken) and vector.ndim == 1:
-        raise ValueError(
-            "This 1-D tensor may be in to_vector() order or in memory order. They differ, since some weights are "
-            "channels_last, transposed or overlapping, and this program uses `.tensor`, which is in memory order. "
-            "Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
+    trail, gaps = like.trail, len(own) == 1 and own[0].length != logical.length
+    if gaps and vector.shape == (own[0].length,):
+        return own[0]
+    seen = trail.parted(trail.memory) or (not gaps and (trail.memory.whole if declared else trail.taken))
+    if seen and layout.scrambled and vector.shape == (logical.length,):
+        Tag(own[0], [trail]).require_alike(vector, _SAY_WHICH)
+    return logical
+
+
+def _memory_order(orders: list[Order]) -> Order:
+    if len(orders) != 1:
+        raise ValueError("The weights have several dtypes or devices, so no one tensor is in their memory order.")
+    return orders[0]
+
+
+def positions(given: Any, like: Operand, memory_order: bool | None) -> np.ndarray:
+    """A tensor, array, list or slice of positions among the weights `like`, as they count in `to_vector` order."""
+    layout, found = like.check(), found_in(given)
+    layout.require_whole("an Index", "Use a mask, with masked_fill_.")
+    own = memory_orders(layout.parameters or layout)
+    order = _memory_order(own) if memory_order else logical_order(layout)
+    if memory_order is None:
+        order.require_key(found)
+    with as_plain_tensors():
+        listed = given.cpu().numpy() if isinstance(given, Tensor) else given
+    array = np.arange(*given.indices(order.length)) if isinstance(given, slice) else np.asarray(listed)
+    if array.ndim > 1 or (array.dtype.kind not in "iu" and array.size):
+        raise TypeError(
+            "index takes a dict from names to indices, a mask, or a list of integer positions; "
+            f"got {type(given).__name__} of {array.dtype} with shape {array.shape}."
         )
+    if (outside := (array >= order.length) | (array.astype(np.int64) < -order.length)).any():
+        raise IndexError(f"Position {array[outside].flat[0]} is out of range: there are {order.length} elements.")
+    array = array.astype(np.int64).reshape(-1)
+    if memory_order is None and not found and like.trail.taken:
+        for each in own:
+            each.require_alike(array)
+    if not order.differs:
+        return array % max(order.length, 1)
+    if ((logical := order.logical_positions(array)) < 0).any():
+        raise IndexError(f"Position {array[logical < 0][0]} is in a gap between two weights.")
     return logical
 
 

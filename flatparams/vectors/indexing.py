@@ -137,20 +137,8 @@ def _spanning(like: Segment, first: int, last: int) -> Tensor:
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage)
 
 
-def _located(layout: Layout, positions: Any) -> tuple[list[tuple[Segment, np.ndarray]], np.ndarray]:
+def _located(layout: Layout, given: np.ndarray) -> tuple[list[tuple[Segment, np.ndarray]], np.ndarray]:
     """Positions in `to_vector` order by weight, and where in the list each of those stood."""
-    layout.require_whole("an Index", "Use a mask, with masked_fill_.")
-    if isinstance(positions, slice):
-        positions = np.arange(*positions.indices(layout.numel))
-    given = positions.cpu().numpy() if isinstance(positions, Tensor) else np.asarray(positions)
-    if given.ndim > 1 or (given.dtype.kind not in "iu" and given.size):
-        raise TypeError(
-            "index takes a dict from names to indices, a mask, or a list of integer positions; "
-            f"got {type(positions).__name__} of {given.dtype} with shape {given.shape}."
-        )
-    if (outside := (given >= layout.numel) | (given.astype(np.int64) < -layout.numel)).any():
-        raise IndexError(f"Position {given[outside].flat[0]} is out of range: there are {layout.numel} elements.")
-    given = given.astype(np.int64).reshape(-1) % max(layout.numel, 1)
     order = np.argsort(given, kind="stable")
     starts = np.cumsum([0, *(segment.count for segment in layout.segments)])
     pieces = np.split(given[order], np.searchsorted(given[order], starts[1:-1]))
@@ -167,7 +155,7 @@ class Index:
 
     __module__ = "flatparams"
 
-    def __init__(self, layout: Layout, indices: Any) -> None:
+    def __init__(self, layout: Layout, indices: Mapping[str, Any] | np.ndarray) -> None:
         self._parts: list[tuple[Segment, np.ndarray]] = []
         self._order: np.ndarray | None = None  # where each of the parts' positions stands among the values
         if not isinstance(indices, Mapping):

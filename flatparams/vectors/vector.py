@@ -17,7 +17,7 @@ from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.layout import Layout, Segment, contiguous_strides
 from ..memory.operand import Operand, from_array
-from ..memory.order import Tag, found_in, logical_order, memory_orders, over_memory, tag_of, tagged
+from ..memory.order import Tag, logical_order, memory_orders, over_memory, tag_of, tagged
 from ..memory.owned import Owned
 from ..memory.pool import LARGE
 from ..recent import Recent, cached_property
@@ -164,10 +164,11 @@ class Vector(Algebra["Vector"]):
             )
         return self.index(key)
 
-    def index(self, indices: Any) -> Index:
+    def index(self, indices: Any, *, memory_order: bool | None = None) -> Index:
         """Positions across parameters: from a mask, from positions in `to_vector` order, or from a dict by name.
 
         The dict holds any torch index for each name. Its values go in dict order, then row-major.
+        memory_order: whether positions count as in `tensor`, for those that cannot tell.
 
         >>> flat = fp.flatten(torch.nn.Linear(2, 2)).zero_()
         >>> where = flat.index({"bias": [1], "weight": (0, slice(None))})
@@ -178,19 +179,22 @@ class Vector(Algebra["Vector"]):
         if isinstance(indices, Mapping):
             return Index(self._covered.check(), indices)
         layout = self._weights.check()
-        if _is_mask(indices):
-            layout.require_whole("listing the values under a mask", "Use masked_fill_, or multiply by the mask.")
-            chosen = torch.zeros(layout.numel, dtype=torch.bool, device=layout.segments[0].device)
-            operands = Owned.over(chosen, layout, []), coercion.operand(indices, self._weights)
-            arithmetic.MARK.run(operands, NO_NUMBERS)
-            tag, indices = tag_of(indices) if isinstance(indices, Tensor) else None, chosen.nonzero()[:, 0]
-            if tag and tag.order.scrambled:
-                # The values go in the order that this mask gives them from `.tensor`.
-                places = logical_order(layout).sources(tag.order, indices.device)
-                indices = indices[places[indices].argsort(stable=True)]
-        elif found := found_in(indices):
-            logical_order(layout).require_key(found)
-        return Index(layout, indices)
+        if not _is_mask(indices):
+            return Index(layout, coercion.positions(indices, self._weights, memory_order))
+        layout.require_whole("listing the values under a mask", "Use masked_fill_, or multiply by the mask.")
+        mask, order = from_array(indices), logical_order(layout)
+        if isinstance(mask, Tensor):
+            order = coercion.order_of(mask, self._weights, memory_order)
+            marks = coercion.flat(mask, self._weights, memory_order)
+        else:
+            marks = mask._weights
+        chosen = torch.zeros(layout.numel, dtype=torch.bool, device=layout.segments[0].device)
+        arithmetic.MARK.run((Owned.over(chosen, layout, []), marks), NO_NUMBERS)
+        positions = chosen.nonzero()[:, 0]
+        if order.scrambled:
+            # The values go in the order that this mask gives them from `.tensor`.
+            positions = positions[order.rows.sources(order, positions.device)[positions].argsort(stable=True)]
+        return Index(layout, positions.cpu().numpy())
 
     def index_add_(self: Self, index: Index, values: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:
         """Adds `alpha * values` at the positions of `index`. Repeated positions accumulate."""
@@ -260,13 +264,13 @@ class Vector(Algebra["Vector"]):
 
     def to_vector(self) -> Tensor:
         """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
-        memory = self._memory()
+        memory, trail = self._memory(), self._weights.trail
         if memory is not None and memory.layout.derived(("cloned", memory.placement), lambda: _is_cloned(memory)):
             return memory.buffers[0].clone()
         layout = self._weights.check()
         (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
-        return tagged(vector, Tag(logical_order(layout), [self._weights.trail])) if layout.scrambled else vector
+        return tagged(vector, Tag(logical_order(layout), [trail])) if layout.scrambled or trail.taken else vector
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """`to_vector()` for NumPy, which has no bfloat16."""

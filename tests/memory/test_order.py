@@ -244,3 +244,78 @@ def test_memory_order_that_was_split_and_joined_is_not_taken_for_the_other():
     flat = fp.flatten(channels_last())
     with pytest.raises(ValueError, match="Say which"):
         flat.load_vector(torch.cat(flat.tensor.chunk(3)))
+
+
+LAUNDERED_POSITIONS = [
+    lambda x: x.topk(9).indices.tolist(),
+    lambda x: x.topk(9).indices.numpy(),
+    lambda x: np.argsort(x.numpy())[-9:],
+    lambda x: torch.tensor([int(i) for i in x.argsort()[-9:].int()]),
+    lambda x: saved(x.topk(9).indices),
+    lambda x: x.numpy() >= float(x.topk(9).values[-1]),
+]
+
+
+@pytest.mark.parametrize("find", LAUNDERED_POSITIONS)
+@pytest.mark.parametrize("name", ["channels_last", "gaps"])
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_positions_that_left_torch_are_refused_by_the_other_order(find, name, in_memory):
+    make, align = MODELS[name]
+    flat = fp.flatten(make(), align=align).load_vector(values := torch.rand(len(joined(make().parameters()))))
+    sides = [flat.tensor, flat.to_vector()]
+    own, other = sides if in_memory else sides[::-1]
+    key = find(own)
+    assert_same(own[key].sort().values, expected := values.sort().values[-9:])
+    with pytest.raises(ValueError, match="Say which"):
+        other[key] = 0
+    if np.asarray(key).dtype != bool:
+        with pytest.raises((ValueError, IndexError), match="Say which|out of range"):
+            flat.index(key)
+    assert_same(flat[flat.index(key, memory_order=in_memory)].sort().values, expected)
+
+
+def test_positions_in_memory_order_reach_the_same_elements(case):
+    _, flat = case
+    (positions,) = np.nonzero(values := flat.tensor.numpy())
+    assert_same(flat[flat.index(positions - len(values), memory_order=True)], torch.from_numpy(values[positions]))
+    if len(values) > flat.numel():
+        with pytest.raises(IndexError, match="in a gap"):
+            flat.index(np.flatnonzero(values == 0), memory_order=True)
+
+
+def test_what_reads_the_same_in_both_orders_needs_no_telling():
+    flat = fp.flatten(model := channels_last())
+    rates = joined(torch.full_like(p, index) for index, p in enumerate(model.parameters()))
+    flat.fill_(1).tensor.mul_(rates)
+    np.asarray(flat.add_(rates))
+    assert_same(joined(model.parameters()), 2 * rates)
+    assert flat.tensor[-1] == flat[flat.index([-1])] == 2 * rates[-1]
+
+
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        lambda t, n: torch.cat([t[:7], t[7:n]]),
+        lambda t, n: torch.cat([t[i : min(i + 5, n)] * 1 for i in range(0, n, 5)]),
+        lambda t, n: torch.cat([t.clone()[: n - 30], torch.zeros(30)]),
+    ],
+)
+@pytest.mark.parametrize("align", [0, 64])
+def test_slices_of_memory_order_that_were_joined_are_not_taken_for_the_other(rebuild, align):
+    flat = fp.flatten(channels_last(), align=align)
+    assert flat.tensor[:3].isfinite().all() and flat.load_vector(torch.randn(flat.numel())) is flat
+    with pytest.raises(ValueError, match="Say which"):
+        flat.load_vector(rebuild(flat.tensor, flat.numel()))
+
+
+@pytest.mark.parametrize("make", [channels_last, convnet])
+@pytest.mark.parametrize("take", [lambda v: v.tensor * 1, lambda v: v.clone().tensor, lambda v: v.tensor])
+def test_vector_to_parameters_refuses_gaps(make, take):
+    with pytest.raises(ValueError, match="starts in a gap"):
+        nn.utils.vector_to_parameters(take(fp.flatten(make(), align=64)), make().parameters())
+
+
+def test_a_tensor_with_the_length_of_the_gaps_is_in_memory_order():
+    flat = fp.flatten(channels_last(), align=64).zero_()
+    flat.tensor += (noise := torch.randn(len(flat.tensor)))
+    assert torch.equal(flat.tensor, noise)
