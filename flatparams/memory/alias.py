@@ -19,6 +19,9 @@ _METADATA = frozenset(
     {"__get__", "size", "dim", "numel", "stride", "data_ptr", "element_size", "untyped_storage", "__len__"}
 )
 _UNCHANGED = contextlib.nullcontext()
+_CONSTANTS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+_PLAIN = _CONSTANTS | {Tensor, torch.nn.Parameter}
+_AUGMENTED = {"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__itruediv__": "div_"}
 
 
 def normal_mode() -> contextlib.AbstractContextManager[Any]:
@@ -100,9 +103,23 @@ class Alias(Ordered):
         alias.link = link
         return alias
 
+    @classmethod
+    def made(cls, tensor: Any, link: Link) -> Alias:
+        """The same for a plain tensor that nobody else has yet, which itself becomes the Alias."""
+        tensor.__class__, tensor.link = cls, link
+        return tensor
+
     def plain(self) -> Tensor:
         self.link.verify()
         return super().plain()
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.tag is not None or not _are_plain((key,)):
+            return Tensor.__getitem__(self, key)
+        (link := self.link).verify()
+        with as_plain_tensors():
+            picked = link.rounder.gather(self, key) if link.rounder else Tensor.__getitem__(self, key)
+            return Alias.made(picked, link) if type(picked) is Tensor and is_alias_of(picked, self) else picked
 
     def record_stream(self, stream: Any) -> None:
         """Torch passes over a slice of an allocation, so the allocation itself is recorded too."""
@@ -156,3 +173,44 @@ def _linked(result: Any, aliases: list[Alias]) -> Any:
             if is_alias_of(result, alias):
                 return Alias.of(result, alias.link)
     return result
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
+    """Whether these arguments need no more than the check that it makes of each Alias."""
+    for item in items:
+        if (kind := type(item)) is Alias and item.tag is None:
+            item.link.verify()
+        elif kind not in _PLAIN and not (kind is tuple and _are_plain(item)):
+            return False
+    return True
+
+
+def _writer(method: str, name: str) -> Callable[..., Any]:
+    """An in-place method that goes round `__torch_function__`, which takes several times as long as a small write."""
+    inherited, function = getattr(Tensor, method), getattr(Tensor, name)
+
+    @untraced
+    def write(self: Alias, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        constant = not given or _CONSTANTS.issuperset(map(type, given))
+        if self.tag is None and (constant or _are_plain(given)):
+            (link := self.link).verify()
+            with as_plain_tensors():
+                if not self.requires_grad:
+                    run = link.rounder.replacing(name, function, (self, *args), kwargs) if link.rounder else function
+                    if constant:
+                        result = run(self, *args, **kwargs)
+                    else:
+                        with below_autograd():
+                            result = run(self, *args, **kwargs)
+                    link.written()
+                    return result
+        return inherited(self, *args, **kwargs)
+
+    write.__name__, write.__doc__ = method, inherited.__doc__
+    return write
+
+
+for _name in (*_AUGMENTED, "__setitem__", *(each for each in dir(Tensor) if each[0] != "_" and each[-1] == "_")):
+    if _name not in vars(Alias) and _kind(getattr(Tensor, _AUGMENTED.get(_name, _name))).in_place:
+        setattr(Alias, _name, _writer(_name, _AUGMENTED.get(_name, _name)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 from .. import _runtime
 from ..compat.sharing import refuse_cuda_sharing
 from ..compat.tensors import slice_storage
+from ..recent import cached_property
 from .alias import normal_mode
-from .layout import Layout, Placement, Segment, describe
+from .layout import Layout, Placement, Segment, contiguous_strides, describe
 from .operand import Operand, table_of
 from .order import Order, logical_order
 from .pool import LARGE, Lender, new_buffer
@@ -87,6 +89,25 @@ class Owned(Operand):
             known = _laid_over(describe("the 1-D tensor", vector), like, order or logical_order(like))
             last[:] = [known]
         return cls(known[1], [vector.detach() if vector.requires_grad else vector], known[2], watchers)
+
+    @cached_property
+    def vector(self) -> Tensor | None:
+        """The buffer, if it is just the segments in `to_vector` order, and torch is the fastest way to copy it."""
+
+        def is_vector() -> bool:
+            starts = itertools.accumulate((segment.count for segment in segments), initial=0)
+            return (
+                len(buffer) == self.layout.numel
+                # A large buffer of ours has huge pages, and fills faster than a clone's.
+                and (not buffer.is_cpu or buffer.nbytes < LARGE)
+                and all(spot == (0, start) for spot, start in zip(self.placement.spots, starts))
+                and all(segment.walks(contiguous_strides(segment.shape)) and not segment.shard for segment in segments)
+            )
+
+        if len(self.buffers) != 1:
+            return None
+        segments, buffer = self.layout.segments, self.buffers[0]
+        return buffer if self.layout.derived(("is a vector", self.placement), is_vector) else None
 
     def tensors(self) -> Sequence[Tensor]:
         return list(map(self._tensor, range(len(self.layout.segments))))

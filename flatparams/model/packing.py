@@ -301,6 +301,9 @@ class Window(Link):
     def watchers(self) -> list[Tensor]:
         return [*self.operand.objects, *self.views]
 
+    def written(self) -> None:
+        self.operand.table.touch()
+
     def aliases(self, memory: Owned) -> tuple[Tensor, ...]:
         views = memory.flat_views()
         self.operand.watchers[:] = self.views

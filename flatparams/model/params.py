@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dynamo import untraced
+from ..compat.tensors import as_plain_tensors
 from ..kernels.ir import NARROW
-from ..memory.alias import Alias, Link
+from ..memory.alias import Alias, Link, announce
 from ..memory.layout import describe
 from ..memory.modules import Contents, ParametersOperand, Skeleton, bones_of, look_up
 from ..memory.operand import Borrowed, GradientOperand, Operand
@@ -55,6 +56,10 @@ class _OneParameter(Link):
         sharers = (self.operand.objects[index] for index, _, _ in self.operand.layout.sharers)
         return [self.tensor, *sharers, *self.operand.watchers]
 
+    def written(self) -> None:
+        operand = self.operand
+        announce(self.watchers() if operand.layout.sharers else [self.tensor, *operand.watchers])
+
 
 @untraced
 class FlatParams(Vector):
@@ -87,6 +92,8 @@ class FlatParams(Vector):
         root = self._packing.operand
         for operand in filter(None, (weights, self._whole, self._preserved)):
             operand.clock, operand.trail, operand.watchers = root.clock, root.trail, root.watchers
+        if type(weights) is Borrowed and weights is not root:
+            weights.rebind()  # its table still has the watchers that it began with
         self._grad: GradientVector | None = None
         self._aliases: tuple[Any, tuple[Tensor, ...]] = None, ()
         self._spare: list[Snapshot] = []
@@ -106,7 +113,16 @@ class FlatParams(Vector):
         if type(tensor) is not nn.Parameter or not tensor.data_ptr():
             refuse_shard(describe(name, tensor))
         link = _OneParameter(operand, name, tensor)
-        return Alias.of(tensor.detach(), rounding(link, operand.clock) if tensor.dtype in NARROW else link)
+        return Alias.made(tensor.detach(), rounding(link, operand.clock) if tensor.dtype in NARROW else link)
+
+    def _assign_named(self, name: str, value: Any) -> None:
+        # After `flat[name] += x`, Python assigns the view to itself.
+        if type(value) is Alias and type(link := value.link) is _OneParameter:
+            found = look_up(self._weights, name)
+            with as_plain_tensors():
+                if found and found[1] is link.tensor and value.dtype is link.tensor.dtype and value.is_set_to(found[1]):
+                    return
+        super()._assign_named(name, value)
 
     def _memory(self) -> Owned | None:
         packing = self._packing
@@ -150,7 +166,7 @@ class FlatParams(Vector):
     def to_vector(self, differentiable: bool = False) -> Tensor:
         """A copy of the weights as one 1-D tensor. With `differentiable`, gradients flow back to the parameters."""
         if not differentiable:
-            return super().to_vector()
+            return Vector.to_vector(self)
         self._weights.check().require_whole("to_vector", "Use Vectors, such as clone(), or state_dict().")
         return torch.cat(list(map(torch.flatten, self._weights.objects)))
 

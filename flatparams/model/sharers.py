@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import gc
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -40,6 +41,24 @@ def _storage(tensor: Tensor) -> Any:
         return None
 
 
+def _loaded_files() -> list[tuple[int, int]]:
+    """The addresses of files that torch or safetensors mapped, where no NumPy array lends a tensor its memory.
+
+    Python's mmap, which lies under every mapped array, keeps its file open. They do not.
+    """
+    try:
+        opened = set()
+        for entry in os.scandir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                opened.add(entry.stat().st_ino)
+        with open("/proc/self/maps", "rb") as maps:
+            rows = [line.split(maxsplit=5) for line in maps]
+    except OSError:
+        return []
+    spans = (row[0].split(b"-") for row in rows if row[1] == b"rw-p" and int(row[4]) not in (0, *opened))
+    return [(int(start, 16), int(end, 16)) for start, end in spans]
+
+
 _searches: ContextVar[dict[Any, Any] | None] = ContextVar("searches", default=None)
 
 
@@ -63,7 +82,7 @@ def _found(search: Callable[[], Any]) -> Any:
 
 
 class Sharers:
-    """Live objects are searched only if a storage has more users than these parameters, or is not torch's own."""
+    """Live objects are searched only if a storage has more users than these parameters, or may be an array's."""
 
     def __init__(self, segments: Sequence[Segment], parameters: Sequence[Tensor], leaving: bool = False) -> None:
         """With `leaving`, the parameters move in any case, so other Parameters go along too."""
@@ -76,11 +95,11 @@ class Sharers:
         storages = Counter(parameter.untyped_storage() for parameter in self._parameters)
         self._shared = {id(storage): storage for storage, count in storages.items() if tensors_over(storage) > count}
         # A storage that is lent to NumPy or borrowed from it cannot be resized. Neither can a loaded file's, or ours.
-        self._arrays = any(
-            p.is_cpu
-            and not p.untyped_storage().resizable()
-            and (id(p.untyped_storage()) in self._shared or not use_of(p))
-            for p in self._parameters
+        fixed = [p for p in self._parameters if p.is_cpu and not p.untyped_storage().resizable()]
+        borrowed = [p.data_ptr() for p in fixed if not use_of(p)]
+        files = _loaded_files() if borrowed else []
+        self._arrays = any(id(p.untyped_storage()) in self._shared for p in fixed) or not all(
+            (at := bisect.bisect(files, (address + 1,))) and address < files[at - 1][1] for address in borrowed
         )
         if self._shared or self._arrays:
             with as_plain_tensors():
@@ -107,7 +126,8 @@ class Sharers:
             bounds = _bounds(array.ctypes.data, array.shape, array.strides, array.itemsize) if array.size else (0, 0)
             self.anchors.update((id(parameter), "a NumPy array") for parameter, _, _ in under(*bounds))
         own = set(map(id, self._parameters))
-        others = [t for t in _found(live_tensors) if id(t) not in own and id(_storage(t)) in self._shared and t.numel()]
+        live = _found(live_tensors) if self._shared else []
+        others = [t for t in live if id(t) not in own and id(_storage(t)) in self._shared and t.numel()]
         views = Counter(id(base_of(tensor)) for tensor in others)
         for tensor in others:
             start, end = _span(tensor)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..compat.dynamo import untraced
 from ..execution import ranks
 from ..memory.layout import Layout
-from ..memory.operand import from_array
+from ..memory.operand import DictOperand, from_array
 from ..tracing.trace import Spread, split_seed
 from . import arithmetic, coercion
 from .arithmetic import NO_NUMBERS, Operation
@@ -62,7 +62,9 @@ class Algebra(coercion.Addressed, Generic[Result]):
         if isinstance(other, Algebra):
             if not (covers and self._covers):
                 return operation.on_operand.run((self._weights, other._weights), [numbers])
-        elif coercion.is_scalar(other):
+        elif isinstance(other, dict):
+            return operation.on_operand.run((self._covered if covers else self._weights, DictOperand(other)), [numbers])
+        elif type(other) is float or coercion.is_scalar(other):
             numbers["other"] = other if type(other) is float else from_array(other)
             return operation.on_number.run((self._covered if covers else self._weights,), [numbers])
         if covers:
@@ -109,9 +111,6 @@ class Algebra(coercion.Addressed, Generic[Result]):
             raise TypeError(f"fill_ takes a number or a 0-d tensor; got {type(value).__name__}. Use copy_.")
         self._apply(_FILL, value, {})
         return self
-
-    def zero_(self: Self) -> Self:
-        return self.fill_(0.0)
 
     def add_(self: Self, other: Any, *, alpha: Any = 1, rounding: str = "stochastic") -> Self:
         self._apply(_ADD, other, {"alpha": alpha, "rounding": rounding})

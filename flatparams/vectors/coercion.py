@@ -16,7 +16,7 @@ from ..memory.operand import DictOperand, Operand, from_array
 from ..memory.order import Order, Ordered, Tag, found_in, logical_order, memory_orders, tag_of
 from ..memory.owned import Owned
 
-# A test against an abstract class takes 7% of a small model's call, so the concrete one goes first.
+# A test against an abstract class is slow, so the concrete one goes first.
 _MAPPINGS = (dict, Mapping)
 _MODELS = (dict, nn.Module, Mapping)
 _SAY_WHICH = "This program uses `.tensor`. Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
@@ -41,8 +41,6 @@ class Addressed:
 def is_scalar(value: object) -> bool:
     if type(value) is float:
         return True
-    if isinstance(value, dict):
-        return False
     return value.ndim == 0 if isinstance(value, (Tensor, np.ndarray)) else isinstance(value, numbers.Real)
 
 
@@ -148,22 +146,22 @@ def positions(given: Any, like: Operand, memory_order: bool | None) -> np.ndarra
 def flat(vector: Tensor, like: Operand, memory_order: bool | None = None, declared: bool = False) -> Operand:
     """A 1-D tensor as an operand that pairs with `like`."""
     layout = like.check()
+    if type(vector) is Tensor and memory_order is None and not (vars(vector) or layout.scrambled):
+        if vector.numel() == layout.numel and vector.is_contiguous():
+            return Owned.over(vector, layout, [vector])
     layout.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
-    usual = type(vector) is Tensor and not vars(vector) and not layout.scrambled and memory_order is None
-    order = None if usual and vector.numel() == layout.numel else order_of(vector, like, memory_order, declared)
+    order = order_of(vector, like, memory_order, declared)
     watchers = vector.link.watchers() if isinstance(vector, Alias) else []
     vector = vector.plain() if isinstance(vector, Ordered) else vector
-    if not (vector.is_contiguous() and not (order and order.overlaps)):
-        order = order or logical_order(layout)
-        if vector.shape == (order.length,):
-            step, start, vector = vector.stride(0), vector.storage_offset(), vector.detach()
-            views = (
-                vector.as_strided(shape, [step * stride for stride in strides], start + step * offset)
-                for shape, strides, offset in order.parts
-            )
-            pieces = DictOperand(dict(zip(layout.names, views)))
-            pieces.watchers += watchers
-            return pieces
+    if (order.overlaps or not vector.is_contiguous()) and vector.shape == (order.length,):
+        step, start, vector = vector.stride(0), vector.storage_offset(), vector.detach()
+        views = (
+            vector.as_strided(shape, [step * stride for stride in strides], start + step * offset)
+            for shape, strides, offset in order.parts
+        )
+        pieces = DictOperand(dict(zip(layout.names, views)))
+        pieces.watchers += watchers
+        return pieces
     return Owned.over(vector, layout, [vector, *watchers], order)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from ..compat.tensors import FOREACH, make_subclass
 from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.clock import Clock
-from ..memory.layout import strided_span
-from ..memory.operand import DictOperand
+from ..memory.layout import Layout, strided_span
+from ..memory.operand import Borrowed, table_of
+from ..recent import Recent
 from . import arithmetic
 
 # With a kernel, these need no float32 copy of the tensor: each one's rule, its arguments, and their defaults.
@@ -34,15 +35,31 @@ _SUMS = "addmm_ addmv_ addr_ addbmm_ baddbmm_ index_add_ scatter_add_ index_put_
 _ARITHMETIC = frozenset((*_FUSED, *_SYNONYMS.split(), *_SUMS.split()))
 
 
-def _alone(tensor: Tensor) -> DictOperand:
-    return DictOperand({"values": tensor.detach()}, (tensor.shape, tensor.dtype))
+class _Alone(Borrowed):
+    """One tensor, for the length of one call. It borrows the layout of the last one like it, which the runtime checks."""
+
+    _layouts: Recent[Hashable, Layout] = Recent(256)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.objects, self.watchers = (tensor.detach(),), []
+        self._key = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        if (layout := self._layouts.get(self._key)) is None:
+            self.rebind()
+        else:
+            self.layout, self.table = layout, table_of(layout, self.objects)
+
+    def rebind(self) -> None:
+        self.named, self.buffer_names = {"values": self.objects[0]}, frozenset()
+        super().rebind()
+        if not self.layout.distributed:
+            self._layouts[self._key] = self.layout
 
 
 def store(narrow: Tensor, wide: Tensor, clock: Clock, rounding: str = "stochastic") -> Tensor:
     """Rounds one tensor into another."""
-    target = _alone(narrow)
+    target = _Alone(narrow)
     target.clock = clock
-    arithmetic.STORE.run((target, _alone(wide)), [{"rounding": rounding}])
+    arithmetic.STORE.run((target, _Alone(wide)), [{"rounding": rounding}])
     return narrow
 
 
@@ -53,7 +70,7 @@ def _wide(value: Any) -> Any:
 def _fits(value: Any, target: Tensor) -> bool:
     """Whether a kernel can take `value` as it updates `target`."""
     if not isinstance(value, Tensor):
-        return type(value) in (int, float)
+        return False
     if value.layout is not torch.strided or not value.is_floating_point() or value.device != target.device:
         return False
     reach = (strided_span(value.shape, value.stride()) - 1) * value.itemsize
@@ -71,7 +88,7 @@ class Rounder:
     def replacing(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
         """What to call for the torch function `name`."""
         if name == "__getitem__":
-            return self._gather
+            return self.gather
         if name.startswith(FOREACH) and (single := name.removeprefix(FOREACH)) in _FUSED:
             return functools.partial(self._each, single)
         target = kwargs.get("out", args[0] if args else None)
@@ -86,8 +103,8 @@ class Rounder:
         narrow = isinstance(target, Alias) and target.dtype in NARROW and target.numel() > 0
         return narrow and not (target.requires_grad and torch.is_grad_enabled())
 
-    def _gather(self, tensor: Tensor, index: Any) -> Tensor:
-        values = tensor[index]
+    def gather(self, tensor: Tensor, index: Any) -> Tensor:
+        values = Tensor.__getitem__(tensor, index)
         copied = type(values) is Tensor and values.data_ptr() and not values.requires_grad
         apart = copied and values.untyped_storage() is not tensor.untyped_storage()
         return gathered(values, self.clock) if apart and values.dtype in NARROW else values
@@ -102,15 +119,21 @@ class Rounder:
     def _update(self, name: str, function: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         rule, names, defaults = _FUSED.get(name, (None, (), {}))
         numbers = defaults | kwargs
-        usual = rule is not None and len(args) == len(names) and numbers.keys() == defaults.keys()
-        if usual and all(_fits(value, target) for value in (*args, *numbers.values())):
-            given = dict(zip(names, args))
-            tensors = {key: value for key, value in given.items() if getattr(value, "ndim", 0)}
-            numbers |= {key: value for key, value in given.items() if key not in tensors}
-            operands = tuple(map(_alone, (target, *tensors.values())))
-            operands[0].clock = self.clock
-            arithmetic.routine(rule, ("x", *tensors)).run(operands, [numbers])
-            return target
+        if rule is not None and len(args) == len(names) and len(numbers) == len(defaults):
+            keys, tensors = ["x"], [target]
+            numbers.update(zip(names, args))
+            for key, value in list(numbers.items()):
+                if type(value) is not float and type(value) is not int:
+                    if not _fits(value, target) or (value.ndim and key in defaults):
+                        break
+                    if value.ndim:
+                        keys.append(key)
+                        tensors.append(numbers.pop(key))
+            else:
+                operands = tuple(map(_Alone, tensors))
+                operands[0].clock = self.clock
+                arithmetic.routine(rule, tuple(keys)).run(operands, [numbers])
+                return target
         out = kwargs.pop("out", target)
         with torch.no_grad():
             wide = function(_wide(target), *map(_wide, args), **{key: _wide(value) for key, value in kwargs.items()})

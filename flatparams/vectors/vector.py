@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -15,11 +14,10 @@ from ..compat.dynamo import untraced
 from ..compat.tensors import as_plain_tensors
 from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
-from ..memory.layout import Layout, Segment, contiguous_strides
+from ..memory.layout import Layout, Segment
 from ..memory.operand import Operand, from_array
 from ..memory.order import Tag, logical_order, memory_orders, over_memory, tag_of, tagged
 from ..memory.owned import Owned
-from ..memory.pool import LARGE
 from ..recent import Recent, cached_property
 from ..tracing.trace import ROUNDINGS
 from . import arithmetic, coercion, stored
@@ -148,11 +146,14 @@ class Vector(Algebra["Vector"]):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):
-            _assign(self[key], value, repr(key))
+            self._assign_named(key, value)
         elif _is_mask(key) and (coercion.is_scalar(value) or isinstance(value, (Vector, Mapping, torch.nn.Module))):
             self.masked_fill_(key, value)
         else:
             self._as_index(key).scatter(self._covered, value)
+
+    def _assign_named(self, name: str, value: Any) -> None:
+        _assign(self._named(name), value, repr(name))
 
     def _as_index(self, key: Any) -> Index:
         if isinstance(key, Index):
@@ -264,10 +265,9 @@ class Vector(Algebra["Vector"]):
 
     def to_vector(self) -> Tensor:
         """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
-        memory, trail = self._memory(), self._weights.trail
-        if memory is not None and memory.layout.derived(("cloned", memory.placement), lambda: _is_cloned(memory)):
-            return memory.buffers[0].clone()
-        layout = self._weights.check()
+        if (memory := self._memory()) is not None and memory.vector is not None:
+            return memory.vector.clone()
+        layout, trail = self._weights.check(), self._weights.trail
         (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
         return tagged(vector, Tag(logical_order(layout), [trail])) if layout.scrambled or trail.taken else vector
@@ -297,6 +297,14 @@ class Vector(Algebra["Vector"]):
             )
         source = coercion.flat(given, self._weights, memory_order, declared=True)
         arithmetic.COPY.run((self._weights, source), NO_NUMBERS)
+        return self
+
+    def zero_(self: Self) -> Self:
+        memory = None if self._covers else self._memory()
+        if memory is None or memory.vector is None:
+            return self.fill_(0.0)
+        memory.vector.zero_()
+        self._weights.table.touch()
         return self
 
     def clone(self) -> Vector:
@@ -380,19 +388,6 @@ def _as_one(layout: Layout) -> Layout:
     return Layout.of([Segment("vector", (layout.numel,), (1,), dtype, layout.segments[0].device)])
 
 
-def _is_cloned(memory: Owned) -> bool:
-    """Whether a clone of the buffer is `to_vector`'s result, and the fastest way to it."""
-    segments, buffer = memory.layout.segments, memory.buffers[0]
-    starts = itertools.accumulate((segment.count for segment in segments), initial=0)
-    return (
-        len(buffer) == memory.layout.numel
-        # A large buffer of ours has huge pages, and fills faster than a clone's.
-        and (not buffer.is_cpu or buffer.nbytes < LARGE)
-        and all(spot == (0, start) for spot, start in zip(memory.placement.spots, starts))
-        and all(segment.walks(contiguous_strides(segment.shape)) and not segment.shard for segment in segments)
-    )
-
-
 def with_buffers(layout: Layout, names: list[str]) -> tuple[int, ...]:
     """The segments of these weights, and each buffer whose innermost module with weights has no others."""
     chosen = {layout.positions[name] for name in names}
@@ -418,6 +413,8 @@ def _is_mask(key: Any) -> bool:
 
 
 def _assign(target: Tensor, value: Any, what: str) -> None:
+    if value is target:
+        return
     value = from_array(value)
     source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
     with as_plain_tensors():

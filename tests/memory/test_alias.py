@@ -33,6 +33,9 @@ WRITES = {
     "tensor as operand": lambda flat: flat.zeros_like().swap_(flat.tensor),
     "selection's tensor": lambda flat: flat.select("2.*").tensor.zero_(),
     "name": lambda flat: flat["2.weight"][1].mul_(0.5),
+    "name, augmented": lambda flat: flat.__setitem__("2.weight", flat["2.weight"].__imul__(0.5)),
+    "name, one element": lambda flat: flat["2.weight"].__setitem__((0, 1), 5),
+    "zero_": lambda flat: flat.zero_(),
     "name assignment": lambda flat: flat.__setitem__("2.weight", 1),
     "index": lambda flat: flat.__setitem__(flat.index({"2.weight": 1}), 1),
     "index_add_": lambda flat: flat.index_add_(flat.index({"2.weight": 1}), 1),
@@ -107,6 +110,21 @@ def test_a_view_saved_for_backward_notices_a_write(take, live):
     vector.add_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+def test_the_tensor_of_nameless_parameters_notices_a_write_to_a_selection():
+    flat = fp.flatten(mlp().parameters())
+    loss = (flat.tensor * torch.ones((), requires_grad=True)).sum()
+    flat.select("0").add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_view_of_a_name_is_assigned_to_it_unless_it_is_that_name():
+    flat = fp.flatten(layer := nn.Linear(3, 3))
+    expected = layer.weight.detach().T.clone()
+    flat["weight"] = flat["weight"].T
+    assert_same(layer.weight.data, expected)
 
 
 def test_a_gan_may_step_only_the_other_network():

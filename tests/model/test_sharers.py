@@ -2,6 +2,7 @@
 
 import gc
 import io
+import sys
 import weakref
 
 import numpy as np
@@ -82,6 +83,19 @@ def test_a_model_that_was_given_a_snapshots_tensors_leaves_them_alone():
     model.load_state_dict(state := snapshot.state_dict(), assign=True)
     fp.flatten(model).tensor.zero_()
     assert snapshot.sum() == 75 and state["0.bias"].all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the process's mappings from /proc.")
+def test_a_mapped_checkpoint_needs_no_search_and_a_mapped_array_does(tmp_path, monkeypatch):
+    torch.save(mlp().state_dict(), tmp_path / "model.pt")
+    (model := mlp()).load_state_dict(torch.load(tmp_path / "model.pt", mmap=True), assign=True)
+    with monkeypatch.context() as patch:
+        patch.delattr(gc, "get_objects")
+        assert len(fp.flatten(model).tensor) == 75
+    np.save(tmp_path / "bias.npy", np.ones(3, dtype=np.float32))
+    model[2].bias.data = torch.from_numpy(array := np.load(tmp_path / "bias.npy", mmap_mode="c"))
+    fp.flatten(model).fill_(3)
+    assert (array == 3).all()
 
 
 def test_the_search_keeps_no_variable_alive():
