@@ -179,7 +179,8 @@ class Owned(Operand):
 
     def view(self, index: int) -> Tensor:
         """A segment for users, as a DTensor if it is a shard: autograd notices when a kernel writes under it."""
-        return distribute(self._hand_out(*self._piece(index)), self.layout.segments[index].shard)
+        view, shard = self._hand_out(*self._piece(index)), self.layout.segments[index].shard
+        return distribute(view, shard) if shard else view
 
     def stretches(self) -> list[tuple[int, int, int]]:
         """(buffer, offset, length) of the stretch that the segments fill in each buffer."""

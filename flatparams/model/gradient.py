@@ -17,16 +17,16 @@ from ..compat.dynamo import untraced
 from ..compat.tensors import zero_each
 from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link, normal_mode
-from ..memory.layout import Layout, describe
+from ..memory.layout import Layout
 from ..memory.modules import look_up
 from ..memory.operand import GradientOperand
-from ..memory.order import Order, memory_orders, over_memory
 from ..memory.owned import Owned
 from ..vectors import arithmetic
 from ..vectors.arithmetic import NO_NUMBERS
-from ..vectors.indexing import refuse_shard
+from ..vectors.indexing import require_indexable
 from ..vectors.rounding import rounding
 from ..vectors.vector import Vector
+from .packing import aliases_of
 
 _exists = functools.partial(operator.is_not, None)
 
@@ -57,14 +57,14 @@ class _Summed(Link):
         )
 
 
-def _packed_form(layout: Layout) -> tuple[Layout, list[Order], tuple[tuple[Any, ...], ...]]:
-    """The parameters' layout in the gradients' dtypes, its orders, and each one's buffer, shape, strides and offset."""
+def _packed_form(layout: Layout) -> tuple[Layout, tuple[tuple[Any, ...], ...]]:
+    """The parameters' layout in the gradients' dtypes, and each one's buffer, shape, strides and offset."""
     assert layout.parameters is not None
     layout.parameters.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
     packed = layout.parameters.fresh(lambda segment: layout.segments[layout.positions[segment.name]].dtype)
     spots = zip(packed.segments, packed.placement.spots)
     forms = tuple(zip(*((buffer, s.shape, s.strides, offset) for s, (buffer, offset) in spots)))
-    return packed, memory_orders(packed), forms
+    return packed, forms
 
 
 def _views(buffers: list[Tensor], forms: tuple[tuple[Any, ...], ...], chosen: list[Any]) -> list[Tensor]:
@@ -92,7 +92,7 @@ class GradientVector(Vector):
         layout, parameters, present = gradients.check(), gradients.source.objects, gradients.table.pointers
         if gradients.source.layout.sharers:
             return self._summed()
-        packed, orders, forms = layout.derived("packed", lambda: _packed_form(layout))
+        packed, forms = layout.derived("packed", lambda: _packed_form(layout))
         known, references, pointers = self._packed
         buffers: list[Any] = list(map(weakref.ref.__call__, references))
         if not (known is packed and present in pointers and any(present) and all(map(_exists, buffers))):
@@ -108,13 +108,7 @@ class GradientVector(Vector):
             missing = list(map(operator.not_, present))
             zero_each(zeros := _views(buffers, forms, missing))
             link = _Pending(itertools.compress(parameters, missing), zeros)
-        return self._handed_out(buffers, orders, rounding(link, gradients.clock) if packed.narrow else link)
-
-    def _handed_out(self, buffers: list[Tensor], orders: list[Order], link: Link) -> tuple[Tensor, ...]:
-        trails, tensors = [self._weights.trail], []
-        for buffer, order in zip(buffers, orders):
-            tensors.append(over_memory(Alias.of(buffer, link), order, trails))
-        return tuple(tensors)
+        return aliases_of(buffers, link, packed, gradients.clock, [gradients.trail])
 
     def _summed(self) -> tuple[Tensor, ...]:
         """The gradient of memory that parameters share is a sum, of which no `p.grad` can be a view."""
@@ -122,15 +116,15 @@ class GradientVector(Vector):
         layout.require_whole("`tensor`", "Use the Vector's methods, a rule, or state_dict().")
         memory = Owned.allocate(layout, zero=True)
         arithmetic.STORE.run((memory, self._weights), [{"rounding": "nearest"}])
-        return self._handed_out(memory.buffers, memory_orders(layout), _Summed())
+        return aliases_of(memory.buffers, _Summed(), layout, self._weights.clock, [self._weights.trail])
 
     def _named(self, name: str) -> Tensor:
         _, parameter = look_up(self._weights.source, name) or self._unknown(name)
-        refuse_shard(describe(name, parameter))
-        if parameter.grad is not None:
-            view = parameter.grad.detach()
+        require_indexable(name, parameter)
+        if (gradient := parameter.grad) is not None:
+            view = gradient.detach()
             narrow = view.dtype in NARROW and view.layout is torch.strided
-            return Alias.of(view, rounding(Link(), self._weights.clock)) if narrow else view
+            return Alias.made(view, rounding(Link(), self._weights.clock)) if narrow else view
         with normal_mode():
             zeros = torch.zeros_like(parameter, dtype=parameter.grad_dtype, requires_grad=False)
         return Alias.of(zeros, rounding(_Pending([parameter], [zeros]), self._weights.clock))

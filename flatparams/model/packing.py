@@ -98,6 +98,12 @@ def _gaps(memory: Owned) -> Iterable[Tensor]:
         reached[buffer] = max(reached[buffer], end)
 
 
+def aliases_of(views: Sequence[Tensor], link: Link, layout: Layout, clock: Clock, trails: list[Trail]) -> tuple[Tensor, ...]:
+    """What users get for the buffers of a layout."""
+    link = rounding(link, clock) if layout.narrow else link
+    return tuple([over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout))])
+
+
 class Packing:
     """The memory that the parameters of one `flatten` were moved to."""
 
@@ -187,10 +193,11 @@ class Packing:
 
     def is_whole(self) -> bool:
         """Whether the buffers hold every parameter and nothing else."""
-        layout = self.operand.check()
-        if self._whole_at != (stamp := self.operand.table.stamp) and self._holds_just(layout.names):
-            self._whole_at = stamp
-        return self._whole_at == stamp
+        if (table := self.operand.table).refresh() and table.stamp == self._whole_at:
+            return True
+        if whole := self._holds_just(self.operand.check().names):
+            self._whole_at = self.operand.table.stamp
+        return whole
 
     def pack(self, into: Owned | None = None) -> dict[str, str]:
         """Moves what may move, and returns why the rest may not. `into` is memory with the operand's layout.
@@ -264,7 +271,8 @@ class Packing:
 
     def aliases(self, views: Sequence[Tensor], link: Link, packings: Sequence[Packing]) -> tuple[Tensor, ...]:
         """What users get for tensors whose rows are the buffers of `packings`, which are laid out like this one."""
-        return _aliases(views, link, self.operand, [packing.operand.trail for packing in packings])
+        trails = [packing.operand.trail for packing in packings]
+        return aliases_of(views, link, self.operand.check(), self.operand.clock, trails)
 
     def memory(self) -> Owned:
         """The buffers, with every parameter in them. Raises, naming one, if that cannot be."""
@@ -288,15 +296,13 @@ class Window(Link):
         self._verified_at = -1
 
     def verify(self) -> None:
-        layout = self.operand.check()
-        if self._verified_at != self.operand.table.stamp:
-            now = self.operand.table.pointers
-            if now != self.pointers:
-                name = next((name for name, a, b in zip(layout.names, now, self.pointers) if a != b), layout.names[-1])
-                raise RuntimeError(
-                    f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again."
-                )
-            self._verified_at = self.operand.table.stamp
+        if (table := self.operand.table).refresh() and table.stamp == self._verified_at:
+            return
+        names, now = self.operand.check().names, self.operand.table.pointers
+        if now != self.pointers:
+            name = next((name for name, a, b in zip(names, now, self.pointers) if a != b), names[-1])
+            raise RuntimeError(f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again.")
+        self._verified_at = self.operand.table.stamp
 
     def watchers(self) -> list[Tensor]:
         return [*self.operand.objects, *self.views]
@@ -307,10 +313,6 @@ class Window(Link):
     def aliases(self, memory: Owned) -> tuple[Tensor, ...]:
         views = memory.flat_views()
         self.operand.watchers[:] = self.views
-        return _aliases(views, self, self.operand, [self.operand.trail])
+        return aliases_of(views, self, self.operand.check(), self.operand.clock, [self.operand.trail])
 
 
-def _aliases(views: Sequence[Tensor], link: Link, operand: Borrowed, trails: list[Trail]) -> tuple[Tensor, ...]:
-    layout = operand.check()
-    link = rounding(link, operand.clock) if layout.narrow else link
-    return tuple(over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout)))

@@ -22,7 +22,7 @@ from ..memory.operand import Borrowed, GradientOperand, Operand
 from ..memory.owned import Owned
 from ..vectors import arithmetic, coercion
 from ..vectors.arithmetic import NO_NUMBERS
-from ..vectors.indexing import refuse_shard
+from ..vectors.indexing import require_indexable
 from ..vectors.rounding import rounding
 from ..vectors.vector import Snapshot, Vector, like, snapshot_of, with_buffers
 from ..versioning import Format
@@ -110,8 +110,7 @@ class FlatParams(Vector):
         if (found := look_up(operand, name)) is None and self._whole is not None:
             found = look_up(operand := self._whole, name)
         name, tensor = found or self._unknown(name)
-        if type(tensor) is not nn.Parameter or not tensor.data_ptr():
-            refuse_shard(describe(name, tensor))
+        require_indexable(name, tensor)
         link = _OneParameter(operand, name, tensor)
         return Alias.made(tensor.detach(), rounding(link, operand.clock) if tensor.dtype in NARROW else link)
 
@@ -168,7 +167,7 @@ class FlatParams(Vector):
         if not differentiable:
             return Vector.to_vector(self)
         self._weights.check().require_whole("to_vector", "Use Vectors, such as clone(), or state_dict().")
-        return torch.cat(list(map(torch.flatten, self._weights.objects)))
+        return self._tagged(torch.cat(list(map(torch.flatten, self._weights.objects))))
 
     def call(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model on the weights in a 1-D tensor in `to_vector` order: differentiably, under torch.func too.

@@ -19,6 +19,7 @@ from ..memory.owned import Owned
 # A test against an abstract class is slow, so the concrete one goes first.
 _MAPPINGS = (dict, Mapping)
 _MODELS = (dict, nn.Module, Mapping)
+_FLOAT16_MAX = 65504
 _SAY_WHICH = "This program uses `.tensor`. Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
 
 
@@ -42,6 +43,11 @@ def is_scalar(value: object) -> bool:
     if type(value) is float:
         return True
     return value.ndim == 0 if isinstance(value, (Tensor, np.ndarray)) else isinstance(value, numbers.Real)
+
+
+def fills(value: object) -> bool:
+    """Whether it is a number for torch's `fill_`, which refuses one that a copy would make infinite."""
+    return (type(value) is float or type(value) is int) and abs(value) <= _FLOAT16_MAX
 
 
 def require_several(sources: Any, who: str) -> None:

@@ -16,11 +16,11 @@ from torch import Tensor
 from ..compat.tensors import storage_at
 from ..kernels.ir import NARROW
 from ..memory.alias import announce, normal_mode
-from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides
+from ..memory.layout import OPAQUE, Layout, Segment, contiguous_strides, describe
 from ..memory.operand import Borrowed, GradientOperand, Operand, from_array
 from ..recent import Recent, cached_property
 from ..versioning import Format
-from .coercion import is_scalar
+from .coercion import fills, is_scalar
 from .rounding import Gathered, gathered, store
 
 # An Index remembers where its positions lie in this many Vectors, such as weights, gradients and a snapshot.
@@ -46,6 +46,11 @@ def refuse_shard(segment: Segment) -> None:
             f"{segment.name!r} is sharded across ranks, so an index would mean other elements on each. "
             "Use the DTensor in state_dict(), or select()."
         )
+
+
+def require_indexable(name: str, tensor: Tensor) -> None:
+    if type(tensor) is not torch.nn.Parameter or not tensor.data_ptr():
+        refuse_shard(describe(name, tensor))
 
 
 def _as_tuple(index: Any) -> tuple[Any, ...]:
@@ -107,6 +112,7 @@ class _Reach(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     narrow: bool  # whether some of the tensors are 16-bit
+    on_gpu: bool
 
 
 class _Block:
@@ -217,7 +223,8 @@ class Index:
             groups = [group.reordered(self._order) for group in groups]
         kinds = [group.like for group in groups] or layout.segments[:1]
         dtype = functools.reduce(torch.promote_types, (segment.dtype for segment in kinds))
-        reach = _Reach(groups, entries, dtype, kinds[0].device, any(s.dtype in NARROW for s in kinds))
+        device, narrow = kinds[0].device, any(segment.dtype in NARROW for segment in kinds)
+        reach = _Reach(groups, entries, dtype, device, narrow, device.type == "cuda")
         self._reaches[layout] = reach
         return reach
 
@@ -259,7 +266,8 @@ class Index:
 
     def scatter(self, operand: Operand, values: Any, alpha: Any = None, rounding: str = "nearest") -> None:
         """Stores `values`, or with `alpha` adds that multiple of them."""
-        unrounded, values = type(values) is Gathered and values.unrounded, self._checked(values)
+        unrounded, filled = type(values) is Gathered and values.unrounded, alpha is None and fills(values)
+        values = values if filled else self._checked(values)
         if alpha is not None and not is_scalar(alpha):
             raise TypeError(f"alpha is a number or a 0-d tensor; got {type(alpha).__name__}.")
         reach = self._reach(operand.check())
@@ -267,7 +275,12 @@ class Index:
             operand.create(reach.entries)
             reach = self._reach(operand.check())
         blocks = self._locate(operand, reach)
-        if values.is_cpu and reach.device.type == "cuda":
+        if filled:
+            announce(_written(operand, reach.entries))
+            for block in blocks:
+                block.memory.index_fill_(0, block.offsets, values)
+            return
+        if reach.on_gpu and values.is_cpu:
             # From memory that is not pinned, this copy is safe and does not wait for the GPU.
             values = values.clone().to(reach.device, non_blocking=True)
         # Every part is a copy, made before the first write: `values` may be a view of what is written.
@@ -278,9 +291,9 @@ class Index:
             if alpha is None:
                 if unrounded and memory.dtype in NARROW:
                     part = store(memory.new_empty(len(part)), part.to(memory.device), operand.clock)
-                memory.index_copy_(0, block.offsets, part.to(memory))
+                memory.index_copy_(0, block.offsets, _as(part, memory.dtype, memory.device))
                 continue
-            part = part.to(memory.device, torch.float32 if memory.dtype in NARROW else memory.dtype)
+            part = _as(part, torch.float32 if memory.dtype in NARROW else memory.dtype, memory.device)
             if isinstance(alpha, Tensor) or alpha != 1:
                 part = (part * (alpha.detach() if isinstance(alpha, Tensor) else alpha)).to(part.dtype)
             if memory.dtype in NARROW:
@@ -292,14 +305,17 @@ class Index:
                 memory.index_add_(0, block.offsets, part)
 
     def _checked(self, values: Any) -> Tensor:
-        if not isinstance(values := from_array(values), Tensor):
+        if not isinstance(values, Tensor) and not isinstance(values := from_array(values), Tensor):
             values = torch.tensor(values, dtype=torch.float64, device="cpu")
-        if values.shape not in ((self._size,), (), (1,)) or values.is_complex():
-            raise ValueError(
-                f"Expected one real value or {self._size}, one for each position; got shape {tuple(values.shape)}."
-            )
+        if (shape := values.shape) not in ((self._size,), (), (1,)) or values.is_complex():
+            raise ValueError(f"Expected one real value or {self._size}, one for each position; got shape {tuple(shape)}.")
         values = values.detach() if values.requires_grad else values
-        return values if values.shape == (self._size,) else values.expand(self._size)
+        return values if shape == (self._size,) else values.expand(self._size)
+
+
+def _as(values: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`to` takes a microsecond to find that it has nothing to do."""
+    return values if values.dtype is dtype and values.device == device else values.to(device, dtype)
 
 
 def _pick(values: Tensor, order: Tensor) -> Tensor:

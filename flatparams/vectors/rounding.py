@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
-from ..compat.tensors import FOREACH, make_subclass
+from ..compat.tensors import FOREACH, below_autograd, make_subclass
 from ..kernels.ir import NARROW
 from ..memory.alias import Alias, Link
 from ..memory.clock import Clock
 from ..memory.layout import Layout, strided_span
 from ..memory.operand import Borrowed, table_of
+from ..memory.order import Ordered
 from ..recent import Recent
 from . import arithmetic
 
@@ -30,6 +31,7 @@ _FUSED: dict[str, tuple[Callable[..., None], tuple[str, ...], dict[str, float]]]
     "addcmul_": (arithmetic.addcmul, ("first", "second"), {"value": 1}),
     "addcdiv_": (arithmetic.addcdiv, ("first", "second"), {"value": 1}),
 }
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter, Alias, Ordered})
 _SYNONYMS = "subtract_ multiply_ divide_ true_divide_"
 _SUMS = "addmm_ addmv_ addr_ addbmm_ baddbmm_ index_add_ scatter_add_ index_put_ put_"
 _ARITHMETIC = frozenset((*_FUSED, *_SYNONYMS.split(), *_SUMS.split()))
@@ -67,16 +69,19 @@ def _wide(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
 
 
+def lies_apart(value: Tensor, target: Tensor) -> bool:
+    """Whether `value` is surely outside the storage of `target`."""
+    if type(value) not in _ORDINARY or value.layout is not torch.strided or target.layout is not torch.strided:
+        return False
+    storage, first = target.untyped_storage(), value.data_ptr()
+    start = storage.data_ptr()
+    return first >= start + storage.nbytes() or first + strided_span(value.shape, value.stride()) * value.itemsize <= start
+
+
 def _fits(value: Any, target: Tensor) -> bool:
     """Whether a kernel can take `value` as it updates `target`."""
-    if not isinstance(value, Tensor):
-        return False
-    if value.layout is not torch.strided or not value.is_floating_point() or value.device != target.device:
-        return False
-    reach = (strided_span(value.shape, value.stride()) - 1) * value.itemsize
-    start, own = target.untyped_storage().data_ptr(), target.untyped_storage().nbytes()
-    apart = value.data_ptr() + reach < start or value.data_ptr() >= start + own
-    return apart and value.shape in ((), target.shape)
+    usable = isinstance(value, Tensor) and value.is_floating_point() and value.device == target.device
+    return usable and value.shape in ((), target.shape) and lies_apart(value, target)
 
 
 class Rounder:
@@ -150,7 +155,7 @@ def _rounded(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]
     def method(self: Gathered, other: Any) -> Tensor:
         if self.requires_grad:
             return function(self, other)
-        with torch.no_grad():
+        with below_autograd():
             if self.dtype in NARROW:
                 store(self, function(self.float(), other), self.clock)
             else:

@@ -24,7 +24,7 @@ from . import arithmetic, coercion, stored
 from .algebra import Algebra
 from .arithmetic import NO_NUMBERS
 from .indexing import Index, refuse_shard
-from .rounding import rounding
+from .rounding import lies_apart, rounding
 
 Self = TypeVar("Self", bound="Vector")
 _MAX_SELECTIONS = 32
@@ -134,11 +134,12 @@ class Vector(Algebra["Vector"]):
         return operand.view(index)
 
     def _named(self, name: str) -> Tensor:
-        index = self._covered.layout.find(name)
-        if index is None:
+        operand = self._covered
+        if (index := operand.layout.positions.get(name)) is None and (index := operand.layout.find(name)) is None:
             self._unknown(name)
-        refuse_shard(self._covered.layout.segments[index])
-        return self._rounding(self._view(self._covered, index))
+        if (segment := operand.layout.segments[index]).shard:
+            refuse_shard(segment)
+        return self._rounding(self._view(operand, index))
 
     def __getitem__(self, key: Any) -> Tensor:
         """A view of one parameter by name, or a 1-D copy of the values at an Index, a mask or a tensor of positions."""
@@ -225,17 +226,16 @@ class Vector(Algebra["Vector"]):
             if not isinstance(glob, str):
                 raise TypeError(f"select takes globs, each a string of its own, and where=; got {type(glob).__name__}.")
         layout = self._weights.check()
-        key = (layout, globs)
-        if where is None and (known := self._selections.get(key)) is not None:
+        if where is None and (known := self._selections.get((layout, globs))) is not None:
             return known
         chosen = sorted({i for glob in globs for i in layout.matching(glob)}) if globs else range(len(layout.names))
         if where is not None:
-            indices = tuple(i for i in chosen if where(layout.names[i], self._tested(i)))
-            if not indices:
+            names, tested = layout.names, self._tested
+            if not (chosen := [i for i in chosen if where(names[i], tested(i))]):
                 raise ValueError("No parameter satisfies `where`.")
-            return self._subset(indices)
-        subset = self._subset(tuple(chosen))
-        self._selections[key] = subset
+        key = layout, globs if where is None else tuple(chosen)
+        if (subset := self._selections.get(key)) is None:
+            subset = self._selections[key] = self._subset(tuple(chosen))
         return subset
 
     @cached_property
@@ -265,11 +265,16 @@ class Vector(Algebra["Vector"]):
 
     def to_vector(self) -> Tensor:
         """A copy of the weights as one 1-D tensor, in `parameters_to_vector` order whatever the layout."""
-        if (memory := self._memory()) is not None and memory.vector is not None:
-            return memory.vector.clone()
-        layout, trail = self._weights.check(), self._weights.trail
+        if (memory := self._memory()) is not None and (buffer := memory.vector) is not None:
+            return buffer.clone()
+        layout = self._weights.check()
         (vector,) = Owned.allocate(layout.derived("as one", lambda: _as_one(layout))).buffers
         arithmetic.COPY.run((Owned.over(vector, layout, []), self._weights), NO_NUMBERS)
+        return self._tagged(vector)
+
+    def _tagged(self, vector: Tensor) -> Tensor:
+        """Marks a new tensor in `to_vector` order, if it could be mistaken for one in memory order."""
+        layout, trail = self._weights.layout, self._weights.trail
         return tagged(vector, Tag(logical_order(layout), [trail])) if layout.scrambled or trail.taken else vector
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -301,9 +306,9 @@ class Vector(Algebra["Vector"]):
 
     def zero_(self: Self) -> Self:
         memory = None if self._covers else self._memory()
-        if memory is None or memory.vector is None:
+        if memory is None or (buffer := memory.vector) is None:
             return self.fill_(0.0)
-        memory.vector.zero_()
+        buffer.zero_()
         self._weights.table.touch()
         return self
 
@@ -413,19 +418,20 @@ def _is_mask(key: Any) -> bool:
 
 
 def _assign(target: Tensor, value: Any, what: str) -> None:
-    if value is target:
+    if coercion.fills(value):
+        target.fill_(value)
         return
-    value = from_array(value)
+    value = value if isinstance(value, Tensor) else from_array(value)
     source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
     with as_plain_tensors():
         # After `vector[name] += x`, Python assigns the view to itself.
-        if source.device == target.device and source.dtype == target.dtype and source.is_set_to(target):
+        if source is target or (source.dtype == target.dtype and source.device == target.device and source.is_set_to(target)):
             return
-    sizes = zip(reversed(source.shape), reversed(target.shape))
-    converted = tag_of(source) and tag_of(target) and source.shape[:-1] == target.shape[:-1]
-    if not converted and (source.ndim > target.ndim or any(size not in (1, wanted) for size, wanted in sizes)):
-        raise ValueError(f"{what} has shape {tuple(target.shape)}; got {tuple(source.shape)}.")
-    target.copy_(source.detach().clone())
+        given, shape, apart = source.shape, target.shape, lies_apart(source, target) and not source.requires_grad
+    if given != shape and not (tag_of(source) and tag_of(target) and given[:-1] == shape[:-1]):
+        if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in zip(given[::-1], shape[::-1])):
+            raise ValueError(f"{what} has shape {tuple(shape)}; got {tuple(given)}.")
+    target.copy_(source if apart else source.detach().clone())
 
 
 def copied(operand: Operand, dtype: torch.dtype | None = None, device: Any = None) -> Owned:

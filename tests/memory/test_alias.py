@@ -127,6 +127,14 @@ def test_a_view_of_a_name_is_assigned_to_it_unless_it_is_that_name():
     assert_same(layer.weight.data, expected)
 
 
+@pytest.mark.parametrize("value", [3, -1e9])
+def test_a_number_is_assigned_as_a_copy_would_round_it(value):
+    flat = fp.flatten(layer := nn.Linear(3, 3, dtype=torch.float16))
+    flat["bias"] = flat[flat.index({"weight": 1})] = value
+    expected = torch.full((3,), float(value)).half()
+    assert_same((layer.bias.data, layer.weight.data[1]), (expected, expected))
+
+
 def test_a_gan_may_step_only_the_other_network():
     gan = nn.ModuleDict({"generator": nn.Linear(2, 5), "critic": mlp()})
     flat = fp.flatten(gan)

@@ -96,6 +96,12 @@ def test_the_two_orders_mix_in_torch_functions():
     assert_same(plain.copy_(flat.tensor * 1).to_vector(), 2 * expected)
 
 
+def test_a_penalty_may_mix_the_orders():
+    flat = fp.flatten(channels_last())
+    (flat.to_vector(differentiable=True) * flat.tensor.clone()).sum().backward()
+    assert_same(flat.grad.to_vector(), flat.to_vector())
+
+
 def test_rows_of_an_ensemble():
     models = [channels_last() for _ in range(3)]
     ens, mean = fp.Ensemble(models), torch.stack([joined(model.parameters()) for model in models]).mean(0)
