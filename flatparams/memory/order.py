@@ -31,7 +31,22 @@ _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})
 _NUMBERS = frozenset({"item", "__int__", "__index__"})
 _PICKS = frozenset({"__getitem__", "index_select", "gather", "take", "masked_select"})
 _KEYED = ("index_", "scatter", "gather", "take", "put")
-_POSITIONS = frozenset("argmax argmin argsort argwhere kthvalue max median min multinomial nonzero sort topk".split())
+_POSITIONS = frozenset(
+    [
+        "argmax",
+        "argmin",
+        "argsort",
+        "argwhere",
+        "kthvalue",
+        "max",
+        "median",
+        "min",
+        "multinomial",
+        "nonzero",
+        "sort",
+        "topk",
+    ]
+)
 _INTEGERS = (torch.int64, torch.int32)
 _LISTS = frozenset({"__getitem__", "masked_select", "masked_scatter", "masked_scatter_", "index_put", "index_put_"})
 _RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
@@ -309,8 +324,8 @@ def _require_known_positions(name: str, args: Any, given: list[Tensor], own: Tag
         return
     keys = [tensor for tensor in given[1:] if tensor.dtype in _INTEGERS and given[0].ndim == 1]
     if name.endswith("item__"):
-        key = args[1] if isinstance(args[1], tuple) else (args[1],)
-        keys = list(key[-1:]) if key and (len(key) == given[0].ndim or key[0] is Ellipsis) else []
+        axes = args[1] if isinstance(args[1], tuple) else (args[1],)
+        keys = [axes[-1]] if axes and (len(axes) == given[0].ndim or axes[0] is Ellipsis) else []
     for key in keys:
         known = isinstance(key, Tensor) and (found_in(key) or key.dtype is torch.bool)
         if not (known or key is None or key is Ellipsis or isinstance(key, slice)):
@@ -340,9 +355,9 @@ def _note_slice(whole: Tensor, part: Tensor, tag: Tag) -> None:
     start, order = int(part.storage_offset() - whole.storage_offset()), tag.order
     for loss in tag.losses():
         loss.add_slice(start, part.numel(), order.numel)
-    if order.differs and whole.ndim == 1 and part.stride() == whole.stride():
-        if piece := order.pieces.get((start // (whole.stride(0) or 1), len(part))):
-            tagged(part, Tag(piece, ()))
+    is_stretch = order.differs and whole.ndim == 1 and part.stride() == whole.stride()
+    if is_stretch and (piece := order.pieces.get((start // (whole.stride(0) or 1), len(part)))):
+        tagged(part, Tag(piece, ()))
 
 
 def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -378,9 +393,9 @@ def in_one_order(name: str, run: Callable[[Any, Any], Any], args: Any, kwargs: d
         if len(tags) > 1:
             args, kwargs = _replaced(args, aligned), {key: _replaced(value, aligned) for key, value in kwargs.items()}
     result = run(args, kwargs)
-    if name in _RESHAPES and given[0].ndim == 1 and id(given[0]) in tags:
-        if not order.parts or (order.scrambled and order.shapes == (result.shape,)):
-            return _as_weight(name, given[0], order)
+    reshaped = name in _RESHAPES and given[0].ndim == 1 and id(given[0]) in tags
+    if reshaped and (not order.parts or (order.scrambled and order.shapes == (result.shape,))):
+        return _as_weight(name, given[0], order)
     if name in _EXPORTS:
         lead.note(exported=True)
     if name in _POSITIONS or (name == "where" and len(args) + len(kwargs) == 1):

@@ -98,10 +98,14 @@ def _gaps(memory: Owned) -> Iterable[Tensor]:
         reached[buffer] = max(reached[buffer], end)
 
 
-def aliases_of(views: Sequence[Tensor], link: Link, layout: Layout, clock: Clock, trails: list[Trail]) -> tuple[Tensor, ...]:
+def aliases_of(
+    views: Sequence[Tensor], link: Link, layout: Layout, clock: Clock, trails: list[Trail]
+) -> tuple[Tensor, ...]:
     """What users get for the buffers of a layout."""
     link = rounding(link, clock) if layout.narrow else link
-    return tuple([over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout))])
+    return tuple(
+        [over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout))]
+    )
 
 
 class Packing:
@@ -301,7 +305,9 @@ class Window(Link):
         names, now = self.operand.check().names, self.operand.table.pointers
         if now != self.pointers:
             name = next((name for name, a, b in zip(names, now, self.pointers) if a != b), names[-1])
-            raise RuntimeError(f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again.")
+            raise RuntimeError(
+                f"{name!r} has moved since this tensor was taken from flat.tensor. Take flat.tensor again."
+            )
         self._verified_at = self.operand.table.stamp
 
     def watchers(self) -> list[Tensor]:
@@ -314,5 +320,3 @@ class Window(Link):
         views = memory.flat_views()
         self.operand.watchers[:] = self.views
         return aliases_of(views, self, self.operand.check(), self.operand.clock, [self.operand.trail])
-
-

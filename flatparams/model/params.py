@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..compat.dynamo import untraced
 from ..compat.tensors import as_plain_tensors
 from ..kernels.ir import NARROW
-from ..memory.alias import Alias, Link, announce
+from ..memory.alias import Alias, Link
 from ..memory.layout import describe
 from ..memory.modules import Contents, ParametersOperand, Skeleton, bones_of, look_up
 from ..memory.operand import Borrowed, GradientOperand, Operand
@@ -52,13 +52,12 @@ class _OneParameter(Link):
         self.address = self.tensor.data_ptr()
 
     def watchers(self) -> list[Tensor]:
-        # Parameters that overlap may have version counters of their own.
-        sharers = (self.operand.objects[index] for index, _, _ in self.operand.layout.sharers)
-        return [self.tensor, *sharers, *self.operand.watchers]
-
-    def written(self) -> None:
         operand = self.operand
-        announce(self.watchers() if operand.layout.sharers else [self.tensor, *operand.watchers])
+        found = [self.tensor, *operand.watchers]
+        # Parameters that overlap may have version counters of their own.
+        for index, _, _ in operand.layout.sharers:
+            found.append(operand.objects[index])
+        return found
 
 
 @untraced

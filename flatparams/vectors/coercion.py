@@ -16,8 +16,7 @@ from ..memory.operand import DictOperand, Operand, from_array
 from ..memory.order import Order, Ordered, Tag, found_in, logical_order, memory_orders, tag_of
 from ..memory.owned import Owned
 
-# A test against an abstract class is slow, so the concrete one goes first.
-_MAPPINGS = (dict, Mapping)
+# A test against an abstract class is slow, so the concrete ones go first.
 _MODELS = (dict, nn.Module, Mapping)
 _FLOAT16_MAX = 65504
 _SAY_WHICH = "This program uses `.tensor`. Say which, as in flat.clone().load_vector(tensor, memory_order=False)."
@@ -63,7 +62,7 @@ def source(value: Any) -> Operand:
         return modules.whole(value)
     if isinstance(value, Addressed):
         return value._whole or value._weights
-    if isinstance(value, _MAPPINGS):
+    if isinstance(value, (dict, Mapping)):
         return DictOperand(value)
     raise TypeError(f"Expected a module, a Vector or a state dict; got {type(value).__name__}.")
 
@@ -152,9 +151,9 @@ def positions(given: Any, like: Operand, memory_order: bool | None) -> np.ndarra
 def flat(vector: Tensor, like: Operand, memory_order: bool | None = None, declared: bool = False) -> Operand:
     """A 1-D tensor as an operand that pairs with `like`."""
     layout = like.check()
-    if type(vector) is Tensor and memory_order is None and not (vars(vector) or layout.scrambled):
-        if vector.numel() == layout.numel and vector.is_contiguous():
-            return Owned.over(vector, layout, [vector])
+    usual = type(vector) is Tensor and memory_order is None and not (vars(vector) or layout.scrambled)
+    if usual and vector.numel() == layout.numel and vector.is_contiguous():
+        return Owned.over(vector, layout, [vector])
     layout.require_whole("a 1-D tensor of the weights", "Use Vectors, such as clone(), or state_dict().")
     order = order_of(vector, like, memory_order, declared)
     watchers = vector.link.watchers() if isinstance(vector, Alias) else []

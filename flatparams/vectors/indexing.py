@@ -308,7 +308,9 @@ class Index:
         if not isinstance(values, Tensor) and not isinstance(values := from_array(values), Tensor):
             values = torch.tensor(values, dtype=torch.float64, device="cpu")
         if (shape := values.shape) not in ((self._size,), (), (1,)) or values.is_complex():
-            raise ValueError(f"Expected one real value or {self._size}, one for each position; got shape {tuple(shape)}.")
+            raise ValueError(
+                f"Expected one real value or {self._size}, one for each position; got shape {tuple(shape)}."
+            )
         values = values.detach() if values.requires_grad else values
         return values if shape == (self._size,) else values.expand(self._size)
 

@@ -38,7 +38,7 @@ _ARITHMETIC = frozenset((*_FUSED, *_SYNONYMS.split(), *_SUMS.split()))
 
 
 class _Alone(Borrowed):
-    """One tensor, for the length of one call. It borrows the layout of the last one like it, which the runtime checks."""
+    """One tensor, for one call. It borrows the layout of the last one like it, which the runtime checks."""
 
     _layouts: Recent[Hashable, Layout] = Recent(256)
 
@@ -75,7 +75,9 @@ def lies_apart(value: Tensor, target: Tensor) -> bool:
         return False
     storage, first = target.untyped_storage(), value.data_ptr()
     start = storage.data_ptr()
-    return first >= start + storage.nbytes() or first + strided_span(value.shape, value.stride()) * value.itemsize <= start
+    return (
+        first >= start + storage.nbytes() or first + strided_span(value.shape, value.stride()) * value.itemsize <= start
+    )
 
 
 def _fits(value: Any, target: Tensor) -> bool:
@@ -123,7 +125,7 @@ class Rounder:
 
     def _update(self, name: str, function: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         rule, names, defaults = _FUSED.get(name, (None, (), {}))
-        numbers = defaults | kwargs
+        numbers: dict[str, Any] = defaults | kwargs
         if rule is not None and len(args) == len(names) and len(numbers) == len(defaults):
             keys, tensors = ["x"], [target]
             numbers.update(zip(names, args))

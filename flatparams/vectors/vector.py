@@ -425,12 +425,14 @@ def _assign(target: Tensor, value: Any, what: str) -> None:
     source = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
     with as_plain_tensors():
         # After `vector[name] += x`, Python assigns the view to itself.
-        if source is target or (source.dtype == target.dtype and source.device == target.device and source.is_set_to(target)):
+        if source is target or (
+            source.dtype == target.dtype and source.device == target.device and source.is_set_to(target)
+        ):
             return
         given, shape, apart = source.shape, target.shape, lies_apart(source, target) and not source.requires_grad
-    if given != shape and not (tag_of(source) and tag_of(target) and given[:-1] == shape[:-1]):
-        if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in zip(given[::-1], shape[::-1])):
-            raise ValueError(f"{what} has shape {tuple(shape)}; got {tuple(given)}.")
+    same = given == shape or (tag_of(source) and tag_of(target) and given[:-1] == shape[:-1])
+    if not same and (len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1]))):
+        raise ValueError(f"{what} has shape {tuple(shape)}; got {tuple(given)}.")
     target.copy_(source if apart else source.detach().clone())
 
 
