@@ -78,9 +78,8 @@ class Keepers:
         items = [self._replaced(item, tensors) for item in _items(value)]
         if isinstance(value, functools.partial):
             size = 1 + len(value.args)
-            return functools.partial(*items[:size], **dict(zip(value.keywords, items[size:])))
-        make: Any = getattr(value, "_make", type(value))
-        return make(items)
+            return functools.partial(items[0], *items[1:size], **dict(zip(value.keywords, items[size:])))
+        return getattr(value, "_make", type(value))(items)
 
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
