@@ -123,6 +123,12 @@ def test_dare_keeps_the_l1_norm(states, method):
     assert abs((unscaled["model.embed.weight"] != base["model.embed.weight"]).float().mean() - 0.5) < 0.05
 
 
+def test_a_recipes_random_seed_is_the_default_seed(states):
+    text = f"merge_method: dare_linear\n{BASED}\nparameters: {{density: 0.5}}"
+    assert_same(merged(text + "\nrandom_seed: 1"), merged(text, seed=1))
+    assert_same(merged(text + "\nrandom_seed: 1", seed=2), merged(text, seed=2))
+
+
 def test_dtype_rounds_the_inputs_and_out_dtype_the_result(states):
     _, a, b = states
     result = merged(f"merge_method: linear\n{TWO}\ndtype: bfloat16\nout_dtype: float32")
