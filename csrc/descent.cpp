@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace flatparams {
 namespace {
@@ -28,6 +29,12 @@ int64_t work_of(const Sweep& sweep, int64_t count) {
   int64_t cost = sweep.code.cost;
   for (const Route& route : sweep.routes) cost += route.axes.empty() || sweep.by_rows ? 0 : kWorkPerRoute;
   return kWorkPerSweep + count * cost;
+}
+
+// If it can, a tile holds whole shuffles. It always holds whole blocks of 8-bit state.
+int64_t tile_of(const Route& route) {
+  int64_t unit = route.shuffle.lanes ? std::lcm<int64_t>(16 * route.axes[0].inner, 128) : kTile;
+  return unit < kTile ? kTile / unit * unit : kTile;
 }
 
 // Points the code's record at the rows that start at `start`, and returns how many elements of each it is to take.
@@ -141,7 +148,7 @@ void Descent::run_strand(const Job& job, const Sweep& sweep, int64_t strand, cha
   for (size_t r = 0; r < routes; ++r) {
     const Route& route = sweep.routes[r];
     pointers[r] = reinterpret_cast<int64_t>(arrays[r] = array(job, route));
-    if (!route.axes.empty()) tile = kTile;
+    if (!route.axes.empty()) tile = std::min(tile, tile_of(route));
     if (route.shared()) {
       int64_t bytes = padded(route.outputs * route.itemsize);
       if (strand) arrays[r] = spare + (strand - 1) * bytes;

@@ -53,11 +53,12 @@ void Call::run_across(size_t pass) {
   partials_.resize(tasks.size() * slots);
   work_.resize(tasks.size() + 1);
   int64_t stacked = binding_.frame_[kMembers];
+  int64_t work = 0;
   for (size_t t = 0; t < tasks.size(); ++t) {
     const Pass* code = pass_of(tasks[t].segment, pass);
-    work_[t + 1] = work_[t] + (code && code->cost ? kWorkPerTask + tasks[t].count * (code->cost + 4 * stacked) : 0);
+    work += code && code->cost ? kWorkPerTask + tasks[t].count * (code->cost + 4 * stacked) : 0;
+    if (work_[t + 1] != work) work_[t + 1] = work;
   }
-  int64_t work = work_.back();
   if (work < 2 * kWorkPerThread) {
     run_tasks(pass, 0, tasks.size());
   } else {

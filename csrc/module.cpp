@@ -147,6 +147,7 @@ NB_MODULE(_runtime, m) {
   find_torch(m);
   export_constants(m);
   m.def("trust", trust);
+  m.def("ties", ties);
   m.def("writes", [](nb::tuple tensors) {
     int64_t sum = 0;
     for (nb::handle tensor : tensors) {

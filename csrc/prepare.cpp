@@ -254,8 +254,9 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
       }
     }
     for (uint64_t bits = rows_[index].kernel->uses & nulls_[s]; bits; bits &= bits - 1) lacks(__builtin_ctzll(bits), s);
-    row_of_[s] = index;
-    record(s)[kRow] = rows_[index].offset;
+    // A needless write would take the line from the thread that runs this segment.
+    if (row_of_[s] != index) row_of_[s] = index;
+    if (record(s)[kRow] != rows_[index].offset) record(s)[kRow] = rows_[index].offset;
   }
   if (missing.is_valid()) raise(host.missing, missing);
   reduced.assign((b.size_ + 1) * slots, 0.0);

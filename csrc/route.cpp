@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <set>
 #include <stdexcept>
 
 #include "processor.h"
@@ -12,6 +13,8 @@ namespace {
 
 // Along fewer elements than this, a loop costs more than a strided access along another axis.
 constexpr int64_t kShortLine = 8;
+// In elements: the longest period that is shuffled, and the fewest periods that repay the planning.
+constexpr int64_t kLongestPeriod = 64, kFewestPeriods = 32;
 
 // A maximum keeps NaN.
 template <int kMove, class T>
@@ -121,9 +124,26 @@ Route::Route(int move, int operand, int scratch, int itemsize, int64_t offset, c
   if (reduces() && sizes.empty()) throw std::invalid_argument("a reduction needs sizes");
   int64_t inner = 1;
   for (size_t at = sizes.size(); at--; inner *= sizes[at]) axes[at] = {sizes[at], strides[at], inner};
+  if (itemsize != sizeof(float) || move == kWrite || axes.size() < 2 || axes.back().size >= kShortLine) return;
+  auto [periods, stride, period] = axes[0];
+  if (periods < kFewestPeriods || period > kLongestPeriod || stride < 1 || stride > period) return;
+  std::vector<int64_t> places(period);
+  for (int64_t i = 0; i < period; ++i)
+    for (size_t at = 1; at < axes.size(); ++at) places[i] += i / axes[at].inner % axes[at].size * axes[at].stride;
+  std::set<int64_t> met(places.begin(), places.end());
+  if (int64_t(met.size()) == stride && *met.rbegin() == stride - 1) shuffle = Shuffle(move, places, stride);
 }
 
 void Route::carry(char* array, char* tile, int64_t start, int64_t count) const {
+  if (shuffle.lanes) {
+    int64_t period = axes[0].inner, first = (start + period - 1) / period, head = first * period - start;
+    if (int64_t blocks = (count - head) / (period * shuffle.lanes); blocks > 0) {
+      move_any(move, itemsize, axes.data(), axes.size(), array, tile, start, head);
+      shuffle.carry(array + first * axes[0].stride * itemsize, tile + head * itemsize, blocks);
+      int64_t done = head + blocks * shuffle.lanes * period;
+      tile += done * itemsize, start += done, count -= done;
+    }
+  }
   move_any(move, itemsize, axes.data(), axes.size(), array, tile, start, count);
 }
 

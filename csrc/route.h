@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "names.h"
+#include "shuffle.h"
 
 namespace flatparams {
 
@@ -35,6 +36,7 @@ struct Route {
   std::vector<Axis> axes;
   int64_t outputs;  // of a reduction
   int64_t slab;     // the elements of the walk that have an equal share of those to themselves, or zero
+  Shuffle shuffle;  // for whole steps along the first axis, if those are short
 };
 
 }  // namespace flatparams

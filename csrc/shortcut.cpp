@@ -179,7 +179,10 @@ VECTORIZED void Shortcut::locate(PyObject* const* tensors, size_t count, const F
     for (int at = 0; at < kSizeWords / 4; ++at) differs |= (has[at] ^ words[at]) & cared[at];
     Word offset = sizes[kOffset] * form.itemsize, data = storage[data_];
     if ((differs[0] | differs[1] | differs[2] | differs[3]) || !data || offset + form.reach > storage[bytes_]) continue;
-    if (kinds_[kinds[i]] == kind_of(bodies[i], form) || find(bodies[i], form, kinds[i])) addresses[i] = data + offset;
+    // In a new table, a tensor is most often like the one before.
+    Kind kind = kind_of(bodies[i], form);
+    if (kinds_[kinds[i]] == kind || (i && kinds_[kinds[i] = kinds[i - 1]] == kind) || find(bodies[i], form, kinds[i]))
+      addresses[i] = data + offset;
   }
 }
 

@@ -208,4 +208,23 @@ void Table::touch() {
   versions.finish();
 }
 
+nb::tuple ties(nb::handle named) {
+  auto key = nb::steal<nb::list>(checked(PyMapping_Keys(named.ptr())).release());
+  auto values = nb::steal<nb::list>(checked(PyMapping_Values(named.ptr())).release());
+  // Open addressing. A slot holds a number from 1 into `distinct`.
+  std::vector<uint32_t> slots(4 * values.size() + 1), numbers;
+  numbers.reserve(values.size());
+  nb::list distinct;
+  bool tensors = true;
+  for (nb::handle value : values) {
+    size_t at = (reinterpret_cast<uint64_t>(value.ptr()) * 0x9E3779B97F4A7C15 >> 32) * slots.size() >> 32;
+    while (slots[at] && PyList_GET_ITEM(distinct.ptr(), slots[at] - 1) != value.ptr()) at = (at + 1) % slots.size();
+    if (!slots[at]) distinct.append(value), slots[at] = uint32_t(distinct.size());
+    numbers.push_back(slots[at]);
+    tensors &= host.is_torchs(value.ptr()) || PyObject_TypeCheck(value.ptr(), host.tensor_type);
+  }
+  for (size_t i = 0; distinct.size() < numbers.size() && i < numbers.size(); ++i) key.append(numbers[i]);
+  return nb::make_tuple(nb::tuple(key), nb::tuple(distinct), tensors);
+}
+
 }  // namespace flatparams

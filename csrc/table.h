@@ -54,4 +54,8 @@ class Table {
   uint64_t unmoved_in_ = 0;  // the call that found every tensor where it was
 };
 
+// A mapping's (key, each value once, whether all are tensors). The key is its names and, if some of those are one
+// object, then the number of each one's value.
+nb::tuple ties(nb::handle named);
+
 }  // namespace flatparams

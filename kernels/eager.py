@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from . import codec, lowering, ops
+from .emitter import LOOPS
 from .ir import DTYPES, F64, I64, OTHER, Node, node, walk
 from .ops import BLOCK, ELEMENT, MEMBER, QUAD
 from .schedule import Pass
 from .script import Sweep
 
 _CPU = torch.device("cpu")
-_LOOPS = ("fold", "ranked")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,7 +100,7 @@ class Evaluator:
         return lanes.sum(dtype=self.widest)
 
     def value(self, root: Node) -> Tensor:
-        for value in walk([root], lambda value: value in self.values or value.op in _LOOPS):
+        for value in walk([root], lambda value: value in self.values or value.op in LOOPS):
             if value not in self.values:
                 compute = getattr(self, f"_{value.op}") if ops.OPS[value.op].structural else self._arithmetic
                 self.values[value] = compute(value)

@@ -61,6 +61,12 @@ def failure(
     return kind(f"rule {rule!r}: {stage} failed{where}. {str(cause).strip()}\n{state}")
 
 
+def _plain(tensor: Tensor, device: torch.device) -> Tensor:
+    """Asking is several times cheaper than a call that does nothing."""
+    unusual = tensor.device != device or tensor.is_conj() or tensor.is_neg()
+    return tensor.to(device).resolve_conj().resolve_neg() if unusual else tensor
+
+
 def _is_shared(step: Step) -> bool:
     return isinstance(step, Staging) and step.stage.function.name in _COSTLY
 
@@ -172,8 +178,7 @@ class Batch:
                     f"It gave {output.dtype} of shape {tuple(output.shape[1:])}, and when traced {dtype} of {shape}."
                 )
                 raise StageError(function.name, self.segments[0]) from RuntimeError(found)
-        plain = (output.to(self.device).resolve_conj().resolve_neg() for output in outputs)
-        return [output.reshape(count, output.numel() // count) for output in plain]
+        return [_plain(output, self.device).reshape(count, output.numel() // count) for output in outputs]
 
     def _shared_out(self, step: Staging, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Each rank computes some of the members."""

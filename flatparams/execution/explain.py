@@ -21,7 +21,7 @@ def _listed(ports: Iterable[Port]) -> str:
 
 def _code(plan: Plan, work: Pass, engine: str) -> Iterable[str]:
     if engine == "cpu":
-        return [cpu.source(work, cpu.current_target(), cpu.Stack.of(work, plan.members))]
+        return [cpu.source(work, cpu.current_target(), cpu.Stack.of(work, plan.members, plan.lead.numel))]
     return [source.text for source in cuda.sources(work, len(plan.traits.ready))] if engine == "cuda" else ()
 
 
@@ -54,7 +54,7 @@ def _steps(script: Script) -> Iterable[str]:
 def _sweep_code(sweep: Sweep, engine: str) -> Iterable[str]:
     if engine == "cuda":
         return [sweeps.source(part.work, part.tiling).text for part in sweeps.parts(sweep)]
-    return [cpu.source(sweep.work, cpu.current_target(), walk_of(sweep).rows or cpu.Stack())] if engine == "cpu" else ()
+    return [cpu.source(sweep.work, cpu.current_target(), walk_of(sweep).form)] if engine == "cpu" else ()
 
 
 def report(plan: Plan) -> str:

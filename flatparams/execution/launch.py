@@ -151,7 +151,7 @@ class Launch:
                 if reduced and self.exchange:
                     self.exchange.complete(call, index, reduced)
                 if len(reduced) > 1:
-                    self._exchange(list(reduced.values()), index, kernels)
+                    self._exchange(list(reduced.values()), index)
         except BaseException as error:
             if not batches:
                 raise
@@ -271,7 +271,7 @@ class Launch:
                 segments[index] = eager.Evaluator(own, place.device, fields, scalars, slots), passes
         return segments
 
-    def _exchange(self, reduced: list[Tensor], index: int, kernels: Sequence[int]) -> None:
+    def _exchange(self, reduced: list[Tensor], index: int) -> None:
         """Gives every device the totals that pass `index` completed."""
         for slot, ready in enumerate(self.ready):
             if ready == index + 1:

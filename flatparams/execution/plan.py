@@ -101,7 +101,7 @@ class Plan:
         course = self._course(variant, number) if program.counts else None
         passes = () if course else _schedule(program, self.traits.ready, variant.may_alias)
         code = [
-            cpu.compile_pass(work, cpu.current_target(), cpu.Stack.of(work, self.members))
+            cpu.compile_pass(work, cpu.current_target(), cpu.Stack.of(work, self.members, self.lead.numel))
             for work in (passes if place.engine == "cpu" else ())
         ]
         slots = [len(self.traits.ready) + len(program.results), *(r.slot + 1 for w in passes for r in w.reductions)]

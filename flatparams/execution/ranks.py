@@ -30,7 +30,7 @@ FLOATS = tuple(getattr(torch, name) for name in _runtime.FLOATS)
 Cut = tuple[Spread, Spread, bool]
 # Gives a piece of a source's flat elements, by the source's index, or of the base's for None.
 Reader = Callable[[int | None, slice], Tensor]
-_check, _pointers = operator.methodcaller("check"), operator.attrgetter("table.pointers")
+_check, _pointers, _stamp = operator.methodcaller("check"), *map(operator.attrgetter, ("table.pointers", "table.stamp"))
 
 
 def difference(value: Tensor, base: Tensor) -> Tensor:
@@ -56,8 +56,8 @@ def _is_wide(segments: Iterable[Segment]) -> bool:
     return wide
 
 
-def _on_cpu(parts: np.ndarray, ranks: np.ndarray, magnitude: bool, wide: bool, load: Any = None) -> Tensor:
-    return torch.frombuffer(_runtime.select_ranks(parts.ravel(), ranks, magnitude, wide, load), dtype=torch.float64)
+def _on_cpu(parts: np.ndarray, ranks: np.ndarray, magnitude: bool, wide: bool, load: Any = None) -> np.ndarray:
+    return np.frombuffer(_runtime.select_ranks(parts.ravel(), ranks, magnitude, wide, load))
 
 
 class _Batch:
@@ -98,9 +98,13 @@ class _Batch:
                 self.places[rows, 1], self.parts[rows, 3] = places[-1], kinds[-1]
         self.counts = self.parts[:, 4]
         self.radix: Any = None
+        self._placed: tuple[list[int], np.ndarray] = (
+            [],
+            self.parts,
+        )  # with the addresses of the tables with these stamps
 
-    def select(self, operands: Sequence[Operand], ranks: np.ndarray, magnitude: bool, ties: bool) -> Tensor:
-        """In float64, the value for each rank, and then the position for each."""
+    def select(self, operands: Sequence[Operand], ranks: np.ndarray, magnitude: bool, ties: bool) -> Any:
+        """In float64, the value for each rank, and then the position for each: a tensor, or from a CPU an array."""
         engine = engines.choose(self.device, ())
         tensors = dict(enumerate(each.tensors() for each in operands)) if self.staged or engine == "eager" else {}
         copies = staging.stage(self.staged, tensors) if self.staged else []
@@ -109,20 +113,26 @@ class _Batch:
             for place, copy in zip(self.staged_at, copies):
                 found[place] = copy
             return self._select_eagerly(found, ranks, magnitude)
-        pointers = [*itertools.chain.from_iterable(map(_pointers, operands)), 0]
-        for place, copy in zip(self.staged_at, copies):
-            pointers[place] = 0 if copy is None else copy.data_ptr()
-        addresses = np.array(pointers).take(self.places)
+        stamps, (known, parts) = list(map(_stamp, operands)), self._placed
+        if copies or stamps != known:
+            pointers = [*itertools.chain.from_iterable(map(_pointers, operands)), 0]
+            for place, copy in zip(self.staged_at, copies):
+                pointers[place] = 0 if copy is None else copy.data_ptr()
+            parts = self.parts.copy()
+            parts[:, :2] = np.array(pointers).take(self.places)
+            self._placed = stamps, parts
         if engine == "cuda":
             from ..kernels.cuda.radix import Radix
 
             if self.radix is None:
                 dtypes = [(FLOATS[own], FLOATS[base] if self.each else None) for own, base in self.parts[:, 2:4]]
                 self.radix = Radix(self.counts, dtypes, len(ranks), self.wide, self.device)
-            return self.radix(addresses, ranks, magnitude, ties).view(-1)
-        parts = self.parts.copy()
-        parts[:, :2] = addresses
+            return self.radix(parts[:, :2], ranks, magnitude, ties)
         return _on_cpu(parts, ranks, magnitude, self.wide)
+
+    def cuts(self, operands: Sequence[Operand], ranks: np.ndarray) -> Tensor:
+        found = self.select(operands, ranks, magnitude=True, ties=True)
+        return found if isinstance(found, Tensor) else torch.from_numpy(found)
 
     def _select_eagerly(self, tensors: Sequence[Tensor | None], ranks: np.ndarray, magnitude: bool) -> Tensor:
         dtype = torch.float64 if self.wide else torch.float32
@@ -165,14 +175,17 @@ def kthvalue(operand: Operand, k: int, magnitude: bool = False) -> Tensor:
     if not 1 <= operator.index(k) <= layout.numel:
         raise ValueError(f"k={k} is out of range: it counts from 1, and there are {layout.numel} elements.")
     value = batch.select([operand], np.array([k], dtype=np.int64), magnitude, ties=False)[0]
-    return value.to(torch.float64 if batch.wide else torch.float32, copy=True).to(batch.device)
+    dtype = torch.float64 if batch.wide else torch.float32
+    if isinstance(value, float):
+        return torch.scalar_tensor(value, dtype=dtype, device=batch.device)
+    return value.to(dtype, copy=True).to(batch.device)
 
 
 def cut_whole(operand: Operand, k: int) -> Cut:
     """Cuts off the `k` smallest magnitudes of all the segments together."""
     layout = operand.check()
     batch = _whole(layout)
-    limit, last = batch.select([operand], np.array([k], dtype=np.int64), magnitude=True, ties=True).view(2, 1, 1)
+    limit, last = batch.cuts([operand], np.array([k], dtype=np.int64)).view(2, 1, 1)
     starts = layout.derived(
         ("starts", last.device), lambda: torch.from_numpy(batch.counts.cumsum() - batch.counts)[:, None].to(last)
     )
@@ -203,7 +216,7 @@ def cut_each(lead: Layout, sources: Sequence[Operand], base: Operand, density: f
     operands = (*sources, base)
     layouts = tuple(map(_check, operands))
     batches = lead.derived(("selection", layouts), lambda: _batches(lead, layouts))
-    tables = [batch.select(operands, _dropped(batch.counts, density), magnitude=True, ties=True) for batch in batches]
+    tables = [batch.cuts(operands, _dropped(batch.counts, density)) for batch in batches]
     # A part that a batch leaves out has the lowest possible cut there.
     return _per_member(functools.reduce(lambda a, b: a.maximum(b.to(a.device)), tables), len(sources))
 
@@ -226,4 +239,4 @@ def cut_pieces(read: Reader, pieces: Sequence[slice], members: int, density: flo
     for member, kind in enumerate(kinds):
         parts = np.array([(0, 0, kind, base_kind, count) for count in counts], dtype=np.int64)
         tables.append(_on_cpu(parts, ranks, True, wide, functools.partial(load, member)))
-    return _per_member(torch.stack(tables, dim=1), members)
+    return _per_member(torch.from_numpy(np.stack(tables, axis=1)), members)

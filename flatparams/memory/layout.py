@@ -261,6 +261,10 @@ class Layout:
             ]
         )
 
+    def matches(self, index: int, tensor: Tensor) -> bool:
+        """The check of a tensor that the runtime cannot read."""
+        return describe(self.names[index], tensor)[:6] == self.segments[index][:6]
+
     @cached_property
     def placement(self) -> Placement:
         return Placement.of(self.segments)

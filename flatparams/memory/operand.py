@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -85,10 +84,6 @@ def from_array(value: Any) -> Any:
     return torch.from_numpy(value)
 
 
-def _matches(segments: tuple[Segment, ...], index: int, tensor: Tensor) -> bool:
-    return describe(segments[index].name, tensor)[:6] == segments[index][:6]
-
-
 def table_of(
     layout: Layout,
     tensors: Iterable[Any],
@@ -96,9 +91,9 @@ def table_of(
     watchers: list[Tensor] | None = None,
     versioned: bool = True,
 ) -> _runtime.Table:
-    matches = functools.partial(_matches, layout.segments)
     watchers = [] if watchers is None else watchers
-    return _runtime.Table(layout.forms, tuple(tensors), bool(layout.parameters), guard, matches, watchers, versioned)
+    gradients = layout.parameters is not None
+    return _runtime.Table(layout.forms, tuple(tensors), gradients, guard, layout.matches, watchers, versioned)
 
 
 class Borrowed(Operand):
@@ -156,18 +151,17 @@ class DictOperand(Borrowed):
     It borrows the layout of the last one with the same keys, which the runtime checks, so that no Python loop runs.
     """
 
-    _layouts: Recent[Hashable, Recent[Layout, None]] = Recent(64)
+    _layouts: Recent[Hashable, list[Layout]] = Recent(64)
 
     def __init__(self, named: Mapping[str, Any], hint: Hashable = None) -> None:
         """`hint` tells layouts apart where the same keys serve many."""
         self.hint = hint
         self.named, self.watchers = named, []  # type: ignore[assignment]
-        key, self.objects = _ties(named)
-        if all(map(isinstance, self.objects, itertools.repeat(Tensor))):
-            for layout in reversed(list(self._layouts.get((key, hint), ()))):
-                self.layout, self.table = layout, table_of(layout, self.objects)
-                if self.table.refresh() and (not layout.sharers or layout.overlaps_at(self.table.pointers)):
-                    return
+        key, self.objects, tensors = _runtime.ties(named)
+        for layout in self._layouts.get((key, hint), ()) if tensors else ():
+            self.layout, self.table = layout, table_of(layout, self.objects)
+            if self.table.refresh() and (not layout.sharers or layout.overlaps_at(self.table.pointers)):
+                return
         self.rebind()
 
     def rebind(self) -> None:
@@ -180,20 +174,9 @@ class DictOperand(Borrowed):
         super().rebind()
         # The runtime does not check how a DTensor is placed.
         if not self.layout.distributed:
-            key = _ties(self.named)[0], self.hint
-            known = self._layouts[key] = self._layouts.get(key) or Recent(4)
-            known[self.layout] = None
-
-
-def _ties(named: Mapping[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
-    """The names with which of them are one object, and each object once."""
-    values = tuple(named.values())
-    if len(set(map(id, values))) == len(values):
-        return tuple(named), values
-    ids = list(map(id, values))
-    objects = dict(zip(ids, values))
-    numbers = dict(zip(objects, itertools.count()))
-    return (*named, *map(numbers.__getitem__, ids)), tuple(objects.values())
+            key = _runtime.ties(self.named)[0], self.hint
+            others = [layout for layout in self._layouts.get(key, ()) if layout is not self.layout]
+            self._layouts[key] = [self.layout, *others[:3]]
 
 
 def dense(segment: Segment, **changes: Any) -> Segment:

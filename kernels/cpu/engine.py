@@ -92,6 +92,7 @@ def _unless_native(op: str, a: Node, b: Node) -> Node | None:
 _NATIVE_ORDER = {op: functools.partial(_unless_native, op) for op in ("maximum", "minimum")}
 
 
+@functools.lru_cache(maxsize=1)
 def _lowered(work: Pass, cpu: Target) -> Pass:
     return work.lowered(
         lowering.COMPILED | noise.WIDE_LANES | _NATIVE_ORDER | (rounding.NATIVE_HALF if cpu.converts_half else {})

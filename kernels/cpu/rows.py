@@ -10,13 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import frame
-from ..ir import BITS, I64, Store, const
+from ..ir import I64, Store, const
 from ..schedule import Pass, Reduction
 from .llvm_text import Typed, llvm_type
-from .source import CACHE_LINE, IDENTITY, CpuSource
-
-# In bytes. Memory then stays busy while a chain works in cache, which makes max-norm 5 to 25% faster on Zen 5.
-_AHEAD = 8192
+from .source import FAR_AHEAD, IDENTITY, CpuSource
 
 
 class Rows(NamedTuple):
@@ -81,13 +78,8 @@ class RowSource(CpuSource):
         carried[:] = self._branch(self._do(f"icmp slt i64 {whole}, %count"), partial, lambda: list(carried))
         self.mask = None
 
-    def _loaded(self, pointer: str, raw: str, stacked: bool = False) -> str:
-        if not self.mask:
-            address = self._offset(pointer, raw, self.position)
-            for offset in range(_AHEAD, _AHEAD + self.width * BITS[raw] // 8, CACHE_LINE):
-                ahead = self._offset(address, "i8", offset)
-                self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
-        return super()._loaded(pointer, raw, stacked)
+    def _ahead(self, stacked: bool) -> int:
+        return FAR_AHEAD
 
     def _store(self, store: Store, value: str) -> None:
         if kind := self.rows.kinds[store.port.position]:

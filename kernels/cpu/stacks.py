@@ -11,24 +11,31 @@ from ..emitter import LOOPS
 from ..ir import BOOL, F64, Node, const, walk
 from ..schedule import Pass
 from .llvm_text import Typed, llvm_type
-from .source import CACHE_LINE, CpuSource
+from .source import CpuSource
 
 # A hardware prefetcher follows a few streams, each by the instruction that reads it. So a sum over a stack is written
 # out for this many members at a time. On Zen 5 that is 3x faster than a loop for 6 members, and 1.4x for 100.
 GROUP = 8
 # In bytes. It also reaches the start of the next tensor, which makes a mean of 100 MobileNets 1.2x faster on Zen 5.
 _PREFETCH_DISTANCE = 1024
+# In bytes, for other operands, and the sizes of model where that pays. On Zen 5, AdamW and LAMB gain 5 to 10% on 2 and
+# 6 million elements, and lose 3% on 0.2 and 25 million. Passes that read two operands never gain.
+AHEAD, _PREFETCHED = 4096, range(1 << 20, 1 << 24)
 
 
 class Stack(NamedTuple):
-    """What a kernel must know of the number of members."""
+    """What a kernel must know of the number of members, and how far it looks ahead."""
 
     last: int = 0  # how many the last group has
     long: bool = False  # whether others come before it
+    ahead: int = 0  # in bytes: how far it prefetches operands that are no members
 
     @classmethod
-    def of(cls, work: Pass, members: int) -> Stack:
-        return cls((members - 1) % GROUP + 1, members > GROUP) if work.has("fold") else cls()
+    def of(cls, work: Pass, members: int, elements: int = 0) -> Stack:
+        """`elements` are those of the whole call."""
+        if work.has("fold"):
+            return cls((members - 1) % GROUP + 1, members > GROUP)
+        return cls(ahead=AHEAD if len(work.reads) > 2 and elements in _PREFETCHED and not work.block else 0)
 
 
 def _folds_memory(value: Node) -> bool:
@@ -46,13 +53,11 @@ class StackSource(CpuSource):
             if _folds_memory(value) and not any(below.op in LOOPS for below in walk(value.args)):
                 self._start_fold(value)
 
-    def _prefetch(self, address: str, size: int) -> None:
+    def _ahead(self, stacked: bool) -> int:
+        if not stacked:
+            return self.stack.ahead
         # One group is followed by the hardware alone, 10% faster than with help.
-        if self.stack.last and not self.stack.long:
-            return
-        for offset in range(0, size, CACHE_LINE):
-            ahead = self._offset(address, "i8", _PREFETCH_DISTANCE + offset)
-            self._call("void", "prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+        return 0 if self.stack.last and not self.stack.long else _PREFETCH_DISTANCE
 
     def _start_fold(self, value: Node) -> None:
         """Sums all but the last group of members ahead of the element loop, each group over the whole task."""

@@ -16,6 +16,7 @@ from ..maps import Map
 from ..script import KINDS, Route, Script, Sweep
 from . import engine
 from .rows import Rows
+from .stacks import AHEAD, Stack
 
 # Chains of 6,144 elements fit a first-level cache, but their calls made max-norm 10% slower on Zen 5.
 _STRAND = 16384
@@ -30,6 +31,10 @@ class Walk(NamedTuple):
 
     maps: list[Map | None]
     rows: Rows | None
+
+    @property
+    def form(self) -> Rows | Stack:
+        return self.rows or Stack(ahead=AHEAD)
 
 
 def walk_of(sweep: Sweep) -> Walk:
@@ -140,7 +145,7 @@ def follow(kernel: _runtime.Kernel, script: Script, rows: int) -> list[engine.Co
             else:
                 at_once = max(1, _STRAND * rows // max(each.domain.count for each in chain))
                 strand, slabs = count // rows * at_once, dict.fromkeys(sweep.routes, count // rows)
-            code.append(engine.compile_pass(sweep.work, target, walk.rows or engine.Stack()))
+            code.append(engine.compile_pass(sweep.work, target, walk.form))
             settings = count, sweep.origin, strand, 0 if index else len(chain), walk.rows is not None
             described.append(((*code[-1][:2], sweep.work.slots), *settings, _routes(sweep, walk, script, slabs)))
     passes = [[bisect.bisect_right(script.bounds, step) for step in life] for life in script.lifetimes()]

@@ -133,6 +133,22 @@ def current_stream(device: torch.device) -> int:
     return raw_stream(device.index) if device.type == "cuda" else 0
 
 
+def _index(device: torch.device) -> int:
+    return device.index if device.type == "cuda" else _runtime.INTERPRETER
+
+
+def _launch(
+    queue: _runtime.Queue, device: torch.device, source: Source, programs: int, arguments: Sequence[int]
+) -> None:
+    loaded, shared = _loaded(source, device)
+    queue.launch((0, loaded, programs, source.warps * _WARP, shared, arguments))
+
+
+def launcher(device: torch.device) -> Callable[[Source, int, Sequence[int]], None]:
+    """Enqueues kernels that read no frame on the current stream, given their programs and arguments."""
+    return functools.partial(_launch, _runtime.Queue(_index(device), current_stream(device), 0, 0, 0, []), device)
+
+
 class Queue:
     """The launches of some kernels on the current stream, with the device memory that they work in."""
 
@@ -159,8 +175,9 @@ class Queue:
                 loaded, shared = _loaded(source, device)
                 launches.append((index, loaded, programs, source.warps * _WARP, shared, arguments))
         self.device, self.frame, self._kept = device, frame, (partials, passes)
-        index = device.index if device.type == "cuda" else _runtime.INTERPRETER
-        self._queue = _runtime.Queue(index, stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches)
+        self._queue = _runtime.Queue(
+            _index(device), stream, frame.data_ptr(), self.capacity, self.reduced.data_ptr(), launches
+        )
         self.submit, self._others = self._queue.submit, set[object]()
         if _runtime.capturing(stream):
             _captured.append(self)
@@ -174,5 +191,4 @@ class Queue:
 
     def launch(self, source: Source, programs: int, arguments: Sequence[int]) -> None:
         """Enqueues a kernel that is not among its passes."""
-        loaded, shared = _loaded(source, self.device)
-        self._queue.launch((0, loaded, programs, source.warps * _WARP, shared, arguments))
+        _launch(self._queue, self.device, source, programs, arguments)

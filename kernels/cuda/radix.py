@@ -7,7 +7,7 @@ byte of the keys that match so far, most significant first, and narrows every pr
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,12 +16,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .engine import interpreted
+from .engine import Source, launcher
 
 TILE, TASK, WARPS = 2048, 16384, 8
 # A problem's state. It is settled once every element that still matches is within its rank.
 _RANK, _KEY, _POSITION, _SETTLED, _STATE = (tl.constexpr(word) for word in range(5))
-_TYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.int16, torch.float16: tl.float16}
+_TYPES = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.bfloat16: "tl.int16",
+    torch.float16: "tl.float16",
+}
+# The kernels' arguments before their constants, each with the type that it is cast to.
+_WORDS, _VALUES = "tl.pointer_type(tl.int64)", "tl.pointer_type(tl.float64)"
+_ARGUMENTS = {
+    "count_digits": {"tasks": _WORDS, "addresses": _WORDS, "states": _WORDS, "counts": _WORDS, "shift": "tl.int32"},
+    "narrow": {"states": _WORDS, "counts": _WORDS, "results": _VALUES, "shift": "tl.int32", "problems": "tl.int64"},
+}
 
 
 @triton.jit
@@ -46,13 +57,13 @@ def _ordered(values, KEY: tl.constexpr):
     return tl.where(values != values, all_ones, tl.where(bits >= top, bits ^ all_ones, bits | top))
 
 
-@triton.jit(do_not_specialize=["shift"])
+@triton.jit
 def count_digits(
     tasks,
     addresses,
     states,
     counts,
-    shift: tl.int32,
+    shift,
     STORED: tl.constexpr,
     BASE: tl.constexpr,
     REAL: tl.constexpr,
@@ -92,13 +103,13 @@ def count_digits(
         tl.atomic_add(counts + 256 * problem + bins, total.to(tl.int64), mask=total > 0, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["shift", "problems"])
+@triton.jit
 def narrow(
     states,
     counts,
     results,
-    shift: tl.int32,
-    problems: tl.int64,
+    shift,
+    problems,
     REAL: tl.constexpr,
     KEY: tl.constexpr,
     TIES: tl.constexpr,
@@ -129,6 +140,17 @@ def narrow(
             tl.store(results + problem, bits.to(REAL, bitcast=True).to(tl.float64))
 
 
+@functools.cache
+def source(kernel: str, *constants: object) -> Source:
+    """One of the two kernels with its constants filled in, so that the runtime can launch it."""
+    arguments = _ARGUMENTS[kernel]
+    given = [*(f"{name}.to(tl.int64).to({type})" for name, type in arguments.items()), *map(str, constants)]
+    lines = ["import triton", "import triton.language as tl", f"from {__name__} import {kernel}", "@triton.jit"]
+    lines += [f"def run_pass({', '.join(f'{name}: tl.int64' for name in arguments)}):"]
+    lines += [f"    {kernel}({', '.join(given)})", ""]
+    return Source("\n".join(lines), WARPS if kernel == "count_digits" else 4, TASK, None, tuple(arguments))
+
+
 class Radix:
     """Tasks over parts that are divided equally among `problems`. `dtypes` pairs each part's with its base's."""
 
@@ -142,7 +164,7 @@ class Radix:
     ) -> None:
         rows = counts.reshape(problems, -1)
         self.device, self.sizes, self.bits = device, rows.sum(1), 64 if wide else 32
-        self.types = {"REAL": tl.float64, "KEY": tl.uint64} if wide else {"REAL": tl.float32, "KEY": tl.uint32}
+        self.types = ("tl.float64", "tl.uint64") if wide else ("tl.float32", "tl.uint32")
         per_part = -(-counts // TASK)
         part = np.repeat(np.arange(len(counts)), per_part)
         start = (np.arange(len(part)) - (per_part.cumsum() - per_part)[part]) * TASK
@@ -150,7 +172,7 @@ class Radix:
         end = np.minimum(start + TASK, counts[part])
         tasks = np.stack([part, part // rows.shape[1], start, end, positions[part]], axis=1)
         self.launches = [
-            (self._upload(chosen), {"STORED": _TYPES[pair[0]], "BASE": _TYPES.get(pair[1])})  # type: ignore[arg-type]
+            (self._upload(chosen), (_TYPES[pair[0]], _TYPES.get(pair[1])))  # type: ignore[arg-type]
             for pair in set(dtypes)
             if len(chosen := tasks[np.array([each == pair for each in dtypes])[part]])
         ]
@@ -161,20 +183,24 @@ class Radix:
 
     def __call__(self, addresses: np.ndarray, ranks: np.ndarray, magnitude: bool, ties: bool) -> Tensor:
         """`addresses` has a row for each part: its own, then its base's."""
-        problems, zeros = len(ranks), np.zeros_like(ranks)
-        states = self._upload(np.stack([ranks, zeros, zeros, ranks == 0], axis=1))
-        results = self._upload(np.stack([np.full(problems, -np.inf), np.where(ranks, self.sizes - 1, -1)]))
-        pointers, counts = self._upload(addresses), states.new_zeros(problems, 256)
+        problems = len(ranks)
+        # One upload: the results, the states and the addresses.
+        words = np.zeros(problems * (2 + _STATE.value) + addresses.size, dtype=np.int64)
+        found = words[: 2 * problems].view(np.float64)
+        found[:problems], found[problems:] = -np.inf, np.where(ranks, self.sizes - 1, -1)
+        begun = words[2 * problems : -addresses.size].reshape(problems, -1)
+        begun[:, _RANK.value], begun[:, _SETTLED.value] = ranks, ranks == 0
+        words[-addresses.size :] = addresses.ravel()
+        memory = self._upload(words)
+        bins = memory.new_zeros(problems, 256)
+        results, counts = memory.data_ptr(), bins.data_ptr()
+        states = results + found.nbytes
+        pointers, launch = states + begun.nbytes, launcher(self.device)
         rounds = [(False, shift) for shift in reversed(range(0, self.bits, 8))]
         rounds += [(True, shift) for shift in reversed(range(0, int(self.sizes.max()).bit_length() * ties, 8))]
-        context: contextlib.AbstractContextManager[object]
-        context = np.errstate(all="ignore") if interpreted() else torch.cuda.device(self.device)
-        with context:
-            for tied, shift in rounds:
-                for tasks, stored in self.launches:
-                    options = {"MAGNITUDE": magnitude, "TIES": tied, "TILE": TILE, "num_warps": WARPS}
-                    count_digits[(len(tasks),)](
-                        tasks, pointers, states, counts, shift, **stored, **self.types, **options
-                    )
-                narrow[(problems,)](states, counts, results, shift, problems, **self.types, TIES=tied)
-        return results
+        for tied, shift in rounds:
+            for tasks, stored in self.launches:
+                counting = source("count_digits", *stored, *self.types, bool(magnitude), tied, TILE)
+                launch(counting, tasks.shape[0], (tasks.data_ptr(), pointers, states, counts, shift))
+            launch(source("narrow", *self.types, tied), problems, (states, counts, results, shift, problems))
+        return memory[: 2 * problems].view(torch.float64)

@@ -201,13 +201,17 @@ class PassSource(_Source):
         if any(port.block for port, _, _ in stores):
             # Every thread has read the old header before one of them writes the new.
             self._say("tl.debug_barrier()")
+        # All pointers are loaded first: after a store the compiler loads one again, and the next store waits for it.
+        statements = []
         for port, raw, value in stores:
             mask = self.mask
             if raw.axes & BLOCK:
                 (addresses, mask), value = self._headers(port), f"tl.max({self._in_blocks(value)}, 1)"
             else:
                 addresses = self._codes(port) if port.block else self._addresses(port.position, raw.type)
-            self._say(f"tl.store({addresses}, {value}{f', mask={mask}' if mask else ''})")
+            statements.append(f"tl.store({addresses}, {value}{f', mask={mask}' if mask else ''})")
+        for statement in statements:
+            self._say(statement)
 
     # A block's value is kept in each of its lanes. A thread's copies are one register.
 

@@ -129,24 +129,15 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 @pytest.mark.skipif(INTERPRETED, reason="compiles")
 @pytest.mark.parametrize("ties", [False, True])
-@pytest.mark.parametrize(("stored", "base", "bits"), [("int16", "int16", 32), ("fp16", None, 64)])
+@pytest.mark.parametrize(("stored", "base", "bits"), [("tl.int16", "tl.int16", 32), ("tl.float16", None, 64)])
 def test_the_gpu_kernels_compile_with_wide_loads(stored, base, bits, ties):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
+    pytest.importorskip("triton")
+    from flatparams.kernels.cuda import engine, radix
 
-    from flatparams.kernels.cuda import radix
-
-    dtype = triton.language.dtype
-    constants = {"STORED": dtype(stored), "BASE": base and dtype(base), "REAL": dtype(f"fp{bits}")}
-    constants |= {"KEY": dtype(f"uint{bits}"), "MAGNITUDE": bool(base), "TIES": ties, "TILE": radix.TILE}
-    types = {"shift": "i32", "problems": "i64", "results": "*fp64"} | dict.fromkeys(constants, "constexpr")
-
-    def ptx(kernel):
-        signature = {name: types.get(name, "*i64") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
-        return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": radix.WARPS}).asm["ptx"]
-
-    assert "ld.global.v4" in ptx(radix.count_digits) and "st.global" in ptx(radix.narrow)
+    types = f"tl.float{bits}", f"tl.uint{bits}"
+    counting = radix.source("count_digits", stored, base, *types, bool(base), ties, radix.TILE)
+    assert "ld.global.v4" in engine.machine_code(counting, 90).asm["ptx"]
+    assert "st.global" in engine.machine_code(radix.source("narrow", *types, ties), 90).asm["ptx"]
 
 
 @pytest.mark.parametrize("failing_read", [2, 9, 13])

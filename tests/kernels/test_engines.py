@@ -1,6 +1,7 @@
 """Every engine against the meaning of a rule: the same function run on each parameter in turn."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -133,6 +134,21 @@ def test_reductions_and_totals(on, dtype):
     whole = x.to_vector().double()
     assert_near(result.to_vector(), (whole - whole.mean()) / whole.std(correction=0))
     assert_near(norms, sum(x[name].double().norm() for name in x.names))
+
+
+@pytest.mark.parametrize("forced", ["", "avx2"] if platform.machine() == "x86_64" else [""])
+def test_short_rows_are_reduced_and_broadcast_exactly(forced, monkeypatch):
+    def spread(x, y):
+        x.copy_(y.sum(-1, keepdim=True) - 3 * y.sum(-2, keepdim=True) + y.amax(-1, keepdim=True) * y.amax(-2, True))
+
+    monkeypatch.setenv("FLATPARAMS_CPU", forced)
+    shapes = [(2100, 3, 3), (700, 5, 5), (400, 7, 7), (300, 2, 7), (33, 4, 2), (129, 9, 6)]
+    given = {str(at): torch.randint(-99, 99, shape).float() for at, shape in enumerate(shapes)}
+    given["0"][1234, 1, 2] = math.nan
+    fp.rule(spread)(found := fp.Vector(bag(*shapes)), given)
+    for name, y in given.items():
+        spread(expected := torch.empty_like(y), y)
+        assert_same(found[name], expected)
 
 
 def test_nan_reaches_every_reduction(on):
