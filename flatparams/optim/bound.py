@@ -223,6 +223,9 @@ class Bound:
         """To or from 8 bits, after `state_dtype` has changed or a tensor was put in by hand."""
         for like, parameter, at in zip(self.layout.segments, self.parameters.objects, self.grouping.indices):
             entry = self.state.get(parameter, {})
+            if coded.SHAPE in entry:  # ZeroRedundancyOptimizer loads by assigning the saved entries
+                coded.require_shape(f"the state of {like.name!r}", entry[coded.SHAPE], like.whole_shape)
+                del entry[coded.SHAPE]
             for key in filter(entry.__contains__, self.keys):
                 value, blanks = entry[key], self._blanks[key]
                 blank = blanks.segments[blanks.positions[like.name]] if like.name in blanks.positions else None

@@ -77,6 +77,13 @@ def record_shapes(groups: Sequence[Mapping[str, Any]], saved: dict[str, Any], st
                 saved["state"][number] = entry | {SHAPE: torch.tensor(shape, dtype=torch.int64, device="cpu")}
 
 
+def require_shape(what: str, recorded: Tensor | None, shape: tuple[int, ...]) -> None:
+    if recorded is None:
+        raise ValueError(f"{what} is 8-bit, and the state dict lacks its {SHAPE!r}. Save with state_dict().")
+    if (its := tuple(recorded.tolist())) != shape:
+        raise ValueError(f"The state dict is for another model: {what} is 8-bit, and not for {shape} but for {its}.")
+
+
 def _is_coded(value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, Tensor) and value.dtype is torch.int8 and value.shape != shape
 

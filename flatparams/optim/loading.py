@@ -171,10 +171,7 @@ def _copy(what: str, saved: Any, shape: Tensor | None, floats: Segment | None, b
     value = saved if isinstance(saved, Tensor) else torch.tensor(saved, dtype=floats.dtype)
     in_bytes = coded.found(value, floats)
     if value.dtype is torch.int8 and value.shape != floats.whole_shape:
-        if shape is None:
-            raise ValueError(f"{what} is 8-bit, and the state dict lacks its {coded.SHAPE!r}. Use state_dict().")
-        if not in_bytes or tuple(shape.tolist()) != floats.whole_shape:
-            raise ValueError(f"The state dict is for another model: {what} is 8-bit, and not for {floats.whole_shape}.")
+        coded.require_shape(what, shape, floats.whole_shape)
     if not in_bytes and floats.dtype.is_floating_point and not is_ordinary(value):
         raise ValueError(
             f"The state dict is for another optimizer: {what} is a {type(value).__name__} of {value.dtype}. "

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..execution import engines
 from ..memory.layout import Segment
 from ..recent import cached_property
 from ..rules.fallback import seeded
@@ -61,7 +62,11 @@ class _Run:
     @property
     def state(self) -> dict[str, Tensor]:
         entry = self.optimizer.state[self.weights]
-        return {key: value for key, value in entry.items() if value.shape == self.weights.shape}
+        return {
+            key: value
+            for key, value in entry.items()
+            if value.shape == self.weights.shape and value.is_floating_point()
+        }
 
     def step(self, count: int, gradient: Tensor) -> None:
         self.weights.grad = gradient.clone()
@@ -96,11 +101,9 @@ def _sensitive(run: _Run, count: int, gradient: Tensor) -> Iterator[str]:
     """State whose error lasts, or outweighs the update. A sum of squares outgrows its old errors."""
     state, (update, after) = run.state, run.disturbed(count, gradient, {})
     for key, value in state.items():
-        if not (value.is_floating_point() and value.any()):
-            continue
         error = _error(value)
         its_update, its_after = run.disturbed(count, gradient, {key: error})
-        lasts = its_after[key].dist(after[key]) > _LASTING * error.norm()
+        lasts = value.any() and its_after[key].dist(after[key]) > _LASTING * error.norm()
         if lasts and (value.min() < 0 or (value.round().equal(value) and value.max() < 1 << 16)):
             yield key
         if update.isfinite().all() and update.any() and not its_update.dist(update) < update.norm():
@@ -132,13 +135,14 @@ def _tried(rule: Rule, make: Maker, like: Tensor, settings: dict[str, Any]) -> f
         for count in range(1, _STEADY):
             steady.step(count, gradient)
         for key, value in steady.state.items() if steady.weights.isfinite().all() else ():
-            if value.is_floating_point() and steady.disturbed(_STEADY, gradient, {key: _error(value)})[0].isnan().any():
+            if steady.disturbed(_STEADY, gradient, {key: _error(value)})[0].isnan().any():
                 found.add(key)
     with contextlib.suppress(Exception):
         for count in late:
             advance(count)
         found.update(_sensitive(runs[0], late[-1] + 1, gradient))
-    return frozenset(found)
+    # What has the parameter's shape only in a larger one has not been tried.
+    return frozenset(found | (rule.states.keys() - runs[0].state.keys()))
 
 
 class Trials:
@@ -169,9 +173,12 @@ class Trials:
         """A rule may count on its parameter's sizes, dtype or device. If it runs on neither, all stays wide."""
         small = tuple(_SIZES[min(axis, 2)] for axis in range(len(parameter.whole_shape)))
         real = parameter.whole_shape, torch.promote_types(parameter.dtype, torch.float32), parameter.device
-        for shape, dtype, device in (small, torch.float32, torch.device("cpu")), real:
+        cpu = torch.device("cpu")
+        interpreted = engines.choose(cpu, [torch.float32]) == "cuda"  # where a trial would take minutes
+        for shape, dtype, device in (small, torch.float32, cpu), real:
             with (
                 contextlib.suppress(Exception),
+                engines.engine("auto") if interpreted else contextlib.nullcontext(),
                 torch.inference_mode(False),
                 torch.no_grad(),
                 torch.autocast(device.type, enabled=False),

@@ -247,6 +247,12 @@ def looped_anchor(p, g, momentum, start=fp.state(torch.clone), *, lr=1e-3):
     p -= lr * momentum.lerp_(g + 0.1 * (p - start), 0.1 if g.sum() > 0 else 0.2)
 
 
+def sized(
+    p, g, momentum, seen=fp.state(lambda p: p > 0), start=fp.state(lambda p: p.clone() if p.numel() > 2000 else None)
+):
+    p -= momentum.lerp_(g if start is None else g + p - start, 0.1) * seen * 1e-3
+
+
 def centred(p, g, mean, squares, *, lr=1e-3):
     p -= lr * g / (squares.lerp_(g * g, 0.01) - mean.lerp_(g, 0.01) ** 2).sqrt()
 
@@ -260,6 +266,7 @@ FLOATS = {
     late_average: {"average"},
     sums: {"total", "rises", "clock"},
     looped_anchor: {"start"},
+    sized: {"seen", "start"},
     centred: {"mean", "squares"},
     preconditioned: {"momentum"},
     published.madgrad: {"s", "start"},
@@ -305,7 +312,7 @@ def test_weights_kept_in_a_branch_that_opens_later_are_refused():
 
 @pytest.mark.parametrize(("name", "steps"), [("SOAP", 30), ("AdEMAMix", 2000)])
 def test_errors_are_neither_amplified_nor_gathered(name, steps):
-    """With all their state in 8 bits, both are off by more than 0.2."""
+    """With all their state in 8 bits, they are off by 0.33 and 0.15."""
     mixing = torch.logspace(0, -2, 64)[:, None] * torch.linalg.qr(torch.randn(64, 64)).Q
     weights = [torch.zeros(64, 64, requires_grad=True) for _ in range(2)]
     optimizers = [getattr(fp.optim, name)([weight], **options) for weight, options in zip(weights, ({}, INT8))]
@@ -458,6 +465,10 @@ def test_state_for_another_shape_is_refused(shapes):
     train(model, optimizer, [0])
     with pytest.raises(ValueError, match=re.escape(f"'exp_avg' of '0' is 8-bit, and not for {shapes[1]}")):
         fp.optim.AdamW(bag(shapes[1]), **INT8).load_state_dict(optimizer.state_dict())
+    assigned = fp.optim.AdamW(other := bag(shapes[1]), **INT8)
+    assigned.state[other[0]] = optimizer.state_dict()["state"][0]
+    with pytest.raises(ValueError, match="is 8-bit, and not for"):
+        train(other, assigned, [1])
 
 
 def test_the_fixture_opens():
