@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class Keepers:
 
     def _is_kept(self, value: Any, depth: int) -> bool:
         """Whether the value itself must be replaced. If it can be changed in place, it is searched instead."""
-        if isinstance(value, _ENDS) or id(value) in self._seen:
+        if type(value) in weakref.ProxyTypes or isinstance(value, _ENDS) or id(value) in self._seen:
             return id(value) in self.indices
         if isinstance(value, (tuple, set, frozenset, list, dict)) and len(value) > self.limit:
             return False
@@ -68,6 +69,8 @@ class Keepers:
             for cell in value.__closure__ or ():
                 with contextlib.suppress(ValueError):  # the cell is empty
                     self._search(cell, [("cell_contents", cell.cell_contents)], depth)
+        elif isinstance(value, MethodType):
+            self._is_kept(value.__self__, depth)
         elif depth < _MAX_OBJECTS and _is_entered(value):
             self._is_kept(getattr(value, "__dict__", None), depth + 1)
         return False

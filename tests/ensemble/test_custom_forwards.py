@@ -4,7 +4,8 @@ import collections
 import copy
 import functools
 import random
-from types import SimpleNamespace
+import weakref
+from types import MethodType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,6 +121,8 @@ KEEPERS = {
     "nested": (lambda w: {"a": [Pair("w", w)]}, lambda kept: kept["a"][0].tensor),
     "set": (lambda w: {w}, lambda kept: next(iter(kept))),
     "object": (lambda w: SimpleNamespace(inner=SimpleNamespace(w=w)), lambda kept: kept.inner.w),
+    "method": (lambda w: MethodType(lambda self: self.w, SimpleNamespace(w=w)), lambda kept: kept()),
+    "beside a dead proxy": (lambda w: [weakref.proxy(nn.ReLU()), w], lambda kept: kept[1]),
     "closure": (lambda w: lambda: w, lambda kept: kept()),
     "partial": (lambda w: functools.partial(torch.mul, w, other=1), lambda kept: kept()),
     "unregistered layer": (lambda w: [nn.ParameterList([w])], lambda kept: kept[0][0]),

@@ -101,7 +101,7 @@ OTHERS = sorted(CLASSES - {"SGD", "AdamW", "LAMB", "MuonAdamW", "RuleOptimizer",
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_every_other_optimizer(name):
+def test_every_other_optimizer(device, name):
     def make(model, **options):
         optimizer = getattr(fp.optim, name)(
             [p for n, p in model.named_parameters() if name != "Muon" or "weight" in n], **options
@@ -109,7 +109,7 @@ def test_every_other_optimizer(name):
         getattr(optimizer, "train", list)()
         return optimizer
 
-    trial = Trial(make, "sparse" if name == "SparseAdam" else "mlp", lr=fp.each(RATES))
+    trial = Trial(make, "sparse" if name == "SparseAdam" else "mlp", device, lr=fp.each(RATES))
     # SOAP's eigenvectors are arbitrary where a gradient has low rank, so both sides get the very same, of full rank.
     for step in range(4):
         for key, parameter in trial.ens.stacked.named_parameters():
