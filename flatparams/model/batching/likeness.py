@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from types import FunctionType, NoneType
 from typing import Any
+from weakref import ProxyTypes
 
 from torch import Tensor, nn
 
@@ -19,7 +20,7 @@ def same(a: Any, b: Any) -> bool:
     """False unless two values are known to be interchangeable. Two tensors are not: either may change unnoticed."""
     if a is b:
         return True
-    if type(a) is not type(b) or isinstance(a, Tensor):
+    if type(a) is not type(b) or type(a) in ProxyTypes or isinstance(a, Tensor):
         return False
     if isinstance(a, dict):
         return list(a) == list(b) and all(map(same, a.values(), b.values()))
@@ -48,7 +49,7 @@ def _is_bare(module: nn.Module) -> bool:
 
 def _collect(values: Iterable[Any], found: dict[int, Any]) -> None:
     """Adds the dicts and lists in these, at any depth. An object that compares by value, as a config does, has one."""
-    for value in values:
+    for value in (value for value in values if type(value) not in ProxyTypes):
         if isinstance(value, nn.Module):
             value = vars(value) if _is_bare(value) else None
         elif type(value).__eq__ is not object.__eq__ and not isinstance(value, (dict, list, tuple, Tensor)):
