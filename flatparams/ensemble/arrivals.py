@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,12 @@ _NOBODY = frozenset[int]()
 def _without_values(gradient: Tensor, members: Iterable[int]) -> frozenset[int]:
     """A member that its forward left out may still get a gradient in another way, as from a penalty on the stack."""
     return frozenset(member for member in members if not gradient.detach()[member].any())
+
+
+def _weakly(method: Any, name: str) -> Callable[[Any], Any]:
+    """The collector does not follow all of a tensor's hooks, so a cycle through one would never be freed."""
+    reference = weakref.WeakMethod(method)
+    return lambda tensor: alive(name, tensor) if (alive := reference()) else None
 
 
 class Arrivals:
@@ -52,8 +59,8 @@ class Arrivals:
         leaf = self._leaves[name]
         if self._hooked.get(name) is not leaf:
             self._hooked[name], trained = leaf, leaf.requires_grad
-            leaf.requires_grad_().register_hook(functools.partial(self._arrive, name))
-            leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, name))
+            leaf.requires_grad_().register_hook(_weakly(self._arrive, name))
+            leaf.register_post_accumulate_grad_hook(_weakly(self._accumulated, name))
             leaf.requires_grad_(trained)
 
     def note(self, parts: Iterable[Sequence[Tensor | None]]) -> None:

@@ -1,8 +1,10 @@
 """An optimizer on `ens.stacked` against a separate run for each member, in float64."""
 
 import copy
+import gc
 import io
 import math
+import weakref
 
 import pytest
 import torch
@@ -307,6 +309,10 @@ def test_a_hook_may_come_after_the_forward_but_not_wait_for_a_members_own_grad()
     with ens.members[0].bias.register_post_accumulate_grad_hook(print), pytest.raises(RuntimeError, match="member 0"):
         ens.stacked(torch.ones(2))
     assert copy.deepcopy(ens).stacked(torch.ones(2)).requires_grad and ens.stacked(torch.ones(2)).requires_grad
+    leaf = weakref.ref(ens.stacked.bias)
+    del ens, loss
+    gc.collect()
+    assert leaf() is None
 
 
 @pytest.mark.parametrize("make", [fp.optim.NAdam, make_adapting])
