@@ -1,18 +1,19 @@
 """Peak memory of training a Llama of 348M parameters in bfloat16: `python -m bench.peak_memory [GLOB ...]`.
 
-Each configuration takes two steps on 8 tokens, in a process of its own. The figure is Linux's peak resident size, less
-the resident size after the same steps on a tiny model, which loads the libraries and compiles the kernels.
+Each configuration takes five steps on 8 tokens, in a process of its own. On a CPU the figure is Linux's peak resident
+size, and with `--device cuda` the peak that torch has allocated. It is counted from after the same steps on a tiny
+model, which load the libraries, and the bytes a parameter leave out the activations that the forward pass saves.
 """
 
 from __future__ import annotations
 
+import argparse
 import fnmatch
 import functools
 import importlib
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ CONFIGURATIONS: dict[str, tuple[str, dict[str, Any], str]] = {
     "AdamW, int8, backward_step, clipped": ("flatparams.optim.AdamW", INT8 | {"max_grad_norm": 1.0}, "backward_step"),
     "AdamW, int8": ("flatparams.optim.AdamW", INT8, "after"),
     "AdamW": ("flatparams.optim.AdamW", {}, "after"),
+    "no optimizer": ("bench.peak_memory.Idle", {}, "hooks"),
     "torch AdamW": ("torch.optim.AdamW", {"fused": True}, "after"),
     "torch AdamW, in backward": ("torch.optim.AdamW", {"fused": True}, "hooks"),
     "torch Adafactor, in backward": ("torch.optim.Adafactor", {}, "hooks"),
@@ -36,10 +38,40 @@ CONFIGURATIONS: dict[str, tuple[str, dict[str, Any], str]] = {
 }
 
 
+class Idle:
+    """What backward needs by itself, if each gradient is dropped as it arrives."""
+
+    def __init__(self, parameters: Any, lr: float) -> None:
+        pass
+
+    def step(self) -> None:
+        pass
+
+
 def _resident(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024
+
+
+def _restart_peak(device: str) -> int:
+    """Forgets the peak so far, and gives the present size."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _resident("VmRSS")
+
+
+def _loss(model: Any) -> torch.Tensor:
+    return loss_of(model, torch.randint(256, (1, 8), device=model.device))
+
+
+def _activations(model: torch.nn.Module) -> int:
+    storages = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: storages.add(saved.untyped_storage()), lambda _: _):
+        _loss(model)
+    return sum(map(len, storages - {parameter.untyped_storage() for parameter in model.parameters()}))
 
 
 def _train(name: str, model: torch.nn.Module) -> None:
@@ -47,8 +79,8 @@ def _train(name: str, model: torch.nn.Module) -> None:
     module, _, kind = path.rpartition(".")
     make = functools.partial(getattr(importlib.import_module(module), kind), lr=1e-3, **options)
     optimizer: Any = step_in_backward(model, make) if where == "hooks" else make(model.parameters())
-    for _ in range(2):
-        loss = loss_of(model, torch.randint(256, (1, 8)))
+    for _ in range(5):
+        loss = _loss(model)
         if where == "backward_step":
             optimizer.backward_step(loss)
         else:
@@ -59,22 +91,27 @@ def _train(name: str, model: torch.nn.Module) -> None:
         assert loss.isfinite()
 
 
-def measure(name: str) -> None:
-    _train(name, llama(128, 1, 256, torch.bfloat16))
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, start = _resident("VmRSS"), time.perf_counter()
-    _train(name, model := llama(1024, 22, 32_000, torch.bfloat16))
-    peak, count = _resident("VmHWM") - before, sum(parameter.numel() for parameter in model.parameters())
-    print(f"{name:40}{peak / count:6.2f} bytes a parameter{peak / 1e9:6.2f} GB{time.perf_counter() - start:5.0f} s")
+def measure(name: str, device: str) -> None:
+    _train(name, llama(128, 1, 256, torch.bfloat16, device))
+    before = _restart_peak(device)
+    _train(name, model := llama(1024, 22, 32_000, torch.bfloat16, device))
+    peak = (_resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated(device)) - before
+    saved, count = _activations(model), sum(parameter.numel() for parameter in model.parameters())
+    share = (peak - saved) / count
+    print(f"{name:40}{share:6.2f} bytes a parameter{peak / 1e6:6.0f} MB, of which {saved / 1e6:.0f} are activations")
 
 
-def main(globs: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("globs", nargs="*", default=["*"], help="of the configurations' names")
+    parser.add_argument("--device", default="cpu")
+    given = parser.parse_args()
     for name in CONFIGURATIONS:
-        if any(fnmatch.fnmatchcase(name, glob) for glob in globs or ["*"]):
-            code = f"from bench.peak_memory import measure; measure({name!r})"
+        if any(fnmatch.fnmatchcase(name, glob) for glob in given.globs):
+            code = f"from bench.peak_memory import measure; measure({name!r}, {given.device!r})"
             if subprocess.run([sys.executable, "-c", code], check=False).returncode:
                 print(f"{name:40}failed")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

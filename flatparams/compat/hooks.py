@@ -36,7 +36,7 @@ def on_leaves(leaves: Sequence[Tensor]) -> bool:
 
 def _is_owner(holder: Any) -> bool:
     """A module, say, whose hooks are not backward's, or a leaf, which can be asked."""
-    return holder.is_leaf if isinstance(holder, Tensor) else not isinstance(holder, (list, Node))
+    return holder.is_leaf if issubclass(type(holder), Tensor) else not issubclass(type(holder), (list, Node))
 
 
 class Hooks:
@@ -61,8 +61,9 @@ class Hooks:
         return _any_foreign(each() for each in self._dicts)
 
     def _search(self, keys: range) -> list[weakref.ref[Any]]:
-        filled = filter(None, heap.of_types(heap.since(self._mark), OrderedDict))
-        last = ((next(reversed(each)), each) for each in filled if type(each) is OrderedDict)
+        # Not its subclasses, some of which import a library when they are asked for their length.
+        dicts = (each for each in heap.of_types(heap.since(self._mark), OrderedDict) if type(each) is OrderedDict)
+        last = ((next(reversed(each), None), each) for each in dicts)
         found = [each for key, each in last if type(key) is int and key in keys and _any_foreign([each])]
         owned = set(map(id, gc.get_referents(*filter(_is_owner, gc.get_referrers(*found))))) if found else ()
         return [weakref.ref(each) for each in found if id(each) not in owned]

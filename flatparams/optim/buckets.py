@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import ctypes
 import functools
 import itertools
 import operator
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -23,11 +21,11 @@ from ..memory.shards import local
 from ..model.gradient import assign
 from ..recent import Recent
 from .bound import Bound, Gradients
+from .trimming import Trimmer
 
 _SHARE = 64  # a bucket is full with this fraction of the elements
 _MOST = 1 << 20  # or with this many, beside which the cost of a call is nothing
 _LARGE = 1 << 18  # elements. Such a gradient is stepped alone, while it is in cache.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Bucket(Bound):
@@ -40,10 +38,10 @@ class Bucket(Bound):
         groups = tuple(whole.grouping.indices[index] for index in indices)
         self.grouping = self.parameters.layout.derived(("groups", groups), lambda: Grouping(groups))
         self.describe_parameters()
-        # What a new bucket keeps splits the holes that freed gradients leave in glibc's heap, so that the next ones
-        # do not fit. A first step of Adafactor in bfloat16 then took 5.2 bytes a parameter.
-        if _malloc_trim and not self.on_gpu and self.layout.numel >= _LARGE:
-            _malloc_trim(0)
+
+    def read_state(self) -> None:
+        super().read_state()
+        del self.guard  # it is as large as the whole's, which is the one that a step checks
 
 
 def _extent(tensor: Tensor) -> int:
@@ -79,6 +77,7 @@ class Buckets:
         self.layout, self.parameters = whole.layout, whole.parameters.objects
         self.positions = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.trimmer = Trimmer([local(p).nbytes * (p.is_cpu and p.requires_grad) for p in self.parameters])
         self.limit = min(sum(p.numel() for p in self.parameters if p.requires_grad) // _SHARE, _MOST)
         self.members: list[tuple[int, ...]] = []
         self.homes: dict[int, int] = {}
@@ -113,6 +112,10 @@ class Buckets:
         self.members.append(tuple(sorted(indices)))
         self.homes.update(dict.fromkeys(self.members[-1], len(self.members) - 1))
         return len(self.members) - 1
+
+    def make_room(self, home: int, freed: tuple[int, ...] = ()) -> None:
+        """For the gradients of this bucket, if there is one yet."""
+        self.trimmer.between(freed, self.members[home] if home < len(self.members) else ())
 
     def hold(self, indices: set[int]) -> None:
         self.held |= indices
@@ -158,6 +161,7 @@ class Sweep:
             if parameter.requires_grad
         ]
         try:
+            self.buckets.make_room(0)
             if not watched:
                 loss.backward(retain_graph=keep_graph)
             else:
@@ -186,8 +190,7 @@ class Sweep:
             if index in self.arrived:
                 return self._return_to(index)
             self.arrived.add(index)
-            gradient = parameter.grad
-            if index not in self.expected or (gradient is not None and gradient.layout is not torch.strided):
+            if index not in self.expected or getattr(parameter.grad, "layout", torch.strided) is not torch.strided:
                 return
             home = self.buckets.homes.get(index)
             if home is None:
@@ -199,6 +202,7 @@ class Sweep:
                 with self._unwatched():
                     self.take(members)
                     assign(map(self.buckets.parameters.__getitem__, members), itertools.repeat(None))
+                self.buckets.make_room(home + 1, members)
 
     def _place(self, index: int) -> int | None:
         """The new bucket that a parameter's first gradient completes, if any."""

@@ -1,5 +1,6 @@
 """`backward_step` against backward, step and zero_grad on a copy of the model."""
 
+import collections
 import copy
 import gc
 import itertools
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flatparams as fp
+from flatparams.optim import trimming
 
 pytestmark = pytest.mark.filterwarnings("error:backward_step")
 KEEPS = "keeps all gradients"
@@ -379,6 +381,15 @@ def test_a_backward_hook_runs_once_and_sees_the_weights_as_they_were(where, star
     assert model.calls == (3 - start if where in ("module", "weight", "accumulated") else 1)
 
 
+def test_the_search_for_hooks_runs_no_code_of_other_objects():
+    class Lazy(collections.OrderedDict):
+        __len__ = __reversed__ = values = pytest.fail
+
+    model, _lazy = Net(), Lazy({0: abs})
+    model.first.register_forward_hook(lambda *_: None)
+    adamw()(model).backward_step(model(batch()))
+
+
 def test_hooks_that_backward_does_not_run_cost_no_memory():
     other = Net()
 
@@ -472,6 +483,18 @@ def test_peak_allocated_memory(limit):
     optimizer, x, size = adamw(max_grad_norm=limit)(model), torch.randn(2, 256, device=Net.device), 4 * 256 * 256
     peaks = [peak_allocated(lambda take=take: take(optimizer, model(x).sum())) for take in [three_calls, one_call] * 2]
     assert peaks[2] >= 16 * size and size <= peaks[3] < 2 * size
+
+
+def test_the_heap_is_trimmed_only_where_it_would_set_a_new_peak(monkeypatch):
+    heap, mb = {"live": 0, "waste": 0}, 1 << 20
+    monkeypatch.setattr(trimming, "_resident", lambda: sum(heap.values()) * mb)
+    monkeypatch.setattr(trimming, "_trim", lambda _: heap.update(waste=0))
+    trimmer = trimming.Trimmer([4 * mb, 64 * mb])
+    # Live memory, waste, the next gradient, and the waste that is left.
+    for live, waste, coming, left in [(100, 9, 1, 0), (100, 60, 0, 60), (100, 70, 0, 0), (100, 9, 1, 0), (50, 9, 1, 9)]:
+        heap.update(live=live, waste=waste)
+        trimmer.between([0], [coming])
+        assert heap["waste"] == left
 
 
 def test_a_side_stream():
