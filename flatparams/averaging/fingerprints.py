@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..execution.routine import Routine
 from ..kernels import ir
+from ..kernels.eager import widest_float
 from ..memory.layout import DIRECT, OPAQUE, Layout, Segment
 from ..memory.operand import Borrowed
 from ..memory.owned import Owned
@@ -32,7 +33,9 @@ class Fingerprints:
     def __init__(self, part: Borrowed) -> None:
         self.part, self._segments = part, part.check().segments
         singles = (
-            Segment(each.name, (), (), torch.float64, each.device, OPAQUE if each.access == OPAQUE else DIRECT)
+            Segment(
+                each.name, (), (), widest_float(each.device), each.device, OPAQUE if each.access == OPAQUE else DIRECT
+            )
             for each in self._segments
         )
         self._out = Owned.allocate(Layout.of(singles), zero=True)

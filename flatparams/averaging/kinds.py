@@ -36,7 +36,7 @@ _WHOLE_BUFFERS = re.compile(r"_?(codebooks?|projection_matrix|step|steps|num_upd
 _WHOLE = frozenset({"inited", "initted", "initialized", "num_batches_tracked"})
 
 
-class Entry(NamedTuple):
+class Outline(NamedTuple):
     """What is known of a tensor without reading it."""
 
     shape: tuple[int, ...]
@@ -77,7 +77,7 @@ def owner_of(module: Any, name: str) -> Any:
     return module
 
 
-def _is_whole(name: str, entry: Entry, siblings: Mapping[str, Entry], owner: Any) -> bool:
+def _is_whole(name: str, entry: Outline, siblings: Mapping[str, Outline], owner: Any) -> bool:
     leaf = name.rpartition(".")[2]
     if owner is not None:
         if leaf in vars(owner).get("not_averaged", getattr(type(owner), "not_averaged", ())):
@@ -102,7 +102,7 @@ def _holds_codes(dtype: torch.dtype) -> bool:
     return not (is_computed(dtype) or dtype.is_complex)
 
 
-def _spectral(u: str, entries: Mapping[str, Entry], module: Any) -> Spectral | None:
+def _spectral(u: str, entries: Mapping[str, Outline], module: Any) -> Spectral | None:
     names = spectral_names(u)
     if names is None or names[1] not in entries or len(entries[u].shape) != 1:
         return None
@@ -119,9 +119,9 @@ def _spectral(u: str, entries: Mapping[str, Entry], module: Any) -> Spectral | N
     return Spectral(weights, u, v, spectral_axis(owner_of(module, u), u.rpartition(".")[2]), earlier)
 
 
-def classify(entries: Mapping[str, Entry], module: nn.Module | None = None) -> Kinds | None:
+def classify(entries: Mapping[str, Outline], module: nn.Module | None = None) -> Kinds | None:
     """The kinds of a state dict's tensors, or None if all are averaged. `module` is the one that it is of, if known."""
-    families: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
+    families: dict[str, dict[str, Outline]] = collections.defaultdict(dict)
     for name, entry in entries.items():
         prefix, _, leaf = name.rpartition(".")
         families[prefix][leaf] = entry
@@ -164,9 +164,9 @@ def require_same_packed(operand: Operand, seen: dict[str, bytes]) -> None:
             )
 
 
-def _entries(layout: Layout) -> dict[str, Entry]:
+def _entries(layout: Layout) -> dict[str, Outline]:
     segments = {name: layout.segments[index] for name, index in layout.positions.items()}
-    return {name: Entry(segment.whole_shape, segment.dtype, segment.buffer) for name, segment in segments.items()}
+    return {name: Outline(segment.whole_shape, segment.dtype, segment.buffer) for name, segment in segments.items()}
 
 
 def kinds_of(operand: Operand) -> Kinds | None:

@@ -90,7 +90,7 @@ def _shares(weights: Any, count: int) -> list[float]:
 
 def _settle(rows: dict[str, Row], forms: Mapping[str, Form], methods: dict[str, Method]) -> None:
     """Gives other rows to the floating tensors that are no quantities, such as masks and spectral_norm's vectors."""
-    found = kinds.classify({name: kinds.Entry(form.shape, form.dtype) for name, form in forms.items()})
+    found = kinds.classify({name: kinds.Outline(form.shape, form.dtype) for name, form in forms.items()})
     if found is None:
         return
 

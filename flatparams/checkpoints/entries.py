@@ -138,6 +138,10 @@ class File:
                         stack.callback(setattr, self, "lease", None)
                         self.lease = stream
             yield
+            if self.lease:
+                # The system ends a lease after 45 s, as when this process has been suspended.
+                self.lease = None
+                self.require_unchanged()
 
 
 class Form(NamedTuple):

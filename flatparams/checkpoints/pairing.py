@@ -84,11 +84,13 @@ def _reprefixed(other: Checkpoint, wanted: set[str]) -> Checkpoint:
 
 
 def _is_misspelt(other: Checkpoint, wanted: set[str]) -> bool:
-    """Whether it has names of its own, and lacks more than a head or a constant."""
+    """Whether it has names of its own, and lacks more than a constant or a head that it has no other of."""
     had = set(map(plain_name, other.main()))
-    modules = set(map(module_of, had))
-    lacked = (name for name in wanted - had if "/" not in name and not CONSTANT.search(name))
-    return bool(had - wanted) and any(module_of(name) in modules or re.search(r"\.\d+\.", name) for name in lacked)
+    modules, own = set(map(module_of, had)), had - wanted
+    lacked = [name for name in wanted - had if "/" not in name and not CONSTANT.search(name)]
+    if any(map(HEAD.search, own)) and any(map(HEAD.search, lacked)):
+        return True
+    return bool(own) and any(module_of(name) in modules or re.search(r"\.\d+\.", name) for name in lacked)
 
 
 def _respelt(other: Checkpoint, template: Checkpoint) -> Checkpoint:

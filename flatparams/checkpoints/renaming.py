@@ -67,7 +67,7 @@ class _Loader:
     def __init__(self, library: Any, config: dict[str, Any], names: Collection[str] | None = None) -> None:
         """The model is made on the meta device, which imports 170 MB of code, unless `names` include its own.
 
-        Without the model, the rules of those within it, such as a vision tower, are not known.
+        Without it, a model that has others within it, such as a vision tower, gets only the rules that all models have.
         """
         self.loading = importlib.import_module("transformers.core_model_loading")
         mapping = importlib.import_module("transformers.conversion_mapping")
@@ -86,6 +86,7 @@ class _Loader:
             rules_of = mapping.get_checkpoint_conversion_mapping
             classes.append(type(self.config).__name__.removesuffix("Config") + "Model")
             keys = dict.fromkeys(config["model_type"] if rules_of(name) is None else name for name in classes)
+            keys = {} if self.config.sub_configs else keys
             rules = [rule for key in (*keys, "legacy") for rule in rules_of(key) or ()]
         self.renamings = [rule for rule in rules if isinstance(rule, self.loading.WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, self.loading.WeightConverter)]

@@ -66,6 +66,14 @@ def mixtral():
     return transformers.MixtralForCausalLM(config)
 
 
+def test_an_output_layer_under_another_name_is_not_taken_for_a_new_one(tmp_path):
+    base, tuned = (transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=11, **SIZES)) for _ in "ab")
+    base.save_pretrained(tmp_path / "base")
+    tuned.save_pretrained(tmp_path / "tuned", save_original_format=False)
+    out = fp.checkpoints.merge([tmp_path / "tuned"], tmp_path / "out", base=tmp_path / "base", weights=[0.5]).path
+    assert_same(type(base).from_pretrained(out), mean([base.state_dict(), tuned.state_dict()]))
+
+
 def test_a_classifier_for_other_classes_is_new(tmp_path):
     vit().save_pretrained(tmp_path / "base")
     check_merge(transformers.ViTForImageClassification, tmp_path / "base", tmp_path, num_labels=5)
