@@ -110,12 +110,12 @@ def _sinc(x: Any) -> Any:
     return rest
 
 
-def slerp(out: Tensor, a: Tensor, b: Tensor, *, t: Any, sums: Any = None, floor: float = 0.0) -> None:
+def slerp(out: Tensor, a: Tensor, b: Tensor, *, t: Any, unused: bool, sums: Any = None, floor: float = 0.0) -> None:
     """out <- (sin((1 - t) w) a + sin(t w) b) / sin(w), where w is the angle between the two (Shoemake, 1985)."""
     dot, a_squared, b_squared = products(a, b) if sums is None else (each.double() for each in sums)
     cosine = dot / (a_squared.sqrt() * b_squared.sqrt()).clamp(min=floor)
     # An angle of zero gives the straight line. That also serves a tensor of zeros, whose cosine is NaN.
     angle = torch.where(cosine.abs() <= _PARALLEL, torch.atan2((1 - cosine * cosine).sqrt(), cosine), 0)
     first, second = (share * _sinc(share * angle) / _sinc(angle) for share in (1 - t.double(), t.double()))
-    arc = first * counted(a.double(), first) + second * counted(b.double(), second)
-    out.copy_(torch.where((a == b) & (angle == 0), a, arc))
+    x, y = (counted(each.double(), share) if unused else each.double() for each, share in ((a, first), (b, second)))
+    out.copy_(torch.where((a == b) & (angle == 0), a, first * x + second * y))

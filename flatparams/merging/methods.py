@@ -195,8 +195,9 @@ def _linear(values: Values) -> tuple[Numbers, Numbers]:
 
 def _slerp(values: Values) -> tuple[Numbers, Numbers]:
     parallel = (_all(values.t.new_ones(1, 1)),) * 3
+    ends = {"unused": bool(((values.t <= 0) | (values.t >= 1)).any())}
     own = {"t": _all(values.t), "floor": _SLERP_FLOOR * values.mergekit}
-    return own, {"t": _all(values.t.clamp(0, 1)), "sums": parallel}
+    return own | ends, {"t": _all(values.t.clamp(0, 1)), "sums": parallel} | ends
 
 
 def _measure_slerp(values: Values, tensors: Tensors) -> Numbers:
