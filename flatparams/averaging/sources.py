@@ -19,7 +19,7 @@ from ..memory.owned import Owned
 from ..vectors import coercion
 from ..vectors.vector import Vector, copied, like, snapshot_of
 
-_DICTS, _MODULES = (dict, OrderedDict), itertools.repeat(nn.Module)
+_DICTS, _MODULES, _TENSORS = (dict, OrderedDict), itertools.repeat(nn.Module), itertools.repeat(Tensor)
 
 
 def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
@@ -39,7 +39,12 @@ def _as_tensor(name: Any, value: Any, written: bool) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        if value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0:
+        if (
+            value.flags.writeable
+            and value.flags.aligned
+            and value.dtype.isnative
+            and min(value.strides, default=0) >= 0
+        ):
             return torch.from_numpy(value)
         if not written:
             return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
@@ -53,7 +58,10 @@ def _as_tensor(name: Any, value: Any, written: bool) -> Tensor:
 def complete(value: Any, written: bool = False) -> Operand:
     """All that a module, a Vector or a dict holds. No entry is left out but a module's extra state."""
     operand = DictOperand(value) if type(value) in _DICTS else coercion.source(value)
-    if type(operand) is not DictOperand or len(operand.named) == len(value):
+    if type(operand) is not DictOperand:
+        return operand
+    # It has a copy of an array that torch cannot write to.
+    if len(operand.named) == len(value) and (not written or all(map(isinstance, value.values(), _TENSORS))):
         return operand
     given: Mapping[Any, Any] = {
         name: each for name, each in value.items() if isinstance(each, Tensor) or not str(name).endswith("_extra_state")

@@ -221,6 +221,9 @@ def test_dicts_of_arrays_are_averaged(given):
     np.testing.assert_equal(out, expected)
     with pytest.raises(ValueError, match="'reversed' is an array that torch cannot write to"):
         fp.average(given(dicts), out=dicts[0])
+    for array in (values[::-1], values.astype(">f4"), np.broadcast_to(values, 6)):
+        with pytest.raises(ValueError, match="'w' is an array that torch cannot write to"):
+            fp.average(given([{"w": values}]), out={"w": array})
 
 
 @pytest.mark.parametrize("given", [list, iter])
