@@ -7,10 +7,8 @@ when the count moves, such dicts are looked for among the objects that were made
 from __future__ import annotations
 
 import gc
-import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,20 +16,8 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from . import heap
+from .leaves import any_foreign
 from .tensors import as_plain_tensors
-
-# Their hooks read no stepped weight, and can run twice.
-_HARMLESS = ("flatparams.", "torch.distributed.fsdp.", "torch._functorch.")
-_OF_LEAVES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-
-
-def _any_foreign(dicts: Iterable[Any]) -> bool:
-    hooks = (getattr(hook, "func", hook) for each in filter(None, dicts) for hook in each.values())
-    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks)
-
-
-def on_leaves(leaves: Sequence[Tensor]) -> bool:
-    return any(_any_foreign(map(getattr, leaves, itertools.repeat(name))) for name in _OF_LEAVES)
 
 
 def _is_owner(holder: Any) -> bool:
@@ -46,6 +32,7 @@ class Hooks:
         self._mark: object = None  # an object as old as the last step
         self._count = 0
         self._dicts: list[weakref.ref[Any]] = []
+        self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def mark(self) -> None:
         """What exists now needs no further search."""
@@ -58,17 +45,19 @@ class Hooks:
             self._count = fresh.stop
             if self._dicts and not known:
                 gc.collect()  # their graph may be garbage
-        return _any_foreign(each() for each in self._dicts)
+        return any_foreign(each() for each in self._dicts)
 
     def _search(self, keys: range) -> list[weakref.ref[Any]]:
         # Not its subclasses, some of which import a library when they are asked for their length.
         dicts = (each for each in heap.of_types(heap.since(self._mark), OrderedDict) if type(each) is OrderedDict)
         last = ((next(reversed(each), None), each) for each in dicts)
-        found = [each for key, each in last if type(key) is int and key in keys and _any_foreign([each])]
+        found = [each for key, each in last if type(key) is int and key in keys and any_foreign([each])]
         owned = set(map(id, gc.get_referents(*filter(_is_owner, gc.get_referrers(*found))))) if found else ()
         return [weakref.ref(each) for each in found if id(each) not in owned]
 
     def retaining(self) -> list[Tensor]:
-        """The tensors since the last step that are no leaves, and keep their gradient."""
+        """The tensors that are no leaves, and keep their gradient."""
         with as_plain_tensors():
-            return [tensor for tensor in heap.of_types(heap.since(self._mark), Tensor) if tensor.retains_grad]
+            tensors = heap.of_types(heap.since(self._mark), Tensor)
+            self._retaining.update({id(tensor): tensor for tensor in tensors if tensor.retains_grad})
+        return list(self._retaining.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ current_backward = private("torch._C:_current_graph_task_id", lambda: 0)
 # Each gives None or a dict.
 gradient_hooks = operator.attrgetter("_backward_hooks")
 accumulation_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+_HARMLESS = ("flatparams.", "torch.distributed.fsdp.", "torch._functorch.")
 _own = 0
 
 
@@ -31,7 +32,16 @@ def hook_nodes(nodes: Iterable[Any], hook: Callable[[Any], None]) -> None:
         _own += 1
 
 
+def any_foreign(dicts: Iterable[Any]) -> bool:
+    """Whether some hook in these may read any weight or gradient, or count its calls."""
+    hooks = (getattr(hook, "func", hook) for each in filter(None, dicts) for hook in each.values())
+    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks)
+
+
+def have_hooks(leaves: Sequence[Tensor]) -> bool:
+    return any_foreign(map(gradient_hooks, leaves)) or any_foreign(map(accumulation_hooks, leaves))
+
+
 def awaits_gradient(parameter: Tensor) -> bool:
     """Whether a hook other than `backward_step`'s waits for its `.grad`."""
-    functions = (getattr(hook, "func", hook) for hook in (accumulation_hooks(parameter) or {}).values())
-    return not all(str(getattr(function, "__module__", "")).startswith("flatparams.") for function in functions)
+    return any_foreign([accumulation_hooks(parameter)])

@@ -14,7 +14,13 @@ def _skip_next_step(optimizer: Any) -> None:
     """The Trainer's own call would count the step again. A scheduler may have put its own `step` on the optimizer."""
     own = vars(optimizer)
     before = own.get("step")
-    own["step"] = lambda *_: own.pop("step") if before is None else own.update(step=before)
+
+    def step(closure: Any = None) -> None:
+        own.pop("step") if before is None else own.update(step=before)
+        if closure is not None:  # an exception came between, and this is the next backward_step
+            optimizer.step(closure)
+
+    own["step"] = step
 
 
 class BackwardStepTrainer(Trainer):

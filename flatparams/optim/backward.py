@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..compat import fsdp, graphs, hooks
+from ..compat import fsdp, graphs
 from ..compat.dynamo import untraced
+from ..compat.hooks import Hooks
+from ..compat.leaves import have_hooks
 from ..compat.optimizers import step_hooks
 from ..memory.shards import is_dtensor
 from ..model.gradient import assign
@@ -50,7 +52,7 @@ class Experience:
     def __init__(self) -> None:
         self.buckets: Buckets | None = None
         self.obstacle: str | None = None  # that will not go away
-        self.hooks = hooks.Hooks()
+        self.hooks = Hooks()
         self.warned: set[str] = set()
         self.shares: list[_Share] = []  # a GradScaler knows them by id until its update()
 
@@ -128,7 +130,7 @@ class BackwardStep:
             raise Whole
         if step_hooks(optimizer):
             self._leave_to("a hook on the optimizer's step")
-        if hooked or hooks.on_leaves([*graph.leaves, *parameters] if self.hidden else graph.leaves):
+        if hooked or have_hooks([*graph.leaves, *parameters] if self.hidden else graph.leaves):
             self._leave_to("a backward hook")
         if known.buckets is None or not known.buckets.follow(whole):
             known.buckets = Buckets(whole)
@@ -243,7 +245,7 @@ class BackwardStep:
         is_leaf = tensor.requires_grad and tensor.is_leaf
         if is_leaf:
             traces.note_gradient(tensor)
-        if self.known.hooks.exist() or (is_leaf and hooks.on_leaves([tensor])):
+        if self.known.hooks.exist() or (is_leaf and have_hooks([tensor])):
             raise RuntimeError(
                 "backward_step has to run this backward twice, and a reentrant checkpoint in it has a backward hook. "
                 "No weight was changed. Pass use_reentrant=False, or use backward() and step()."

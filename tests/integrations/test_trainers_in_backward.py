@@ -72,3 +72,14 @@ def test_lightning(tmp_path, accumulation):
         results.append((model.state_dict(), model.ema.state_dict()["weights"], model.ema.count, trainer.global_step))
     torch.testing.assert_close(*results)
     assert accumulation > 1 or max(live) < 0.6
+
+
+def test_a_trainer_that_was_interrupted_loses_no_step():
+    pytest.importorskip("transformers")
+    from flatparams.integrations.transformers_backward import _skip_next_step
+
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = fp.optim.SGD([weight], lr=0.25)
+    _skip_next_step(optimizer)
+    optimizer.backward_step(weight.sum())
+    assert weight.tolist() == [0.75, 0.75] and "step" not in vars(optimizer)

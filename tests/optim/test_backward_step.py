@@ -433,6 +433,16 @@ def test_retained_gradients(limit, reentrant):
     assert compare(Net(reentrant), make, loss, exact=not limit, after=lambda each: [x.grad for x in each.kept]) < 0.3
 
 
+def test_a_retained_gradient_in_a_graph_from_before_the_last_step():
+    model = Net()
+    optimizer, first, second = adamw(max_grad_norm=0.1)(model), model.first(batch()), model.last(batch())
+    second.retain_grad()
+    for output in (first, second):
+        gc.collect(1)
+        optimizer.backward_step(output.sum())
+    assert second.grad.eq(1).all()
+
+
 def reading(model, x, step):
     """Only the values that the checkpoint reads change, not the graph."""
     weight = model.last.weight.detach() if step else torch.ones(8, 8, device=x.device)
