@@ -6,17 +6,40 @@ namespace {
 // The tag of a container that has none. It is never seen to have this value.
 constexpr uint64_t kUntagged = 0;
 
+#if PY_VERSION_HEX < 0x030E0000 || defined(Py_GIL_DISABLED)
 // Up to Python 3.13 a dict carries a tag that changes with every write.
-const uint64_t* tag_of([[maybe_unused]] PyObject* container) {
-#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+const uint64_t* tag_in([[maybe_unused]] PyDictObject* dict) {
+#ifdef Py_GIL_DISABLED
+  return &kUntagged;
+#else
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  auto* dict = PyDict_Check(container) ? reinterpret_cast<PyDictObject*>(container) : nullptr;
-  // In 3.13 an object's attributes may lie in the object itself, and setting one then leaves its dict's tag alone.
-  if (dict && (PY_VERSION_HEX < 0x030D0000 || !dict->ma_values)) return &dict->ma_version_tag;
+  return &dict->ma_version_tag;
 #pragma GCC diagnostic pop
 #endif
+}
+#else
+// Later versions call a watcher before every write. Dicts share these tags by their addresses, and a write to one only
+// makes the others be compared once more.
+uint64_t tags[1 << 15];
+
+uint64_t* shared_tag(void* dict) { return &tags[reinterpret_cast<uintptr_t>(dict) / 64 % std::size(tags)]; }
+
+const uint64_t* tag_in(PyDictObject* dict) {
+  static int watcher = PyDict_AddWatcher([](PyDict_WatchEvent, PyObject* written, PyObject*, PyObject*) {
+    ++*shared_tag(written);
+    return 0;
+  });
+  if (watcher >= 0 && PyDict_Watch(watcher, reinterpret_cast<PyObject*>(dict)) == 0) return shared_tag(dict);
+  PyErr_Clear();  // others have taken all the watchers
   return &kUntagged;
+}
+#endif
+
+const uint64_t* tag_of(PyObject* container) {
+  auto* dict = PyDict_Check(container) ? reinterpret_cast<PyDictObject*>(container) : nullptr;
+  // From 3.13 an object's attributes may lie in the object itself, and its dict then hears nothing of a write to one.
+  return dict && (PY_VERSION_HEX < 0x030D0000 || !dict->ma_values) ? tag_in(dict) : &kUntagged;
 }
 
 uint64_t seen(const uint64_t* tag) { return tag == &kUntagged ? ~kUntagged : *tag; }

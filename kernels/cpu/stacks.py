@@ -18,9 +18,9 @@ from .source import CpuSource
 GROUP = 8
 # In bytes. It also reaches the start of the next tensor, which makes a mean of 100 MobileNets 1.2x faster on Zen 5.
 _PREFETCH_DISTANCE = 1024
-# In bytes, for other operands, and the sizes of model where that pays. On Zen 5, AdamW and LAMB gain 5 to 10% on 2 and
-# 6 million elements, and lose 3% on 0.2 and 25 million. Passes that read two operands never gain.
-AHEAD, _PREFETCHED = 4096, range(1 << 20, 1 << 24)
+# In bytes, for other operands. On Zen 5, AdamW gains 10% after a backward pass and on 2 million elements. On 25 million
+# it loses 3%, so calls on this many elements or more go without.
+AHEAD, _BEYOND_CACHE = 2048, 1 << 24
 
 
 class Stack(NamedTuple):
@@ -35,7 +35,7 @@ class Stack(NamedTuple):
         """`elements` are those of the whole call."""
         if work.has("fold"):
             return cls((members - 1) % GROUP + 1, members > GROUP)
-        return cls(ahead=AHEAD if len(work.reads) > 2 and elements in _PREFETCHED and not work.block else 0)
+        return cls(ahead=AHEAD if len(work.reads) > 1 and elements < _BEYOND_CACHE and not work.block else 0)
 
 
 def _folds_memory(value: Node) -> bool:

@@ -1,3 +1,4 @@
+import collections
 import os
 import subprocess
 import sys
@@ -194,6 +195,21 @@ def test_a_view_that_was_put_in_a_graph_is_not_handed_out_again():
     for _ in range(3):
         vector["0"].add_(torch.ones(2, requires_grad=True))
     assert vector["0"].grad_fn is None and vector["0"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "write", ["d['a'] = 2", "d['b'] = 1", "del d['a']", "d.pop('a')", "d.popitem()", "d.clear()", "d |= {'a': 2}"]
+)
+def test_a_guard_sees_every_kind_of_write_to_a_dict(kind, write):
+    exec(f"def change(d): {write}", scope := {})
+    for _ in range(100):
+        watched = kind(a=1)
+        guard = fp._runtime.Guard([watched], [], None)
+        watched["a"] = 1
+        assert guard.holds() and guard.holds()
+        scope["change"](watched)
+        assert not guard.holds() and not guard.holds()
 
 
 def test_a_guard_sees_an_attribute_change_however_python_has_specialised_the_assignment():
