@@ -159,6 +159,7 @@ class Call {
   std::vector<double> partials_;
   std::vector<int64_t> work_;
   uint64_t optional_ = 0;
+  bool threaded_ = false;  // whether its last pass across the segments was shared among threads
 };
 
 }  // namespace flatparams

@@ -59,7 +59,8 @@ void Call::run_across(size_t pass) {
     work += code && code->cost ? kWorkPerTask + tasks[t].count * (code->cost + 4 * stacked) : 0;
     if (work_[t + 1] != work) work_[t + 1] = work;
   }
-  if (work < 2 * kWorkPerThread) {
+  threaded_ = work >= 2 * kWorkPerThread;
+  if (!threaded_) {
     run_tasks(pass, 0, tasks.size());
   } else {
     int available = host.threads();

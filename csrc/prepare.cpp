@@ -212,7 +212,7 @@ void Call::prepare(nb::tuple classes, nb::handle resolve, nb::tuple operands, nb
     tables_[op] = operand.is_none() ? nullptr : nb::cast<Table*>(held_.emplace_back(nb::getattr(operand, host.table)));
     if (op < b.operands_ && (!tables_[op] || tables_[op]->forms != b.forms_[op])) raise(host.stale);
   }
-  Table::skim(tables_.data(), tables_.size(), call);
+  Table::skim(tables_.data(), tables_.size(), call, threaded_);
   for (size_t op = 0; op <= b.operands_; ++op) {
     gradients_at_[op] = held_.size();
     if (tables_[op] && !tables_[op]->refresh(call, held_)) raise(host.stale);

@@ -13,8 +13,8 @@ constexpr uintptr_t kNoMemory = 16;
 // Freed storage reads as a null pointer plus the tensor's offset.
 constexpr uintptr_t kLowestAddress = 1 << 16;
 
-// In tensors. Fewer stay in cache, and are checked in about the time that it takes to wake a thread.
-constexpr size_t kSkimmed = 8192, kPart = 512;
+// In tensors: the fewest that repay waking the threads, or sharing among threads that will wake anyway; and one share.
+constexpr size_t kWorthWaking = 8192, kWorthSharing = 1024, kPart = 512;
 
 Form form_of(nb::handle row) {
   Form form{};
@@ -143,11 +143,11 @@ bool Table::unmoved(size_t part, size_t parts) {
 }
 
 // The caller keeps the GIL, so no Python runs while the other threads read its objects.
-void Table::skim(Table* const* tables, size_t count, uint64_t call) {
+void Table::skim(Table* const* tables, size_t count, uint64_t call, bool threaded) {
   auto size = [](const Table* table) { return table && table->located_ && !table->gradients ? table->pointers.size() : 0; };
   size_t total = 0;
   for (size_t i = 0; i < count; ++i) total += size(tables[i]);
-  int available = total < kSkimmed || !shortcut.usable() ? 1 : host.threads();
+  int available = total < (threaded ? kWorthSharing : kWorthWaking) || !shortcut.usable() ? 1 : host.threads();
   if (available == 1) return;
   struct Part {
     Table* table;

@@ -29,7 +29,8 @@ class Table {
   // Whether the tensors still fit the layout. Gradients are appended to `held`, one per segment.
   bool refresh(uint64_t call, std::vector<nb::object>& held);
   // If the tables have very many tensors, all threads look for those that `refresh` can leave out in this call.
-  static void skim(Table* const* tables, size_t count, uint64_t call);
+  // `threaded`: the call is about to use those threads.
+  static void skim(Table* const* tables, size_t count, uint64_t call, bool threaded = false);
   // Tells autograd that every segment was written.
   void touch();
 

@@ -18,8 +18,8 @@ from .source import CpuSource
 GROUP = 8
 # In bytes. It also reaches the start of the next tensor, which makes a mean of 100 MobileNets 1.2x faster on Zen 5.
 _PREFETCH_DISTANCE = 1024
-# In bytes, for other operands. On Zen 5, AdamW gains 10% after a backward pass and on 2 million elements. On 25 million
-# it loses 3%, so calls on this many elements or more go without.
+# In bytes, for other operands. On Zen 5, AdamW gains 5 to 10% after a backward pass and on a few million elements. On
+# 25 million it loses 3%, and a pass that reads only two operands loses up to 20%, so those go without.
 AHEAD, _BEYOND_CACHE = 2048, 1 << 24
 
 
@@ -35,7 +35,7 @@ class Stack(NamedTuple):
         """`elements` are those of the whole call."""
         if work.has("fold"):
             return cls((members - 1) % GROUP + 1, members > GROUP)
-        return cls(ahead=AHEAD if len(work.reads) > 1 and elements < _BEYOND_CACHE and not work.block else 0)
+        return cls(ahead=AHEAD if len(work.reads) > 2 and elements < _BEYOND_CACHE and not work.block else 0)
 
 
 def _folds_memory(value: Node) -> bool:

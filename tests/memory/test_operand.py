@@ -142,22 +142,41 @@ def test_a_tensor_that_changes_in_place_between_calls_is_read_as_it_is_now(chang
     assert_same(out.copy_({"0": tensor})["0"], tensor.resolve_neg().float())
 
 
-@pytest.mark.parametrize("change", [*CHANGES, "replaced"])
-def test_one_change_among_enough_tensors_for_threads_to_check_is_noticed(change):
-    others, threads = (torch.ones(3, 3),) * 9000, torch.get_num_threads()
-    forms = fp._runtime.Forms([(fp._runtime.DIRECT, fp._runtime.dtype_code(others[0]), 4, 1, 0, (3, 3), (3, 1))] * 9001)
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
     torch.set_num_threads(2)
-    try:
-        for at in (0, 4321, 9000):
-            tensor = torch.arange(10.0).as_strided((3, 3), (3, 1)).detach()
-            dicts = [{"w": each} for each in (*others[:20], tensor, *others[:20])]
-            tensors, guard = (*others[:at], tensor, *others[at:]), fp._runtime.Guard(dicts, [], None)
-            table = fp._runtime.Table(forms, tensors, False, guard, bool, [], True)
-            assert table.refresh() and table.refresh()
-            dicts[20].update(w=others[0]) if change == "replaced" else CHANGES[change](tensor)
-            assert not table.refresh()
-    finally:
-        torch.set_num_threads(threads)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_a_step_whose_checks_threads_share_follows_moved_weights_and_state(two_threads):
+    models = [bag(*[(256,)] * 300), bag(*[(256,)] * 300)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = fp.optim.AdamW(models[0].parameters(), 0.1), torch.optim.AdamW(models[1].parameters(), 0.1, fused=True)
+    give_gradients(*models)
+    for step in range(6):
+        for model, optimizer in zip(models, optimizers):
+            if step == 2:
+                model[299].data = torch.ones(256)
+            if step == 4:
+                optimizer.state[model[150]]["exp_avg"].data = torch.ones(256)
+            optimizer.step()
+    torch.testing.assert_close(*(list(model) for model in models))
+
+
+@pytest.mark.parametrize("change", [*CHANGES, "replaced"])
+def test_one_change_among_enough_tensors_for_threads_to_check_is_noticed(change, two_threads):
+    others = (torch.ones(3, 3),) * 9000
+    forms = fp._runtime.Forms([(fp._runtime.DIRECT, fp._runtime.dtype_code(others[0]), 4, 1, 0, (3, 3), (3, 1))] * 9001)
+    for at in (0, 4321, 9000):
+        tensor = torch.arange(10.0).as_strided((3, 3), (3, 1)).detach()
+        dicts = [{"w": each} for each in (*others[:20], tensor, *others[:20])]
+        tensors, guard = (*others[:at], tensor, *others[at:]), fp._runtime.Guard(dicts, [], None)
+        table = fp._runtime.Table(forms, tensors, False, guard, bool, [], True)
+        assert table.refresh() and table.refresh()
+        dicts[20].update(w=others[0]) if change == "replaced" else CHANGES[change](tensor)
+        assert not table.refresh()
 
 
 def test_gradients_are_read_as_python_would_read_them(monkeypatch):
