@@ -62,7 +62,9 @@ class Binding {
   struct Task {
     int64_t segment, start, count;
   };
-  const Form& form(size_t operand, size_t segment) const { return (*forms_[operand])[entries_[operand][segment]]; }
+  const Form& form(size_t operand, size_t segment) const {
+    return (*forms_[operand])[entries_[operand][segment]];
+  }
 
   size_t size_, operands_, words_, fixed_;
   nb::list forms_objects_;

@@ -33,7 +33,9 @@ struct Host {
   nb::handle grad, table, local_tensor, to_local, data_ptr;
   bool forked = false;
 
-  bool is_torchs(PyObject* tensor) const { return (Py_TYPE(tensor) == tensor_type) | (Py_TYPE(tensor) == parameter_type); }
+  bool is_torchs(PyObject* tensor) const {
+    return (Py_TYPE(tensor) == tensor_type) | (Py_TYPE(tensor) == parameter_type);
+  }
   bool trusts(PyObject* tensor) const {
     return is_torchs(tensor) || std::find(subclasses.begin(), subclasses.end(), Py_TYPE(tensor)) != subclasses.end();
   }

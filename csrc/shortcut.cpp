@@ -195,8 +195,11 @@ void Shortcut::gradients(PyObject* const* tensors, size_t count, PyObject** foun
   Word at[kRun];
   // Takes each from an object to the one in its word `from`, and fetches that one's word `next`.
   auto hop = [&](int from, int next) {
-    for (size_t i = 0; i < count; ++i)
-      if (at[i] && at[i] != undefined_) __builtin_prefetch(pointer<void>((at[i] = pointer<Word>(at[i])[from]) + 8 * next));
+    for (size_t i = 0; i < count; ++i) {
+      if (!at[i] || at[i] == undefined_) continue;
+      at[i] = pointer<Word>(at[i])[from];
+      __builtin_prefetch(pointer<void>(at[i] + next * sizeof(Word)));
+    }
   };
   for (size_t i = 0; i < count; ++i) at[i] = host.is_torchs(tensors[i]) ? reinterpret_cast<Word>(tensors[i]) : 0;
   hop(body_, autograd_), hop(autograd_, grad_), hop(grad_, wrapper_), hop(wrapper_, 0);

@@ -144,7 +144,9 @@ bool Table::unmoved(size_t part, size_t parts) {
 
 // The caller keeps the GIL, so no Python runs while the other threads read its objects.
 void Table::skim(Table* const* tables, size_t count, uint64_t call, bool threaded) {
-  auto size = [](const Table* table) { return table && table->located_ && !table->gradients ? table->pointers.size() : 0; };
+  auto size = [](const Table* table) {
+    return table && table->located_ && !table->gradients ? table->pointers.size() : 0;
+  };
   size_t total = 0;
   for (size_t i = 0; i < count; ++i) total += size(tables[i]);
   int available = total < (threaded ? kWorthSharing : kWorthWaking) || !shortcut.usable() ? 1 : host.threads();
