@@ -113,9 +113,9 @@ class Buckets:
         self.homes.update(dict.fromkeys(self.members[-1], len(self.members) - 1))
         return len(self.members) - 1
 
-    def make_room(self, home: int, freed: tuple[int, ...] = ()) -> None:
-        """For the gradients of this bucket, if there is one yet."""
-        self.trimmer.between(freed, self.members[home] if home < len(self.members) else ())
+    def members_of(self, home: int) -> tuple[int, ...]:
+        """Empty if that bucket has not formed yet."""
+        return self.members[home] if home < len(self.members) else ()
 
     def hold(self, indices: set[int]) -> None:
         self.held |= indices
@@ -161,7 +161,7 @@ class Sweep:
             if parameter.requires_grad
         ]
         try:
-            self.buckets.make_room(0)
+            self.buckets.trimmer.begin(self.buckets.members_of(0))
             if not watched:
                 loss.backward(retain_graph=keep_graph)
             else:
@@ -202,7 +202,7 @@ class Sweep:
                 with self._unwatched():
                     self.take(members)
                     assign(map(self.buckets.parameters.__getitem__, members), itertools.repeat(None))
-                self.buckets.make_room(home + 1, members)
+                self.buckets.trimmer.between(members, self.buckets.members_of(home + 1))
 
     def _place(self, index: int) -> int | None:
         """The new bucket that a parameter's first gradient completes, if any."""

@@ -33,6 +33,12 @@ class Trimmer:
         self.largest = max(sizes, default=0)
         self.peak = self.unchecked = 0
 
+    def begin(self, coming: Sequence[int]) -> None:
+        """What the rest of the program has made resident is no waste of ours."""
+        if _trim and self.largest >= _STEP:
+            self.peak = max(self.peak, _resident() - _STEP)
+        self.between((), coming)
+
     def between(self, freed: Sequence[int], coming: Sequence[int]) -> None:
         """Is told whose gradients have been freed, and whose come next. If that is not known, it may be the largest."""
         self.unchecked += sum(map(self.sizes.__getitem__, freed))

@@ -505,6 +505,10 @@ def test_the_heap_is_trimmed_only_where_it_would_set_a_new_peak(monkeypatch):
         heap.update(live=live, waste=waste)
         trimmer.between([0], [coming])
         assert heap["waste"] == left
+    heap.update(live=100, waste=200)  # left by other code
+    trimmer.begin([0])
+    trimmer.between([0], [0])
+    assert heap["waste"] == 200
 
 
 def test_a_side_stream():
