@@ -14,8 +14,12 @@ import torch
 
 from .harness import HEADLINE, jobs, measure
 from .models import MODELS, Setting
-from .report import HEAD, line
-from .results import record
+from .report import COLUMNS, cells, line, table
+from .results import Row, record
+
+
+def _target(row: Row) -> str:
+    return "" if row["target"] is None else f"{row['target']:g}" + " missed" * (row["ratio"] < row["target"])
 
 
 def main() -> None:
@@ -50,7 +54,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else hardware
     hardware += ", CUDA graphs" * options.graphs + ", unflattened" * options.unflattened
     about = f"{hardware}, {options.dtype}, torch {torch.__version__}, Python {platform.python_version()}"
-    print(f"{about}\n\n{HEAD}")
+    print(f"{about}\n\n{table([*COLUMNS, 'Target'])}")
     rows, failed, dtype = [], False, getattr(torch, options.dtype)
     for job in chosen:
         for name in options.models or job.models:
@@ -62,7 +66,7 @@ def main() -> None:
                 traceback.print_exc(-3)
                 failed = True
                 continue
-            print(line(rows[-1]), flush=True)
+            print(line([*cells(rows[-1]), _target(rows[-1])]), flush=True)
             if options.json:
                 record(options.json, about, rows[-1])
             gc.collect()

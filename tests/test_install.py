@@ -1,6 +1,7 @@
 """The package as users get it. The slow tests build it, and take their build tools from the package index."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,6 +77,10 @@ def run_main_job(python, folder):
     """Outside the checkout, with no compiler or any other program on the path."""
     bare = {"PATH": str(python.parent)} | {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ}
     run(python, "-c", MAIN_JOB, cwd=folder, env=bare)
+    examples = re.findall(r"^```python\n(.*?)^```$", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    assert len(examples) == 3
+    (folder / "readme.py").write_text("\n".join(examples))
+    run(python, "readme.py", cwd=folder, env=bare)
     run("flatparams", "average", "model.pt", "model.pt", "-o", "mean.safetensors", cwd=folder, env=bare)
     assert "weight" in run("flatparams", "inspect", "mean.safetensors", cwd=folder, env=bare)
 
