@@ -17,6 +17,7 @@ from ..memory.operand import Borrowed, table_of
 from ..model import packing
 from ..model.batching.arguments import Arguments
 from ..vectors import arithmetic
+from . import foreign
 from .arrivals import Arrivals
 from .batched import Batched
 from .members import Members, requires_grad
@@ -182,6 +183,7 @@ class Stacked(nn.Module):
         batched.watched = (*members.weights, *leaves)
         self._arrivals = self._arrivals or Arrivals()
         self._arrivals.follow(members, leaves)
+        foreign.watch(self)
         return batched
 
     def _register(self, members: Members, tensors: Mapping[str, Tensor]) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import flatparams as fp
+from flatparams.compat.optimizers import step_hooks
 from flatparams.optim.stacks.values import pick
 
 K, RATES = 3, [1e-3, 1e-2, 3e-2]
@@ -421,6 +422,27 @@ def test_an_ema_and_a_scaler_and_the_members_own_graphs():
         average = ens.tensor.clone()
     with twin.applied():
         assert_same(ens.tensor.clone(), average)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_torchs_step_on_the_stack_is_a_write_to_the_members(device, options):
+    ens, x = fp.Ensemble([mlp().to(device) for _ in range(2)]), torch.randn(4, 5, device=device)
+    optimizer = torch.optim.AdamW(ens.stacked.parameters(), **options)
+    ens.stacked(x).sum().backward()
+    own = ens.members[1](x).sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        own.backward()
+    assert not step_hooks(fp.optim.SGD(mlp(), lr=0.1))
+
+
+def test_torchs_optimizers_refuse_a_skipped_expert_unless_zeros_move_nothing():
+    trial = Trial(lambda model: torch.optim.SGD(model.parameters(), 0.1), "experts").run()
+    trial.ours = torch.optim.AdamW(trial.ens.stacked.parameters())
+    trial.ens.stacked(fp.each(torch.eye(K, 5).double()[:, None])).sum().backward()
+    with pytest.raises(RuntimeError, match="did not use a weight"):
+        trial.ours.step()
+    trial.check()
 
 
 def test_bad_input_changes_nothing():

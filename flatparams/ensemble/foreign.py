@@ -1,0 +1,53 @@
+"""Watches other libraries' optimizers, whose step on a stack the members would not notice."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from ..compat.dynamo import untraced
+from ..compat.optimizers import Stepper, before_foreign_steps
+from ..memory.alias import announce
+
+_stacks: dict[int, weakref.ref[Any]] = {}
+
+
+def watch(stack: Any) -> None:
+    _install()
+    _stacks[id(stack)] = weakref.ref(stack, functools.partial(_stacks.pop, id(stack)))
+
+
+@functools.cache
+def _install() -> None:
+    """For good: removing a hook while another thread or the collector runs a step would break torch's loop."""
+    before_foreign_steps(_before_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if _stacks and not isinstance(optimizer, Stepper):
+        _tell_members(optimizer)
+
+
+@untraced
+def _tell_members(optimizer: torch.optim.Optimizer) -> None:
+    for stack in filter(None, [reference() for reference in list(_stacks.values())]):
+        for group in optimizer.param_groups:
+            if stack._ids.isdisjoint(map(id, group["params"])):
+                continue
+            # A zero gradient moves nothing under plain SGD.
+            if type(optimizer) is not torch.optim.SGD or group["momentum"] or group["weight_decay"]:
+                _refuse_absent(optimizer, stack._arrivals.absent(), group["params"])
+            members = stack._batched.members
+            written = set(group["params"])
+            announce([w for at, leaf in enumerate(stack._leaves) if leaf in written for w in members.versions(at)])
+
+
+def _refuse_absent(optimizer: Any, absent: dict[Any, frozenset[int]], parameters: list[Any]) -> None:
+    for members in filter(None, map(absent.get, parameters)):
+        raise RuntimeError(
+            f"Member {min(members)} did not use a weight that others did, and {type(optimizer).__name__} would step "
+            "it on a gradient of zeros. Use an fp.optim optimizer on ens.stacked, which leaves it alone."
+        )
