@@ -48,7 +48,7 @@ def _timings(runs: Runs) -> str:
     return "\n\n".join(parts)
 
 
-def _summary(rows: list[Row], sizes: dict[str, float]) -> str:
+def _summary(rows: list[Row]) -> str:
     found = _keyed(rows)
 
     def ratios(job: str) -> str:
@@ -73,7 +73,7 @@ def pages(root: Path) -> dict[Path, str]:
     runs = _runs(root)
     (about, rows), *others = headlines(runs).items()
     parts = {
-        "summary": _summary(runs[about], {}),
+        "summary": _summary(runs[about]),
         "cpu": f"{about}:\n\n{table(COLUMNS, map(cells, rows))}",
         "gpu": "\n\n".join(f"{about}:\n\n{by_model(rows)}" for about, rows in others),
         "timings": _timings(runs),

@@ -55,7 +55,7 @@ class Plan:
 
         self.surplus, self.entries, self.classes = paired.surplus, paired.entries, placed.classes
         self.traits, self.outputs = traced.traits, traced.outputs
-        self.zero_outputs = any(layout.parameters for layout in layouts)
+        self.zero_outputs = routine.skip and any(layout.parameters for layout in layouts)
         self.evaluators = tuple(
             ((Shortlist(each.branches) if self.traits.shaped else each.branches).evaluate, each.numbers, each.site)
             for each in self.classes

@@ -94,7 +94,7 @@ def call(weights: Borrowed, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -
     # Under torch.func, the tensor that has the tag lies inside a wrapper.
     tag, shape = tag_of(torch.func.debug_unwrap(tensor) if transforms_active() else tensor), tensor.shape
     has_rows = len(shape) == 1 or (len(shape) == 2 and shape[0] > 0)
-    if has_rows and (tag or shape[-1] != unflattener.size):
+    if has_rows and (tag or weights.layout.scrambled or shape[-1] != unflattener.size):
         tensor = _in_logical_order(tensor, tag, weights)
     if not has_rows or tensor.shape[-1] != unflattener.size:
         raise ValueError(

@@ -27,7 +27,7 @@ def state(init: Callable[..., Any], *, exact: bool = False) -> Any:
 
     init: gets the parameter's values, in float32 if they are 16-bit, and any hyperparameters that it names. The
         shape of its result may depend on those and on the parameter's shape.
-    exact: keeps the state out of `state_dtype`, as a copy of the weights needs.
+    exact: keeps the state out of `state_dtype`. With int8, a copy of the weights is found without it.
 
     >>> def anchored(p, g, start=fp.state(torch.clone, exact=True), *, lr=0.5):
     ...     p -= lr * (g + p - start)

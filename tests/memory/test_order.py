@@ -325,3 +325,11 @@ def test_a_tensor_with_the_length_of_the_gaps_is_in_memory_order():
     flat = fp.flatten(channels_last(), align=64).zero_()
     flat.tensor += (noise := torch.randn(len(flat.tensor)))
     assert torch.equal(flat.tensor, noise)
+
+
+def test_call_does_not_misread_memory_order_that_went_through_numpy():
+    flat = fp.flatten(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last))
+    weights, x = torch.from_numpy(flat.tensor.numpy().copy()), torch.randn(1, 3, 5, 5)
+    with pytest.raises(ValueError, match="memory order"):
+        flat.call(weights, x)
+    assert flat.call(flat.to_vector(), x).shape == (1, 4, 3, 3)
