@@ -56,15 +56,20 @@ test-newest: $(UV)
 	$(UV) pip install --python $(ENVS)/newest --upgrade --editable '.[test]'
 	$(call suite,$(ENVS)/newest/bin)
 
+SANITIZED := tests/kernels/test_engines.py tests/tracing/test_axes.py tests/optim/test_coded.py \
+	tests/execution/test_batches.py tests/execution/test_ranks.py tests/ensemble/test_stacked.py
+
 # This one downloads nothing: it uses $(PYTHON), which must have the build tools and the test extra's packages.
 test-gpu:
 	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --editable .
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto -k cuda tests
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -q -k 'cuda and not random' tests/kernels/test_engines.py
-	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline
-	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline --graphs
+		$(PYTHON) -m pytest -q -k 'cuda and not random' $(SANITIZED)
+	$(PYTHON) -m bench.peak_memory --device cuda
+	$(PYTHON) -m bench --device cuda --seconds 0.1 '8-bit*' 'Adafactor*' 'Muon*' 'train*' 'max-norm*' kthvalue '*swap_'
+	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline --compile
+	$(PYTHON) -m bench --device cuda --seconds 0.1 --headline --compile --graphs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import gc
-import platform
 import statistics
 import traceback
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from .harness import HEADLINE, jobs, measure
 from .models import MODELS, Setting
 from .report import COLUMNS, cells, line, table
-from .results import Row, record
+from .results import Row, described, record
 
 
 def _target(row: Row) -> str:
@@ -50,10 +49,9 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     # TF32 convolutions round so coarsely that two right answers would not agree.
     torch.backends.cudnn.allow_tf32 = False
-    hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {options.threads} threads"
-    hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else hardware
-    hardware += ", CUDA graphs" * options.graphs + ", unflattened" * options.unflattened
-    about = f"{hardware}, {options.dtype}, torch {torch.__version__}, Python {platform.python_version()}"
+    about = described(
+        options.device, *["CUDA graphs"] * options.graphs, *["unflattened"] * options.unflattened, options.dtype
+    )
     print(f"{about}\n\n{table([*COLUMNS, 'Target'])}")
     rows, failed, dtype = [], False, getattr(torch, options.dtype)
     for job in chosen:

@@ -41,9 +41,9 @@ def _memory(axes: Axes, about: str, sizes: Mapping[str, float]) -> None:
     bars = axes.barh(names, [sizes[name] for name in names], 0.6, color=colours)
     axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.02)
+    axes.margins(x=0.14, y=0.02)
     axes.set_xlabel("peak bytes a parameter", fontsize=9)
-    axes.set_title(about, fontsize=10)
+    axes.set_title(about, fontsize=10, loc="right")
 
 
 def draw(runs: Runs, about: str, sizes: Mapping[str, float], path: Path) -> None:

@@ -10,31 +10,31 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import functools
-import importlib
+import importlib.util
 import re
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .first_step import in_new_process
 from .llama import llama, loss_of, step_in_backward
+from .results import Row, described, record
 
 INT8 = {"state_dtype": torch.int8}
 # The optimizer's class, its options, and where it steps.
 CONFIGURATIONS: dict[str, tuple[str, dict[str, Any], str]] = {
-    "AdamW, int8, backward_step": ("flatparams.optim.AdamW", INT8, "backward_step"),
-    "Adafactor, backward_step": ("flatparams.optim.Adafactor", {}, "backward_step"),
-    "AdamW, int8, backward_step, clipped": ("flatparams.optim.AdamW", INT8 | {"max_grad_norm": 1.0}, "backward_step"),
-    "AdamW, int8": ("flatparams.optim.AdamW", INT8, "after"),
-    "AdamW": ("flatparams.optim.AdamW", {}, "after"),
-    "no optimizer": ("bench.peak_memory.Idle", {}, "hooks"),
+    "fp AdamW": ("flatparams.optim.AdamW", {}, "after"),
+    "fp AdamW, int8": ("flatparams.optim.AdamW", INT8, "after"),
+    "fp AdamW, int8, backward_step": ("flatparams.optim.AdamW", INT8, "backward_step"),
+    "fp AdamW, int8, backward_step, clipped": ("flatparams.optim.AdamW", INT8 | {"max_grad_norm": 1}, "backward_step"),
+    "fp Adafactor, backward_step": ("flatparams.optim.Adafactor", {}, "backward_step"),
     "torch AdamW": ("torch.optim.AdamW", {"fused": True}, "after"),
-    "torch AdamW, in backward": ("torch.optim.AdamW", {"fused": True}, "hooks"),
-    "torch Adafactor, in backward": ("torch.optim.Adafactor", {}, "hooks"),
+    "torch AdamW, in hooks": ("torch.optim.AdamW", {"fused": True}, "hooks"),
+    "torch Adafactor, in hooks": ("torch.optim.Adafactor", {}, "hooks"),
     "bitsandbytes AdamW8bit": ("bitsandbytes.optim.AdamW8bit", {}, "after"),
     "torchao AdamW8bit": ("torchao.optim.AdamW8bit", {}, "after"),
+    "no optimizer, gradients dropped in hooks": ("bench.peak_memory.Idle", {}, "hooks"),
 }
 
 
@@ -91,26 +91,31 @@ def _train(name: str, model: torch.nn.Module) -> None:
         assert loss.isfinite()
 
 
-def measure(name: str, device: str) -> None:
+def measure(name: str, device: str) -> Row:
     _train(name, llama(128, 1, 256, torch.bfloat16, device))
     before = _restart_peak(device)
     _train(name, model := llama(1024, 22, 32_000, torch.bfloat16, device))
     peak = (_resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated(device)) - before
     saved, count = _activations(model), sum(parameter.numel() for parameter in model.parameters())
-    share = (peak - saved) / count
-    print(f"{name:40}{share:6.2f} bytes a parameter{peak / 1e6:6.0f} MB, of which {saved / 1e6:.0f} are activations")
+    return {"job": name, "model": "llama", "bytes": (peak - saved) / count, "peak": peak, "activations": saved}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="of the configurations' names")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--json", type=Path, help="also record the rows in this file, beside those that it has")
     given = parser.parse_args()
-    for name in CONFIGURATIONS:
-        if any(fnmatch.fnmatchcase(name, glob) for glob in given.globs):
-            code = f"from bench.peak_memory import measure; measure({name!r}, {given.device!r})"
-            if subprocess.run([sys.executable, "-c", code], check=False).returncode:
-                print(f"{name:40}failed")
+    for name, (path, _, _) in CONFIGURATIONS.items():
+        if not any(fnmatch.fnmatchcase(name, glob) for glob in given.globs):
+            continue
+        if not importlib.util.find_spec(path.partition(".")[0]):
+            print(f"{name:42}not installed")
+            continue
+        row = in_new_process(measure, name, given.device)
+        print(f"{name:42}{row['bytes']:6.2f} bytes a parameter{row['peak'] / 1e6:6.0f} MB", flush=True)
+        if given.json:
+            record(given.json, described(given.device, "bfloat16"), row)
 
 
 if __name__ == "__main__":

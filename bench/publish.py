@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 import statistics
 from pathlib import Path
-from typing import Any
 
 from .harness import HEADLINE
 from .models import STANDARD
-from .report import COLUMNS, by_model, cells, duration, table, times
+from .report import COLUMNS, by_model, cells, table, times
 from .results import Row, Runs, read
 
 ROOT = Path(__file__).parent.parent
@@ -64,6 +63,11 @@ def _summary(rows: list[Row]) -> str:
     )
 
 
+def _memory(about: str, rows: list[Row]) -> str:
+    lines = ([row["job"], f"{row['bytes']:.2f}", f"{row['peak'] / 1e9:.2f}"] for row in rows)
+    return f"{about}:\n\n{table(['Optimizer', 'Bytes a parameter', 'GB'], lines)}"
+
+
 def _runs(root: Path) -> Runs:
     return dict(sorted(read(root / "docs/speed.json").items(), key=lambda run: ("CPU" not in run[0], -len(run[1]))))
 
@@ -77,10 +81,11 @@ def pages(root: Path) -> dict[Path, str]:
         "cpu": f"{about}:\n\n{table(COLUMNS, map(cells, rows))}",
         "gpu": "\n\n".join(f"{about}:\n\n{by_model(rows)}" for about, rows in others),
         "timings": _timings(runs),
+        "memory": "\n\n".join(map(_memory, *zip(*read(root / "docs/memory.json").items()))),
     }
     return {
         path: _REGION.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", path.read_text(encoding="utf-8"))
-        for path in (root / "README.md", root / "docs/benchmarks.md", root / "docs/timings.md")
+        for path in (root / "README.md", root / "docs/benchmarks.md", root / "docs/timings.md", root / "docs/memory.md")
     }
 
 
@@ -90,7 +95,9 @@ def main() -> None:
     for path, text in pages(ROOT).items():
         path.write_text(text, encoding="utf-8")
     fair = {about: rows for about, rows in headlines(_runs(ROOT)).items() if _has_best_peers(about, rows)}
-    draw(fair, *next(iter(read(ROOT / "docs/memory.json").items())), ROOT / "docs/speed.png")
+    about, rows = next(iter(read(ROOT / "docs/memory.json").items()))
+    sizes = {row["job"]: row["bytes"] for row in rows if "Adam" in row["job"] or "Adafactor" in row["job"]}
+    draw(fair, f"Training a 348M Llama in bfloat16, {about.partition(',')[0]}", sizes, ROOT / "docs/speed.png")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,13 @@ def _bandwidth(row: Row) -> str:
 def cells(row: Row) -> list[str]:
     """One for each of COLUMNS."""
     sides = duration(row["ours"]), row["peer"], duration(row["peers"][row["peer"]])
-    return [row["job"], row["model"], *sides, f"{_ratio(row)} ({'-'.join(map(times, row['quartiles']))})", _bandwidth(row)]
+    return [
+        row["job"],
+        row["model"],
+        *sides,
+        f"{_ratio(row)} ({'-'.join(map(times, row['quartiles']))})",
+        _bandwidth(row),
+    ]
 
 
 def _brief(row: Row) -> str:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import json
+import platform
 from pathlib import Path
 from typing import Any
 
+import torch
+
 Row = dict[str, Any]
 Runs = dict[str, list[Row]]  # by the run's description
+
+
+def described(device: str, *settings: str) -> str:
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else cpu.replace(" 1 threads", " 1 thread")
+    return ", ".join([name, *settings, f"torch {torch.__version__}", f"Python {platform.python_version()}"])
 
 
 def hardware(about: str) -> str:

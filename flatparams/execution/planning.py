@@ -38,6 +38,7 @@ class Planned(Protocol):
     optional: frozenset[int]
     free: frozenset[int]
     copies: bool
+    skip: bool
 
     def branches(self, ports: tuple[Port, ...], inert: int | None) -> Branches: ...
 
