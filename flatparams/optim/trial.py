@@ -7,7 +7,9 @@ is fixed, so all ranks, and a run and its resumption, come to the same result.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -16,9 +18,13 @@ from torch import Tensor
 
 from ..execution import engines
 from ..memory.layout import Segment
-from ..recent import cached_property
 from ..rules.fallback import seeded
 from ..rules.rule import Rule
+from ..tracing.captures import Captures
+from ..tracing.constants import is_constant
+from ..tracing.errors import RuleError
+from ..tracing.numbers import Recorder
+from ..tracing.values import as_value
 
 _SIZES = (48, 32, 2)  # by axis; the last is for all further ones
 _EARLY = range(1, 13)
@@ -145,17 +151,30 @@ def _tried(rule: Rule, make: Maker, like: Tensor, settings: dict[str, Any]) -> f
     return frozenset(found | (rule.states.keys() - runs[0].state.keys()))
 
 
+def _is_closed(rule: Rule, settings: Mapping[str, Any]) -> bool:
+    """Whether its plain loop can reach nothing but its tensors, so that nobody can tell how often it is called."""
+    captures = Captures(Recorder((), as_value))
+    try:
+        captures.shimmed(rule.__wrapped__)  # type: ignore[arg-type]
+    except RuleError:
+        return False
+    # Betas from a configuration file are a list. A log starts empty.
+    fixed = all(is_constant(tuple(each) if type(each) is list and each else each) for each in settings.values())
+    return fixed and not captures.volatile and "print" not in captures.names
+
+
+def _made(kind: Callable[..., Any], rule: Rule, weights: Tensor, settings: dict[str, Any]) -> Any:
+    own = {key: each.copy() if type(each) is list else each for key, each in settings.items()}
+    return kind([weights], rule, **own | {"seed": 0})
+
+
 class Trials:
     """One for each number of axes and set of hyperparameters."""
 
     def __init__(self, rule: Rule, kind: Callable[..., Any]) -> None:
         self.rule, self.kind, self._found = rule, kind, dict[tuple[int, str], Container[str]]()
-
-    @cached_property
-    def _make(self) -> Maker:
-        """With a rule of its own, whose branches do not weigh on the plans of real steps."""
-        kind, rule = self.kind, Rule(self.rule.__wrapped__, self.rule.fallback)
-        return lambda weights, settings: kind([weights], rule, **settings | {"seed": 0})
+        # Rules of its own, whose branches do not weigh on the plans of real steps. One that fuses has no side effect.
+        self._rule = functools.cache(functools.partial(Rule, rule.__wrapped__))
 
     def delicate(self, parameter: Segment, group: Mapping[str, Any]) -> Container[str]:
         if group["state_dtype"] is not torch.int8:
@@ -175,6 +194,8 @@ class Trials:
         real = parameter.whole_shape, torch.promote_types(parameter.dtype, torch.float32), parameter.device
         cpu = torch.device("cpu")
         interpreted = engines.choose(cpu, [torch.float32]) == "cuda"  # where a trial would take minutes
+        loops = self.rule.fallback and _is_closed(self.rule, settings)
+        make = functools.partial(_made, self.kind, self._rule(loops))
         for shape, dtype, device in (small, torch.float32, cpu), real:
             with (
                 contextlib.suppress(Exception),
@@ -184,5 +205,12 @@ class Trials:
                 torch.autocast(device.type, enabled=False),
                 seeded(0, "trial", device),
             ):
-                return _tried(self.rule, self._make, torch.empty(shape, dtype=dtype, device=device), settings)
+                return _tried(self.rule, make, torch.empty(shape, dtype=dtype, device=device), settings)
+        if self.rule.fallback and not loops:
+            warnings.warn(
+                f"The state of rule {self.rule.__name__!r} stays in floats. Finding what can take 8 bits would call it "
+                "hundreds of times, and it prints or reaches something changeable outside itself. Pass numbers as "
+                "keywords, keep counts in its state, and return what you log.",
+                stacklevel=2,
+            )
         return self.rule.tensors

@@ -334,6 +334,37 @@ def test_a_rule_that_runs_as_a_plain_loop():
     assert_steps_as_floats(lambda model, **options: fp.optim.RuleOptimizer(model, looped, **options), bag(*SHAPES))
 
 
+@pytest.mark.parametrize("way", ["list", "variable", "helper", "keyword"])
+def test_the_trial_does_not_call_a_rule_with_side_effects(way):
+    calls, count = [], 0
+
+    def note():
+        calls.append(1)
+
+    def listing(p, g, momentum):
+        p -= momentum.lerp_(g, 0.1 if g.sum() > 0 else 0.2)
+        calls.append(1)
+
+    def counting(p, g, momentum):
+        nonlocal count
+        count += 1
+        p -= momentum.lerp_(g, 0.1) / count
+
+    def helped(p, g, momentum):
+        p -= momentum.lerp_(g, 0.1 if g.sum() > 0 else 0.2)
+        note()
+
+    def given(p, g, momentum, *, log=note):
+        p -= momentum.lerp_(g, 0.1 if g.sum() > 0 else 0.2)
+        log()
+
+    rule = {"list": listing, "variable": counting, "helper": helped, "keyword": given}[way]
+    optimizer = fp.optim.RuleOptimizer(model := bag((64, 64)), fp.rule(rule, fallback=True), **INT8)
+    with pytest.warns(UserWarning, match="stays in floats"):
+        train(model, optimizer, range(3))
+    assert len(calls) + count == 3
+
+
 def test_channels_last_has_the_same_bytes(on):
     plain = nn.Conv2d(32, 20, 3, device=on)
     turned = copy.deepcopy(plain).to(memory_format=torch.channels_last)
