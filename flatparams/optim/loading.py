@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import wrappers
 from ..memory.layout import Segment, describe, plain_name
 from ..memory.shards import is_dtensor
 from . import coded
@@ -43,7 +44,7 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
     parameters = _paired(optimizer, saved)
     groups = [_group(optimizer, *each) for each in zip(saved["param_groups"], optimizer.param_groups, parameters)]
     same_rule = saved.get(ABOUT, {}).get("keeps") == optimizer._keys
-    everything = members(optimizer.param_groups)
+    everything, by_checkpoint = members(optimizer.param_groups), wrappers.called_by_checkpoint()
     names, state = dict(zip(everything, unique_names(everything, known_names(optimizer)))), {}
     for group, own in zip(groups, parameters):
         # timm's LAMB and apex count for a whole group.
@@ -51,7 +52,9 @@ def load(optimizer: Any, saved: Mapping[str, Any], shared_state: bool) -> Loaded
         for number, parameter in zip(group["params"], own):
             if is_stepped(parameter) and (entry := saved["state"].get(number)):
                 entry = optimizer._restored(count | entry, parameter, group)
-                shape = entry.pop(coded.SHAPE, None)
+                # To undo flatten_optimizer_state_dict, a checkpoint looks up only the keys of the live state.
+                assumed = torch.tensor(parameter.shape, device="cpu") if by_checkpoint else None
+                shape = entry.pop(coded.SHAPE, assumed)
                 entry = {key: value for key, value in entry.items() if value is not None}
                 if not same_rule:
                     _require_same_optimizer(optimizer, entry, shared_state)

@@ -44,6 +44,18 @@ def share_gradients(model, plain):
         p.grad = distribute_tensor(its.grad, p.device_mesh, p.placements, src_data_rank=None)
 
 
+def test_a_flattened_state_dict():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_optimizer_state_dict
+
+    model, options = bag((64, 64)), StateDictOptions(flatten_optimizer_state_dict=True)
+    saving, loading = (MAKERS["AdamW"](model) for _ in range(2))
+    give_gradients(model, seed=0)
+    saving.step()
+    saving.zero_grad()
+    set_optimizer_state_dict(model, loading, get_state_dict(model, saving, options=options)[1], options=options)
+    torch.testing.assert_close(loading.state[model[0]], saving.state[model[0]], rtol=0, atol=0)
+
+
 def resumable(name, folder, steps):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
