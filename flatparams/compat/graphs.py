@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +20,7 @@ _leaves = required("torch.utils._pytree:tree_leaves", _JOB)
 unwatched = required("torch.utils._python_dispatch:_disable_current_modes", _JOB)
 # Before a saved tensor could be looked at without unpacking it, what a graph reads has to be watched.
 _SAVED_VISIBLE = hasattr(private("torch._C:_autograd.SavedTensor", None), "unpack_hook")
+_ONCE = private("contextlib:_GeneratorContextManager", ())
 
 
 class Graph(NamedTuple):
@@ -30,6 +32,8 @@ class Graph(NamedTuple):
     nests: bool  # and may run a backward of its own, to leaves that the graph does not show
     foreign: bool  # some node is a Function from outside torch
     sparse: bool  # some leaf will get a sparse gradient
+    stores: list[Any]  # the dicts and lists that backward may take from, and a second one would need whole
+    repeatable: bool  # no checkpoint has a context that can be entered only once
 
     @property
     def opaque(self) -> bool:
@@ -54,9 +58,21 @@ def _is_code(value: Any) -> bool:
     return callable(value) and not isinstance(value, type)
 
 
+def _enclosed(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars if isinstance(function, types.FunctionType) else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
+def _contexts(hooks: Iterable[Any]) -> list[Any]:
+    """Those in which torch's checkpoints recompute, given their unpack hooks. With `debug=True` each is wrapped."""
+    own = (hook for hook in hooks if getattr(hook, "__module__", None) == "torch.utils.checkpoint")
+    frames = (_enclosed(_enclosed(hook, "unpack_hook") or hook, "frame") for hook in own)
+    return [_enclosed(getattr(frame, "recompute_fn", None), "recompute_context") for frame in frames]
+
+
 def survey(loss: Tensor) -> Graph:
-    leaves, saved, kinds, functions = [], [], [], []
-    recomputes, nests, sparse = not _SAVED_VISIBLE, False, False
+    leaves, saved, kinds, functions, stores, hooks = [], [], [], [], [], {}
+    nests = sparse = False
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, loss.grad_fn}
     for node in nodes:
@@ -72,8 +88,8 @@ def survey(loss: Tensor) -> Graph:
         for getter in getters:
             found = getter(node)
             for each in found if type(found) is tuple else (found,):
-                if each.unpack_hook is not None:
-                    recomputes = True
+                if (hook := each.unpack_hook) is not None:
+                    hooks[id(hook)] = hook
                 elif (tensor := each.data) is not None:
                     saved.append((tensor, node))
         sparse = sparse or (may_be_sparse and node._saved_sparse)
@@ -83,8 +99,15 @@ def survey(loss: Tensor) -> Graph:
             saved += [(each, node) for each in kept if isinstance(each, Tensor)]
             if not _from_torch(kind) or hasattr(node, "run_function"):
                 nests = nests or any(map(_is_code, kept))
+                stores.append(vars(node))
+    contexts = _contexts(hooks.values())
+    for context in contexts:  # a selective checkpoint gives each result that it kept only once
+        if isinstance(storage := getattr(context, "storage", None), dict):
+            stores += [each for each in storage.values() if isinstance(each, (dict, list))]
+    repeatable = not any(isinstance(context, _ONCE) for context in contexts)
+    recomputes = bool(hooks) or nests or not _SAVED_VISIBLE
     foreign = not all(map(_from_torch, functions))
-    return Graph(leaves, saved, kinds, functions, recomputes or nests, nests, foreign, sparse)
+    return Graph(leaves, saved, kinds, functions, recomputes, nests, foreign, sparse, stores, repeatable)
 
 
 def is_tracked(saved: Tensor, node: Any, leaf: Tensor) -> bool:

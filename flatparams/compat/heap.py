@@ -18,7 +18,8 @@ def since(older: object) -> list[Any]:
     """At least the objects that are younger than `older`. The two young generations hold some thousands in all."""
     objects: list[Any] = []
     for generation in (0, 1):
-        objects += gc.get_objects(generation)
+        # Not in place: the list is young too, and one that held itself would keep all these until a collection.
+        objects = objects + gc.get_objects(generation)
         if any(map(operator.is_, objects, itertools.repeat(older))):
             return objects
     return gc.get_objects()

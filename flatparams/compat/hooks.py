@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
@@ -33,6 +33,7 @@ class Hooks:
         self._count = 0
         self._dicts: list[weakref.ref[Any]] = []
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def mark(self) -> None:
         """What exists now needs no further search."""
@@ -56,8 +57,16 @@ class Hooks:
         return [weakref.ref(each) for each in found if id(each) not in owned]
 
     def retaining(self) -> list[Tensor]:
-        """The tensors that are no leaves, and keep their gradient."""
+        """The tensors that are no leaves, and keep their gradient. New modules are noted on the way."""
         with as_plain_tensors():
-            tensors = heap.of_types(heap.since(self._mark), Tensor)
+            found = heap.of_types(heap.since(self._mark), (Tensor, nn.Module))
+            self._modules.update({id(module): module for module in heap.of_types(found, nn.Module)})
+            tensors = heap.of_types(found, Tensor)
             self._retaining.update({id(tensor): tensor for tensor in tensors if tensor.retains_grad})
         return list(self._retaining.values())
+
+    def modules(self, older: object | None) -> list[nn.Module]:
+        """All that are alive, since a compiled one runs no hook. With `older`, the whole heap is searched again."""
+        if older is not None:
+            self._modules.update({id(module): module for module in heap.instances(nn.Module, older)})
+        return list(self._modules.values())

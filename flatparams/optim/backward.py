@@ -193,8 +193,13 @@ class BackwardStep:
         new = shape not in buckets.rehearsed
         if not (new or self.measures):
             return
+        if not graph.repeatable:
+            raise Whole(
+                "a checkpoint's context can be entered only once. Use checkpoint_wrapper, or a plain checkpoint"
+            )
         if self.retaining is None:
             self.retaining = self.known.hooks.retaining()
+        self.modules = self.known.hooks.modules(buckets.parameters[0] if new else None) if graph.recomputes else []
         while (found := self._measure(new)) is None:
             pass
         if new and graph.foreign:
@@ -222,7 +227,7 @@ class BackwardStep:
         sweep = Sweep(buckets, buckets.seen if self.hidden and not new else expected, take, lambda _: None)
         devices = {segment.device for segment in whole.layout.segments}
         others = [*graph.leaves, *(self.retaining or ())]
-        with rehearsal.undone(buckets.positions, others, devices, graph.recomputes) as traces:
+        with rehearsal.undone(buckets.positions, others, devices, self.modules, graph.stores) as traces:
             try:
                 sweep.run(self.loss, True, graph.opaque, functools.partial(self._note, traces) if graph.nests else None)
                 self._unscale(whole)

@@ -1,17 +1,19 @@
 """`backward_step` against backward, step and zero_grad on a copy of the model."""
 
 import collections
+import contextlib
 import copy
 import gc
 import itertools
 import pickle
+import weakref
 
 import pytest
 import torch
 from arrivals import live_shares
 from optimizing import every_case
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import flatparams as fp
 from flatparams.optim import trimming
@@ -183,6 +185,75 @@ def test_a_layer_in_two_checkpoints(reentrant, options):
     orders = [(0, 1, 2), (0, 1, 0, 2), (0, 1, 0, 2)]
     loss = lambda model, x, step: model(x, orders[step])  # noqa: E731
     assert compare(Net(reentrant), adamw(**options), loss, exact=not options) < 0.45
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}])
+def test_selective_checkpointing(options):
+    def call(function, x):
+        contexts = create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+        return checkpoint(function, x, use_reentrant=False, context_fn=lambda: contexts)
+
+    model = Net(extras=True)
+    model.call = call
+    assert compare(model, adamw(**options)) < 0.25
+
+
+def test_a_checkpoint_whose_context_is_entered_once():
+    once, model = contextlib.contextmanager(lambda: (yield)), Net()
+    model.call = lambda function, x: checkpoint(function, x, use_reentrant=False, context_fn=lambda: (once(), once()))
+    with pytest.warns(UserWarning, match="entered only once"):
+        compare(model, adamw())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_buffers_of_a_compiled_layer_in_a_checkpoint(in_place):
+    compiled = torch.compile(lambda layer, x: layer(x), backend="eager")
+
+    def loss(model, x, step):
+        layer, x = model.blocks[0], model.first(x)
+        if in_place and not step:
+            layer.compile(backend="eager")
+        return model.last(model.call(layer if in_place else lambda x: compiled(layer, x), x)).square().mean()
+
+    compare(Net(False, extras=True), adamw(max_grad_norm=1e9), loss)
+
+
+def test_other_live_modules_are_left_alone():
+    others = [nn.LazyBatchNorm1d(), nn.BatchNorm1d(2, device="meta"), nn.Module.__new__(nn.Module), nn.Module()]
+    others[-1].register_buffer("sparse", torch.eye(2).to_sparse())
+    others[-1].register_buffer("packed", torch.empty(2, dtype=torch.float4_e2m1fn_x2))
+    with torch.inference_mode():
+        others.append(nn.BatchNorm1d(2))
+    compare(Net(False, extras=True), adamw())
+
+
+def test_a_function_that_lets_go_of_what_it_kept():
+    class Freeing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * vars(ctx).pop("slope")
+
+    compare(Net(), adamw(max_grad_norm=1e9), lambda model, x, _: Freeing.apply(model(x)))
+
+
+def test_tensors_are_freed_without_a_collection():
+    model = Net()
+    optimizer = adamw(max_grad_norm=1)(model)
+    gc.disable()
+    try:
+        for _ in range(2):
+            x = batch()
+            optimizer.backward_step(model(x))
+            reference = weakref.ref(x)
+            del x
+            assert reference() is None
+    finally:
+        gc.enable()
 
 
 class Stashing(torch.autograd.Function):
