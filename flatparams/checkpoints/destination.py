@@ -42,9 +42,11 @@ class Destination(NamedTuple):
         format = _format(path, template)
         if format.kind == "prefix" and formats.suffix_of(path) in format.suffixes:
             path = path.with_suffix("")
+        if format.kind == "prefix" and (path.is_dir() or os.fspath(out).endswith(("/", os.sep))):
+            raise IsADirectoryError(f"{out}: this names a folder. Give a prefix in it, such as {path / 'model.ckpt'}.")
         if path.exists() and not (path.is_dir() if format.kind == "folder" else path.is_file()):
             raise FileExistsError(
-                f"{path}: it exists, and the output is a {format.kind}, which it is not. Choose another name."
+                f"{path}: it exists and is not a {format.kind}, as the output is. Choose another name."
             )
         if format.kind != "folder" and os.fspath(out).endswith(("/", os.sep)):
             raise IsADirectoryError(f"{out}: this names a folder, but the first input is not one. Name a file.")

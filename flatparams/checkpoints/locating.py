@@ -76,7 +76,9 @@ def inputs(paths: Iterable[PathLike] | PathLike) -> list[Path]:
     typed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
     if not (found := [path for each in typed for path in _expanded(each)]):
         raise ValueError("There is nothing to combine: the list of checkpoints is empty.")
-    return found
+    # A shell's pattern gives every file of a TensorFlow checkpoint, and those count as one input.
+    first: dict[Path, Path] = {}
+    return [path for path in found if first.setdefault(formats.prefix_or(path), path) == path]
 
 
 def label(path: Path) -> Path:

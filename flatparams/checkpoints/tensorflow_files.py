@@ -33,7 +33,7 @@ _VARIABLES = Path("variables", "variables")
 
 def prefix_of(path: Path) -> Path | None:
     """The checkpoint that a path names, by its prefix or by one of its files."""
-    prefix = Path(_PART.sub("", str(path)))
+    prefix = Path(_PART.sub("", str(path).removesuffix(".meta")))
     return prefix if Path(f"{prefix}.index").is_file() and (prefix != path or not path.exists()) else None
 
 

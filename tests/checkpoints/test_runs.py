@@ -1,5 +1,7 @@
 import pytest
 
+from flatparams.checkpoints.formats import prefix_or
+from flatparams.checkpoints.locating import inputs
 from flatparams.checkpoints.runs import newest
 
 
@@ -74,3 +76,12 @@ def test_an_unclear_run_is_refused(tmp_path, names, count, cause):
 def test_last_picks_among_given_paths(tmp_path):
     paths = [tmp_path / f"checkpoint-{step}" / "ema.pt" for step in (1000, 3000, 500)]
     assert newest(paths, 2, tmp_path / "out") == paths[:2]
+
+
+def test_the_files_of_one_tensorflow_checkpoint_are_one_input(tmp_path):
+    for name in ("c-1.data-00000-of-00002", "c-1.data-00001-of-00002", "c-2.data-00000-of-00001", "c-2.meta"):
+        (tmp_path / name).touch()
+        (tmp_path / name).with_suffix(".index").touch()
+    for typed in (sorted(tmp_path.iterdir()), tmp_path / "c-*"):
+        assert [prefix_or(path).name for path in inputs(typed)] == ["c-1", "c-2"]
+    assert len(inputs([tmp_path / "c-1"] * 2)) == 2
