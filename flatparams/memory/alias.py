@@ -92,15 +92,16 @@ class Alias(Ordered):
     """Computes, prints, saves and copies as a plain tensor. Only views of it are Aliases too."""
 
     link = Link()
+    kept = False  # whether this very object is handed out again
 
     @classmethod
-    def of(cls, tensor: Tensor, link: Link) -> Alias:
+    def of(cls, tensor: Tensor, link: Link, kept: bool = False) -> Alias:
         if (inference := tensor.is_inference()) == torch.is_inference_mode_enabled():
             alias = tensor.as_subclass(cls)
         else:
             with torch.inference_mode(inference):
                 alias = tensor.as_subclass(cls)
-        alias.link = link
+        alias.link, alias.kept = link, kept
         return alias
 
     @classmethod
@@ -211,6 +212,17 @@ def _writer(method: str, name: str) -> Callable[..., Any]:
     return write
 
 
+def _reshaper(name: str) -> Callable[..., Any]:
+    def reshape(self: Alias, *args: Any, **kwargs: Any) -> Any:
+        if self.kept:
+            raise RuntimeError(f"{name} would change the shape for every later use of this tensor. Use {name[:-1]}.")
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return reshape
+
+
+for _name in ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"):
+    setattr(Alias, _name, _reshaper(_name))
 for _name in (*_AUGMENTED, "__setitem__", *(each for each in dir(Tensor) if each[0] != "_" and each[-1] == "_")):
     if _name not in vars(Alias) and _kind(getattr(Tensor, _AUGMENTED.get(_name, _name))).in_place:
         setattr(Alias, _name, _writer(_name, _AUGMENTED.get(_name, _name)))

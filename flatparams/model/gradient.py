@@ -49,6 +49,15 @@ class _Pending(Link):
                 parameter.grad = zeros
 
 
+class _Premature(_Pending):
+    """For a `tensor` that was taken while there were no gradients. Backward does not fill it."""
+
+    def verify(self) -> None:
+        parameters = map(operator.itemgetter(0), self.pairs)
+        if any(map(_exists, map(operator.attrgetter("grad"), parameters))):
+            raise RuntimeError("This flat.grad.tensor was taken before there were gradients. Take it after backward.")
+
+
 class _Summed(Link):
     def written(self) -> None:
         raise RuntimeError(
@@ -107,7 +116,7 @@ class GradientVector(Vector):
         if not all(present):
             missing = list(map(operator.not_, present))
             zero_each(zeros := _views(buffers, forms, missing))
-            link = _Pending(itertools.compress(parameters, missing), zeros)
+            link = (_Pending if any(present) else _Premature)(itertools.compress(parameters, missing), zeros)
         return aliases_of(buffers, link, packed, gradients.clock, [gradients.trail])
 
     def _summed(self) -> tuple[Tensor, ...]:

@@ -103,9 +103,8 @@ def aliases_of(
 ) -> tuple[Tensor, ...]:
     """What users get for the buffers of a layout."""
     link = rounding(link, clock) if layout.narrow else link
-    return tuple(
-        [over_memory(Alias.of(view, link), order, trails) for view, order in zip(views, memory_orders(layout))]
-    )
+    pairs = zip(views, memory_orders(layout))
+    return tuple([over_memory(Alias.of(view, link, kept=True), order, trails) for view, order in pairs])
 
 
 class Packing:
@@ -278,11 +277,20 @@ class Packing:
         trails = [packing.operand.trail for packing in packings]
         return aliases_of(views, link, self.operand.check(), self.operand.clock, trails)
 
+    def _evict(self) -> None:
+        """Frees its parameters from packings that live on only in a kept `tensor`, which nobody could release."""
+        with moving:
+            for owner in set(map(owner_of, self.operand.objects)):
+                if owner is not None and owner is not self and not owner.vectors:
+                    owner._slices = {}
+                    owner.forget()
+
     def memory(self) -> Owned:
         """The buffers, with every parameter in them. Raises, naming one, if that cannot be."""
         if not self.is_whole():
             if self.released:
                 raise RuntimeError("This FlatParams was released. Call fp.flatten again to get one tensor.")
+            self._evict()
             for name, reason in self.pack().items():
                 raise RuntimeError(
                     f"{name!r} {reason}, so no one tensor holds the weights. Use to_vector() and load_vector()."

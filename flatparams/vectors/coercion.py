@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..compat.tensors import as_plain_tensors
@@ -80,7 +81,7 @@ def operand(value: Any, like: Operand) -> Operand:
     if not isinstance(value, Iterable) or isinstance(value, (str, bytes)):
         raise TypeError(
             "An operand is a Vector, a module, a state dict, a sequence of tensors or a 1-D tensor or array; "
-            f"got {type(value).__name__}. A rule takes numbers by keyword."
+            f"got {type(value).__name__}.{' A rule takes numbers by keyword.' if is_scalar(value) else ''}"
         )
     tensors, names = tuple(value), like.check().names
     if len(tensors) != len(names):
@@ -127,8 +128,10 @@ def positions(given: Any, like: Operand, memory_order: bool | None) -> np.ndarra
     order = _memory_order(own) if memory_order else logical_order(layout)
     if memory_order is None:
         order.require_key(found)
+    if isinstance(given, Tensor) and given.dtype is torch.uint8:
+        raise TypeError("A uint8 tensor could be a mask or positions. Say which, with .bool() or .long().")
     with as_plain_tensors():
-        listed = given.cpu().numpy() if isinstance(given, Tensor) else given
+        listed = given.numpy(force=True) if isinstance(given, Tensor) else given
     array = np.arange(*given.indices(order.length)) if isinstance(given, slice) else np.asarray(listed)
     if array.ndim > 1 or (array.dtype.kind not in "iu" and array.size):
         raise TypeError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import operator
 import sys
 import types
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -46,6 +47,12 @@ def refuse_shard(segment: Segment) -> None:
             f"{segment.name!r} is sharded across ranks, so an index would mean other elements on each. "
             "Use the DTensor in state_dict(), or select()."
         )
+
+
+def refuse_name(name: str, names: Sequence[str]) -> NoReturn:
+    near = [each for each in names if each.startswith(f"{name}.")] or difflib.get_close_matches(str(name), names)
+    hint = f"The nearest are {', '.join(near[:3])}" if near else f"The names start with {', '.join(names[:3])}"
+    raise KeyError(f"There is no parameter {name!r}. {hint}.")
 
 
 def require_indexable(name: str, tensor: Tensor) -> None:
@@ -169,7 +176,7 @@ class Index:
         for name, index in indices.items():
             entry = layout.find(name)
             if entry is None:
-                raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(layout.names[:3])}.")
+                refuse_name(name, layout.names)
             refuse_shard(layout.segments[entry])
             self._parts.append((layout.segments[entry], _positions(layout.segments[entry], index).numpy()))
         self._start()

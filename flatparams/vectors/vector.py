@@ -23,7 +23,7 @@ from ..tracing.trace import ROUNDINGS
 from . import arithmetic, coercion, stored
 from .algebra import Algebra
 from .arithmetic import NO_NUMBERS
-from .indexing import Index, refuse_shard
+from .indexing import Index, refuse_name, refuse_shard
 from .rounding import lies_apart, rounding
 
 Self = TypeVar("Self", bound="Vector")
@@ -83,7 +83,12 @@ class Vector(Algebra["Vector"]):
         return isinstance(name, str) and (self._whole or self._weights).check().find(name) is not None
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("A Vector is neither true nor false. Count with .sum(), or compare with `is None`.")
+        raise TypeError("A Vector is neither true nor false. Use .all() or .any(), or compare with `is None`.")
+
+    def _no_tensor(self, _: Any = None) -> NoReturn:
+        raise AttributeError("A Vector is not a tensor. Use its .tensor or copy_(), and freeze weights on the model.")
+
+    data = requires_grad = property(_no_tensor, _no_tensor)  # assigning these would do nothing, silently
 
     def __repr__(self) -> str:
         layout = self._weights.check()
@@ -109,7 +114,7 @@ class Vector(Algebra["Vector"]):
             return view
         kept = self._narrow_views
         if id(view) not in kept:
-            kept[id(view)] = view, Alias.of(view, rounding(Link(), self._weights.clock))
+            kept[id(view)] = view, Alias.of(view, rounding(Link(), self._weights.clock), kept=True)
         return kept[id(view)][1]
 
     @property
@@ -128,7 +133,7 @@ class Vector(Algebra["Vector"]):
         _assign(self.tensor, value, "The tensor")
 
     def _unknown(self, name: str) -> NoReturn:
-        raise KeyError(f"There is no parameter {name!r}. The names start with {', '.join(self.names[:3])}.")
+        refuse_name(name, self.names)
 
     def _view(self, operand: Any, index: int) -> Tensor:
         return operand.view(index)
@@ -151,7 +156,8 @@ class Vector(Algebra["Vector"]):
         elif _is_mask(key) and (coercion.is_scalar(value) or isinstance(value, (Vector, Mapping, torch.nn.Module))):
             self.masked_fill_(key, value)
         else:
-            self._as_index(key).scatter(self._covered, value)
+            index = self._as_index(key)
+            index.scatter(self._covered, value[index] if isinstance(value, Vector) else value)
 
     def _assign_named(self, name: str, value: Any) -> None:
         _assign(self._named(name), value, repr(name))
@@ -162,7 +168,7 @@ class Vector(Algebra["Vector"]):
         if not isinstance(key, (Vector, Tensor, np.ndarray)):
             raise TypeError(
                 "A Vector is indexed by a name, a mask, a tensor of positions or what index() returns, "
-                f"not by {type(key).__name__}."
+                f"not by {type(key).__name__}. For positions or a dict, write vector[vector.index(key)]."
             )
         return self.index(key)
 

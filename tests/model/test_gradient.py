@@ -107,3 +107,15 @@ def test_the_last_steps_tensor_is_left_alone_and_freed_by_zero_grad():
     memory = weakref.ref(kept.pop().untyped_storage())
     model.zero_grad()
     assert memory() is None
+
+
+def test_a_tensor_taken_before_the_first_backward_does_not_pass_for_the_gradient():
+    model = nn.Linear(2, 1)
+    flat = fp.flatten(model)
+    early = flat.grad.tensor
+    assert early.sum() == 0
+    model(torch.ones(2)).backward()
+    with pytest.raises(RuntimeError, match="Take it after backward"):
+        flat.tensor -= 0.1 * early
+    with pytest.raises(RuntimeError, match="Take it after backward"):
+        flat -= early

@@ -383,3 +383,17 @@ def test_cuda_ipc_works_after_release():
     child.start()
     child.join()
     assert child.exitcode == 0 and flat.sum() == 7
+
+
+@pytest.mark.parametrize("at_first", [False, True])
+def test_a_kept_tensor_does_not_hold_back_a_model_that_is_frozen_or_unfrozen(at_first):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    model[0].requires_grad_(at_first)
+    old, before = fp.flatten(model).tensor, state_of(model)
+    model[0].requires_grad_(not at_first)
+    new = fp.flatten(model).tensor
+    assert_same(state_of(model), before)
+    new.fill_(3)
+    assert_same(joined(trainable(model)), torch.full((3 if at_first else 9,), 3.0))
+    with pytest.raises(RuntimeError, match="has moved"):
+        old.zero_()

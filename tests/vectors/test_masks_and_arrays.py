@@ -117,3 +117,18 @@ def test_scipy_finds_the_least_squares_fit():
     flat.copy_(optimize.minimize(objective, np.asarray(flat), jac=True, method="L-BFGS-B", tol=1e-14).x)
     expected = torch.linalg.lstsq(torch.cat([x, torch.ones_like(y)], 1), y).solution
     torch.testing.assert_close(flat.to_vector(), expected[:, 0], atol=1e-6, rtol=0)
+
+
+def test_a_byte_mask_is_not_taken_for_positions():
+    flat = fp.flatten(mlp()).fill_(1)
+    with pytest.raises(TypeError, match="mask or positions"):
+        flat[torch.ones(flat.numel(), dtype=torch.uint8)] = 0
+    assert flat.min() == 1
+
+
+def test_a_vector_gives_its_values_at_the_positions():
+    flat = fp.flatten(mlp())
+    start, expected = flat.snapshot(), torch.zeros(flat.numel())
+    expected[[1, -1]] = flat.to_vector()[[1, -1]]
+    flat.zero_()[flat.index([1, -1])] = start
+    assert_same(flat.to_vector(), expected)

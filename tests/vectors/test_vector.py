@@ -1,5 +1,6 @@
 """Looking at, selecting from and copying Vectors and Snapshots."""
 
+import contextlib
 import copy
 
 import pytest
@@ -162,3 +163,28 @@ def test_a_snapshot_of_a_module_or_a_state_dict_holds_everything():
     fp.flatten(model).zero_()
     for snapshot in snapshots:
         assert_same(snapshot, before)
+
+
+def test_a_wrong_name_is_answered_with_the_nearest(vector):
+    with pytest.raises(KeyError, match=r"nearest are embed\.weight"):
+        vector["embed"]
+    with pytest.raises(KeyError, match=r"nearest are embed\.weight"):
+        vector.index({"embed.wieght": 0})
+
+
+@pytest.mark.parametrize("attribute", ["data", "requires_grad"])
+def test_assigning_a_tensors_attribute_is_refused(vector, attribute):
+    with pytest.raises(AttributeError, match="not a tensor"):
+        setattr(vector, attribute, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reshaping_in_place_does_not_outlast_the_call(dtype):
+    flat = fp.flatten(nn.Linear(3, 2, dtype=dtype))
+    for vector in (flat, flat.clone()):
+        for take in (lambda v: v.tensor, lambda v: v["weight"]):
+            shape = take(vector).shape
+            with contextlib.suppress(RuntimeError):
+                take(vector).unsqueeze_(0)
+            assert take(vector).shape == shape
+        assert vector.tensor[:3].unsqueeze_(0).shape == (1, 3)
