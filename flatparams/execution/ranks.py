@@ -22,7 +22,7 @@ from ..kernels import ir
 from ..memory.layout import OPAQUE, Layout, Segment
 from ..memory.operand import Operand
 from ..tracing.trace import Spread
-from ..tracing.values import Value
+from ..tracing.values import Value, as_value
 from . import engines, staging
 
 FLOATS = tuple(getattr(torch, name) for name in _runtime.FLOATS)
@@ -43,7 +43,9 @@ def beyond(value: Tensor, limit: Tensor, last: Tensor, wide: bool) -> Tensor:
     magnitude = torch.where(value.abs() < math.inf, value.abs(), math.inf)
     magnitude = magnitude.double() if wide else magnitude
     position: Any = Value(ir.node("index", ir.I64), torch.int64, True)
-    return (magnitude > limit) | ((magnitude == limit) & (position > last.long()))
+    # `last.long()` may round to float32 first, as torch would.
+    tied_last = Value(as_value(last).node.to(ir.I64), torch.int64, False)
+    return (magnitude > limit) | ((magnitude == limit) & (position > tied_last))
 
 
 def _is_wide(segments: Iterable[Segment]) -> bool:
@@ -98,10 +100,8 @@ class _Batch:
                 self.places[rows, 1], self.parts[rows, 3] = places[-1], kinds[-1]
         self.counts = self.parts[:, 4]
         self.radix: Any = None
-        self._placed: tuple[list[int], np.ndarray] = (
-            [],
-            self.parts,
-        )  # with the addresses of the tables with these stamps
+        # Some tables' stamps, and the parts with their addresses.
+        self._placed: tuple[list[int], np.ndarray] = [], self.parts
 
     def select(self, operands: Sequence[Operand], ranks: np.ndarray, magnitude: bool, ties: bool) -> Any:
         """In float64, the value for each rank, and then the position for each: a tensor, or from a CPU an array."""

@@ -92,6 +92,11 @@ def test_a_cut_among_ties_in_a_later_task(on):
     assert limit.values == 1 and last.values.tolist() == [[16_899], [16_899 - 39]]
 
 
+def test_a_cut_among_ties_at_a_position_that_float32_cannot_hold():
+    weights = fp.Vector({"w": torch.ones(2**24 + 10, dtype=torch.bfloat16)})
+    assert fp.prune_(weights, 2**24 + 2).sum() == 8
+
+
 @pytest.mark.slow
 def test_ranks_and_positions_beyond_two_to_the_32():
     # Pages that are only read all map to one page of zeros, so this takes no memory.
