@@ -94,7 +94,7 @@ def test_a_cut_among_ties_in_a_later_task(on):
 
 def test_a_cut_among_ties_at_a_position_that_float32_cannot_hold():
     weights = fp.Vector({"w": torch.ones(2**24 + 10, dtype=torch.bfloat16)})
-    assert fp.prune_(weights, 2**24 + 2).sum() == 8
+    assert fp.prune_(weights, (2**24 + 2) / (2**24 + 10)).sum() == 8
 
 
 @pytest.mark.slow
