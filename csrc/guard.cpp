@@ -70,7 +70,15 @@ Guard::Guard(nb::list whole, nb::list entries, nb::object check) : check_(check)
   }
   for (nb::handle entry : entries) {
     size_t first = items_.size();
-    nb::dict container = nb::cast<nb::dict>(entry[0]);
+    nb::object holder = entry[0];
+    bool is_dict = PyDict_Check(holder.ptr());
+    nb::dict container = nb::cast<nb::dict>(is_dict ? holder : nb::getattr(holder, "__dict__"));
+    if (PyObject** slot = is_dict ? nullptr : _PyObject_GetDictPtr(holder.ptr())) {
+      // The address of its dict serves as a tag.
+      keep.append(holder);
+      watched_.push_back({nullptr, 0, 0, false});
+      tags_.push_back({reinterpret_cast<const uint64_t*>(slot), reinterpret_cast<uintptr_t>(*slot)});
+    }
     for (nb::handle key : entry[1]) add(key), add(container[key]);
     close(container, first, false);
   }
@@ -79,6 +87,7 @@ Guard::Guard(nb::list whole, nb::list entries, nb::object check) : check_(check)
 
 bool Guard::unchanged(const Watched& watched) const {
   PyObject* container = watched.container;
+  if (!container) return false;
   PyObject* const* expected = items_.data() + watched.first;
   if (!watched.whole) {
     for (uint32_t i = 0; i < watched.count; i += 2)

@@ -8,7 +8,7 @@ namespace flatparams {
 class Guard {
  public:
   // `whole`: dicts and lists that must keep all their items.
-  // `entries`: (dict, keys) whose values under those keys must stay.
+  // `entries`: (dict, keys) whose values under those keys must stay. An object stands for its `__dict__`.
   // `check`: None, or a callable for what neither can express.
   Guard(nb::list whole, nb::list entries, nb::object check);
 
@@ -23,7 +23,7 @@ class Guard {
 
  private:
   struct Watched {
-    PyObject* container;
+    PyObject* container;  // null where any change of the tag is one too many
     uint32_t first, count;
     bool whole;
   };

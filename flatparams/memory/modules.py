@@ -50,7 +50,7 @@ class Contents:
             prefix, module, ancestors = pending.pop()
             if isinstance(module._parameters, dict):
                 whole += [getattr(module, registry) for registry in _REGISTRIES]
-                entries += [(vars(module), _REGISTRIES)] if watch_root or module is not root else []
+                entries += [(module, _REGISTRIES)] if watch_root or module is not root else []
             else:
                 scripted += [
                     (registry, list(map(id, registry.values()))) for registry in (module._parameters, module._buffers)

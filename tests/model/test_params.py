@@ -376,3 +376,13 @@ def test_preserved_leaves_a_tensor_alone_that_was_assigned_to_a_buffer():
     with fp.flatten(model).preserved():
         model[0].running_mean = output.detach()
     assert output.tolist() == [3, 3] and model[0].running_mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("path", ["", "0"])
+def test_a_module_whose_dict_is_replaced_is_followed(path):
+    model, other = (nn.Sequential(nn.Linear(4, 2)) for _ in range(2))
+    flat, old = fp.flatten(model).fill_(0), model[0].bias
+    fp.average([model, model])
+    model.get_submodule(path).__dict__ = other.get_submodule(path).__dict__
+    flat.fill_(1)
+    assert model[0].bias.tolist() == fp.average([model, model])["0.bias"].tolist() == [1, 1] and not old.any()
