@@ -103,6 +103,7 @@ def _require_one_run(saved: list[Saved], shapes: bool = False) -> None:
     for each in saved:
         if shapes and (odd := forms(each) ^ forms(newest)):
             problem = f"{min(name for name, _ in odd)!r} is missing from one or has another shape"
+            problem += ", or was unfrozen between them" if each.frozen else ""
         elif each.pace != newest.pace:
             problem = "their every= or start= differ"
         elif each.trail != newest.trail[: len(each.trail)]:

@@ -11,6 +11,8 @@ import sys
 from .lookup import changed, private
 
 _MODULE = "torch.utils.checkpoint"
+# What a checkpoint raises through the forward once it has recomputed enough.
+RECOMPUTED = private(f"{_MODULE}:_StopRecomputationError", ())
 
 
 @functools.cache

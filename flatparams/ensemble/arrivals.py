@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _runtime
 from ..compat.leaves import accumulation_hooks, awaits_gradient, current_backward, gradient_hooks, hooks_registered
 from .members import Members
 
 _NOBODY = frozenset[int]()
+_grad = operator.attrgetter("grad")
 
 
 def _without_values(gradient: Tensor, members: Iterable[int]) -> frozenset[int]:
@@ -39,6 +42,23 @@ class Arrivals:
 
     def follow(self, members: Members, leaves: Sequence[Tensor]) -> None:
         self._members, self._leaves, self._registered = members, dict(zip(members.names, leaves)), -1
+        self._lead = members.weights[:: members.count]
+        self.begin()
+
+    def _own_gradients(self) -> set[tuple[int, int]]:
+        """The first member's, which a loss over all the members reaches too."""
+        return {(id(own), _runtime.writes((own,))) for own in map(_grad, self._lead) if own is not None}
+
+    def begin(self) -> None:
+        """What the members hold when the stack is called is left from something else."""
+        self._left_over = self._own_gradients()
+
+    def require_no_strays(self) -> None:
+        if not self._own_gradients() <= self._left_over:
+            raise RuntimeError(
+                "Backward gave gradients to the members' own parameters, and a step on ens.stacked would ignore them. "
+                "Take the whole loss from ens.stacked and its parameters, or clear them with ens.members.zero_grad()."
+            )
 
     def check(self) -> None:
         """Takes up the hooks that the members' parameters have gained."""

@@ -115,7 +115,6 @@ class Batched:
         self.members = members
         self.stacks = list(map(rows.stacked, members.names))
         self.contiguous = all(map(Tensor.is_contiguous, members.weights))
-        self.watched = members.weights  # all the tensors through which the rows can be written
         self._read_buffers()
 
     def _read_buffers(self) -> None:
@@ -147,6 +146,7 @@ class Batched:
         own = arrivals is not None
         if own and torch.is_grad_enabled():
             arrivals.check()
+            arrivals.begin()
 
         def apart() -> Any:
             count, writable = self.members.count, own and not transforms_active() and dual_level() < 0
@@ -190,6 +190,5 @@ class Batched:
         leaves = [outputs] if type(outputs) is Tensor else tree_flatten(outputs)[0]
         nodes = {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn}
         if nodes:
-            hook_nodes(
-                nodes, functools.partial(_before_backward, self.watched, _runtime.writes(self.watched), arrivals)
-            )
+            watched = self.members.watched
+            hook_nodes(nodes, functools.partial(_before_backward, watched, _runtime.writes(watched), arrivals))

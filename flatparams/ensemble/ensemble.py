@@ -275,6 +275,14 @@ class Ensemble(NoticesMoves):
             # Its own method would raise after `release()`.
             nn.ParameterList(self._stacked._leaves).zero_grad(set_to_none)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Ensemble:
+        """Freezes or thaws the members, and `stacked`."""
+        super().requires_grad_(requires_grad)
+        if self._stacked is not None:
+            nn.ParameterList(self._stacked._leaves).requires_grad_(requires_grad)
+            self._stacked._follow()
+        return self
+
     def release(self) -> None:
         """Gives every member ordinary storage again. All but `tensor` keeps working, and calls run them one by one."""
         for flat in self:

@@ -37,12 +37,24 @@ def _tell_members(optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             if stack._ids.isdisjoint(map(id, group["params"])):
                 continue
+            stack._arrivals.require_no_strays()
+            if group.get("fused"):
+                _refuse_gaps(optimizer, [p for p in group["params"] if stack.holds(p)])
             # A zero gradient moves nothing under plain SGD.
             if type(optimizer) is not torch.optim.SGD or group["momentum"] or group["weight_decay"]:
                 _refuse_absent(optimizer, stack._arrivals.absent(), group["params"])
             members = stack._batched.members
             written = set(group["params"])
             announce([w for at, leaf in enumerate(stack._leaves) if leaf in written for w in members.versions(at)])
+
+
+def _refuse_gaps(optimizer: Any, parameters: list[Any]) -> None:
+    """On a CPU, torch's fused kernels ignore strides, and would write over the weights between two members' parts."""
+    if not all(p.is_contiguous() for p in parameters):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} with fused=True needs contiguous parameters, and those of ens.stacked are "
+            "not. Leave it out, or use an fp.optim optimizer, which is fused too."
+        )
 
 
 def _refuse_absent(optimizer: Any, absent: dict[Any, frozenset[int]], parameters: list[Any]) -> None:

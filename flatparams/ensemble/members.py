@@ -77,6 +77,7 @@ class Members:
         self.operands, self.last = tuple(map(_Checked, live)), live[-1]
         self.names = tuple(layout.names[index] for index in layout.weights)
         self.weights = tuple(operand.objects[index] for index in layout.weights for operand in self.operands)
+        self.watched = self.weights  # all the tensors through which they can be written
         # One table, since the runtime prefetches within a table, and a small member's is too short for that.
         everything = Layout.of(chain.from_iterable(operand.layout.segments for operand in live))
         tensors = list(chain.from_iterable(operand.objects for operand in live))

@@ -29,8 +29,8 @@ from .statistics import Statistics
 
 
 def mix(out: Tensor, members: Tensor, *, shares: Tensor, buffer: bool) -> None:
-    """out <- sum(shares * members), in float64. A mask's infinities survive shares of zero or less."""
-    total = (shares * members.double()).sum(0)
+    """out <- sum(shares * members), in float64. A share of zero adds nothing, but a mask's infinities survive."""
+    total = torch.where(shares == 0, 0.0, shares * members.double()).sum(0)
     if buffer:
         total = torch.where(members[0].isinf() & ((members != members[0]).sum(0) == 0), members[0], total)
     out.copy_(total)
@@ -124,7 +124,8 @@ class _Mix(torch.autograd.Function):
     def forward(ctx: Any, mixer: Mixer, shares: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(shares)
-        ctx.writes = _runtime.writes(mixer.members.weights)
+        ctx.watched = mixer.members.watched
+        ctx.writes = _runtime.writes(ctx.watched)
         ctx.mixer, outputs = mixer, mixer.mixed(shares)
         ctx.backward_pass = mixer.backward_pass(ctx.needs_input_grad[2:])
         flows = spaced(repeat(True) if ctx.needs_input_grad[1] else ctx.backward_pass.wanted, mixer.is_weight, False)
@@ -135,7 +136,7 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         (shares,), weights = ctx.saved_tensors, ctx.mixer.members.weights
-        require_unwritten(weights, ctx.writes)
+        require_unwritten(ctx.watched, ctx.writes)
         gradients, dots = list(compress(incoming, ctx.mixer.is_weight)), ctx.needs_input_grad[1]
         batched = any(map(is_batched_gradient, compress(gradients, present(gradients))))
         if batched or torch.is_grad_enabled() or transforms_active():

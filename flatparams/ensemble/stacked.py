@@ -69,6 +69,37 @@ def _trained(members: Members, index: int) -> bool:
     return flags[0]
 
 
+def _assign_mode(module: nn.Module, mode: bool) -> None:
+    """Lightning ends a validation by assigning `training` to each module, from the top down."""
+    if "_ensemble" in vars(module) and mode != module.training:
+        module.train(mode)
+
+
+class Part(nn.Module):
+    """Holds one layer's stacked tensors. It never runs, so its mode is that of the members' layers."""
+
+    _ensemble: Any
+    _path: str
+
+    def __init__(self, ensemble: Any, path: str) -> None:
+        super().__init__()
+        vars(self).update(_ensemble=ensemble, _path=path)
+
+    def _layers(self) -> nn.ModuleList:
+        return nn.ModuleList(member.get_submodule(self._path) for member in self._ensemble.members)
+
+    training: Any = property(lambda self: self._layers()[0].training, _assign_mode)
+
+    def train(self, mode: bool = True) -> Part:
+        self._layers().train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Part:
+        for layer in self._layers():
+            layer.apply(fn)
+        return self
+
+
 @untraced
 class Stacked(nn.Module):
     """Has the names of one member. The members are the truth: when they move, its tensors are pointed after them."""
@@ -83,7 +114,7 @@ class Stacked(nn.Module):
     _views: Mapping[str, Tensor] = {}  # where each name belongs
     _tensors: Mapping[str, Tensor] = {}  # what it has there, which users can point elsewhere
     _blocks: tuple[list[int], Mapping[str, Tensor]] = ([], {})
-    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_lead", "_arrivals")
+    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_arrivals")
 
     def __init__(self, ensemble: Any) -> None:
         super().__init__()
@@ -124,7 +155,7 @@ class Stacked(nn.Module):
         if batched is not self._batched or not self._table.refresh():
             with normal_mode(), torch.no_grad():
                 batched = self._link(batched)
-        elif list(map(requires_grad, self._lead)) != list(self._flags.values()):
+        elif list(map(requires_grad, batched.members.weights)) != self._every_flag:
             self._take_flags(batched.members, self._leaves)
         return batched
 
@@ -134,7 +165,7 @@ class Stacked(nn.Module):
         for leaf, (name, flag) in zip(leaves, flags.items()):
             if self._flags.get(name) != flag:
                 leaf.requires_grad_(flag)
-        self._flags = flags
+        self._flags, self._every_flag = flags, list(map(requires_grad, members.weights))
 
     def _stack_buffers(self, members: Members) -> None:
         """Moves each buffer's versions side by side."""
@@ -177,10 +208,10 @@ class Stacked(nn.Module):
         own = Borrowed(tensors)
         self._table = table_of(own.layout, own.objects, Contents(self).guard)
         self._table.refresh()
-        self._batched, self._views, self._lead = batched, views, members.weights[:: members.count]
+        self._batched, self._views = batched, views
         self._tensors, self._leaves, self._ids = tensors, leaves, frozenset(map(id, leaves))
         packing._owners.update(dict.fromkeys(self._ids, self))  # type: ignore[arg-type]
-        batched.watched = (*members.weights, *leaves)
+        members.watched = (*members.weights, *leaves)
         self._arrivals = self._arrivals or Arrivals()
         self._arrivals.follow(members, leaves)
         foreign.watch(self)
@@ -198,7 +229,8 @@ class Stacked(nn.Module):
             *path, leaf = name.split(".")
             if segment.name in tensors:
                 for depth, step in enumerate(path, 1):
-                    child = parts.setdefault(".".join(path[:depth]), nn.Module())
+                    prefix = ".".join(path[:depth])
+                    child = parts.setdefault(prefix, Part(self._ensemble, prefix))
                     part = part._modules.setdefault(step, child)
                 (part._buffers if segment.buffer else part._parameters)[leaf] = tensors[segment.name]
 
@@ -219,10 +251,14 @@ class Stacked(nn.Module):
 
     # What a module does to its own tensors, it does to the members
 
-    training: Any = property(lambda self: self._ensemble.training, lambda self, mode: None)
+    training: Any = property(lambda self: self._ensemble.training, _assign_mode)
 
     def train(self, mode: bool = True) -> Stacked:
         self._ensemble.train(mode)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Stacked:
+        self._ensemble.requires_grad_(requires_grad)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Stacked:
@@ -247,7 +283,7 @@ class Stacked(nn.Module):
         return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        announce(list(self._linked().watched))
+        announce(list(self._linked().members.watched))
         result = super().load_state_dict(*args, **kwargs)
         self._linked()
         return result

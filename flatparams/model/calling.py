@@ -64,7 +64,7 @@ class _Unflattener:
         def apart() -> Any:
             return in_turn((functools.partial(self.call, row) for row in rows.unbind()), arguments)
 
-        return self._together.call(arguments, stacks, apart)[0] if count > 1 else apart()
+        return self._together.call(arguments, stacks, apart)[0]
 
 
 _unflatteners: weakref.WeakKeyDictionary[Borrowed, _Unflattener] = weakref.WeakKeyDictionary()

@@ -1,13 +1,16 @@
-"""Finds where a model keeps its tensors besides under their names: in a list, a helper object or a closure."""
+"""Finds where a model keeps its tensors besides under their names: in a list, a helper, a closure or a global."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
+import os
+import site
+import sysconfig
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +26,7 @@ _BY_ATTRIBUTE: Any = getattr, setattr
 _BY_ITEM: Any = operator.getitem, operator.setitem
 # A module may refer to a trainer or a data set, through which the search must not run.
 _MAX_OBJECTS, _MIN_ITEMS = 3, 256
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(nn.__path__[0])))
 
 
 def _items(value: Any) -> Iterable[Any]:
@@ -30,9 +34,19 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def _is_entered(value: Any) -> bool:
-    """An optimizer or a FlatParams must go on seeing the parameters themselves."""
+    """An optimizer, a FlatParams or `ens.stacked` must go on seeing the parameters themselves."""
     package = str(type(value).__module__).partition(".")[0]
     return package != "flatparams" and (package != "torch" or isinstance(value, nn.Module))
+
+
+def _names(code: CodeType) -> set[str]:
+    """Every global that it may read is among these."""
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _is_library(scope: Mapping[str, Any]) -> bool:
+    """Its globals hold no model's tensors, and lead to much else."""
+    return str(scope.get("__file__")).startswith(_LIBRARIES)
 
 
 class Keepers:
@@ -41,13 +55,33 @@ class Keepers:
     def __init__(self, modules: Sequence[nn.Module], indices: Mapping[int, int]) -> None:
         self.indices, self.limit = indices, max(_MIN_ITEMS, 2 * len(indices))
         self.places: list[tuple[Any, Any]] = []
-        self._seen = set(map(id, modules))
+        self._modules = frozenset(map(id, modules))
+        self._seen = set(self._modules)
+        self._functions: list[FunctionType] = []
+        self._names_a_module = False
         self._watched: list[Any] = list(map(vars, modules))
         for module in modules:
             own = vars(module)
-            keys = own.keys() - BOOKKEEPING - set(weight_caches(module)) | set(filter(own.get, CALL_HOOKS))
+            keys = own.keys() - BOOKKEEPING - set(weight_caches(module)) if _is_entered(module) else set()
+            keys.update(filter(own.get, CALL_HOOKS))
             self._search(own, ((key, own[key]) for key in keys), 0)
+        own_places, self._names_a_module = len(self.places), False
+        self._search_globals({base for kind in set(map(type, modules)) for base in kind.__mro__})
+        # Every member would find the same there, whichever member it belongs to.
+        self.reads_globals = len(self.places) > own_places or self._names_a_module
         self.guard = _runtime.Guard(self._watched, [], None)
+
+    def _search_globals(self, classes: Iterable[type]) -> None:
+        """Those that the modules' code names. A script changes its globals all the time, so they are not watched."""
+        for kind in classes:
+            methods = (value for name, value in vars(kind).items() if name != "__init__")
+            self._functions += [method for method in methods if type(method) is FunctionType]
+        for function in self._functions:  # which grows
+            scope = function.__globals__
+            if not _is_library(scope):
+                self._search(scope, ((name, scope[name]) for name in scope.keys() & _names(function.__code__)), 1)
+            if type(inner := getattr(function, "__wrapped__", None)) is FunctionType:
+                self._is_kept(inner, 1)
 
     def _search(self, holder: Any, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         self.places += [(holder, key) for key, value in list(items) if self._is_kept(value, depth)]
@@ -63,9 +97,11 @@ class Keepers:
         self._seen.add(id(value))
         if isinstance(value, (list, dict)):
             found = len(self.places)
+            self._names_a_module |= isinstance(value, dict) and not self._modules.isdisjoint(map(id, value))
             self._search(value, value.items() if isinstance(value, dict) else enumerate(value), depth)
             self._watched += [value] if not depth or len(self.places) > found else []
         elif isinstance(value, FunctionType):
+            self._functions.append(value)
             for cell in value.__closure__ or ():
                 with contextlib.suppress(ValueError):  # the cell is empty
                     self._search(cell, [("cell_contents", cell.cell_contents)], depth)
@@ -88,6 +124,8 @@ class Keepers:
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for holder, key in self.places:
+                if type(holder) is dict and key not in holder:  # a global that was deleted
+                    continue
                 get, put = _BY_ATTRIBUTE if type(holder) is CellType else _BY_ITEM
                 stack.callback(put, holder, key, own := get(holder, key))
                 put(holder, key, self._replaced(own, tensors))

@@ -55,6 +55,10 @@ class Substitution:
         made._keepers = made._search()
         return made
 
+    @property
+    def reads_globals(self) -> bool:
+        return self._keepers is not None and self._keepers.reads_globals
+
     def _put(self, values: Iterable[Any]) -> None:
         deque(map(operator.setitem, self.registries, self.keys, values), maxlen=0)
 

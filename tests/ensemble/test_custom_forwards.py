@@ -157,3 +157,71 @@ def test_a_weight_that_is_kept_somewhere_else_is_stood_in_for(how, late):
     assert all(
         model.layer.weight.grad is None and torch.equal(find(model.kept), model.layer.weight) for model in models
     )
+
+
+def catches_an_error(self, x):
+    y = self.layer(x)
+    try:
+        return y / float(y.detach().abs().max())
+    except RuntimeError:
+        return y
+
+
+def seeds_its_noise(self, x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(torch.initial_seed() ^ 1)
+        return self.layer(x) + torch.randn(3)
+
+
+def has_a_generator(self, x):
+    return self.layer(x) + torch.randn(3, generator=torch.Generator().manual_seed(0))
+
+
+def freezes_for_a_while(self, x):
+    self.layer.weight.requires_grad = False
+    y = self.layer(x)
+    self.layer.weight.requires_grad = True
+    return self.layer(y)
+
+
+@pytest.mark.parametrize("body", [catches_an_error, seeds_its_noise, has_a_generator, freezes_for_a_while])
+def test_what_vmap_would_change_runs_in_turn(body):
+    test_outputs_gradients_and_weights_are_those_of_separate_models(body, stacked=False)
+
+
+TABLE = {}
+WEIGHT = None
+
+
+def looks_itself_up(self, x):
+    return self.layer(x) * TABLE[self]
+
+
+def global_weight():
+    return WEIGHT
+
+
+class ReadsAGlobal(nn.Linear):
+    @torch.enable_grad()
+    def forward(self, x):
+        return x @ global_weight().T + self.bias
+
+
+@pytest.mark.parametrize("value", [lambda model: model.layer.bias, lambda model: random.random()])
+def test_each_member_finds_its_own_entry_in_a_global(monkeypatch, value):
+    models, x = [Custom(looks_itself_up) for _ in range(2)], torch.randn(3, dtype=torch.float64)
+    monkeypatch.setitem(globals(), "TABLE", {model: value(model) for model in models})
+    ours, theirs = fp.Ensemble(models).stacked(x), torch.stack([model(x) for model in models])
+    assert_near(ours, theirs)
+    ours.sum().backward()
+    assert all(model.layer.bias.grad is None for model in models)
+
+
+def test_a_weight_in_a_global_is_stood_in_for(monkeypatch):
+    model, x, rows = ReadsAGlobal(2, 1), torch.randn(2), torch.randn(2, 3)
+    monkeypatch.setitem(globals(), "WEIGHT", model.weight)
+    assert_near(fp.flatten(model).call(rows, x)[:, 0], rows[:, :2] @ x + rows[:, 2])
+    ens = fp.Ensemble([model, ReadsAGlobal(2, 1)])
+    assert_near(ens.mixed([0.0, 1.0])(x), nn.Linear.forward(ens.members[1], x))
+    assert_near(ens(x), torch.stack([member(x) for member in ens.members]))
+    assert WEIGHT is model.weight

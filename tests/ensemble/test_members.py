@@ -424,7 +424,7 @@ def test_an_ema_and_a_scaler_and_the_members_own_graphs():
         assert_same(ens.tensor.clone(), average)
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize("options", [{}, {"foreach": True}])
 def test_torchs_step_on_the_stack_is_a_write_to_the_members(device, options):
     ens, x = fp.Ensemble([mlp().to(device) for _ in range(2)]), torch.randn(4, 5, device=device)
     optimizer = torch.optim.AdamW(ens.stacked.parameters(), **options)

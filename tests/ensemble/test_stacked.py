@@ -315,3 +315,104 @@ def test_a_call_on_rows_is_a_call_on_each_row(case):
     if case in ("mlp", "tied"):
         assert_near(torch.func.grad(loss)(rows.detach()), gradient)
         assert calls_of(ours, lambda: loss(rows)) == 1
+
+
+def small():
+    layers = lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))  # noqa: E731
+    return fp.Ensemble([layers() for _ in range(2)]), torch.randn(5, 3)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_torchs_fused_kernels_are_kept_off_the_stack(kind):
+    ens, x = small()
+    before = ens.tensor.clone()
+    ens.stacked(x).sum().backward()
+    with pytest.raises(RuntimeError, match="fused=True needs contiguous"):
+        kind(ens.stacked.parameters(), fused=True).step()
+    assert_same(ens.tensor.clone(), before)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, fp.optim.SGD])
+def test_a_step_on_the_stack_does_not_drop_the_members_gradients(kind):
+    ens, x = small()
+    optimizer = kind(ens.stacked.parameters(), lr=0.1)
+    ens(x).sum().backward()
+    with pytest.raises(RuntimeError, match="would ignore them"):
+        optimizer.step()
+    ens.stacked(x).sum().backward()
+    optimizer.step()  # those were left over
+    (ens.stacked(x).sum() + sum(p.square().sum() for p in ens.parameters())).backward()
+    with pytest.raises(RuntimeError, match="would ignore them"):
+        optimizer.step()
+    ens.members.zero_grad()
+    optimizer.step()
+
+
+def test_call_on_the_stack_leaves_the_members_alone():
+    ens, x = small()
+    before, flat, twin = ens.tensor.clone(), fp.flatten(ens.stacked), copy.deepcopy(ens)
+    twin.tensor.mul_(2)
+    assert_near(flat.call(2 * flat.to_vector(), x), twin(x))
+    assert_same(ens.tensor.clone(), before)
+
+
+def test_a_layer_of_the_stack_has_the_mode_of_the_members_layers():
+    ens, _ = small()
+    stacked = copy.deepcopy(ens.stacked)
+    for each in (ens.stacked, stacked):
+        assert not each.get_submodule("1").eval().training
+    assert [[layer.training for layer in model] for model in ens.members] == [[True, False, True]] * 2
+    ens.train()
+    assert not stacked.get_submodule("1").training
+
+
+def test_modes_that_are_assigned_back_reach_the_members():
+    ens, _ = small()
+    ens.stacked.get_submodule("1").eval()
+    modes = [(module, module.training) for module in ens.stacked.modules()]
+    ens.stacked.eval()
+    for module, mode in modes:
+        module.training = mode
+    assert [[layer.training for layer in model] for model in ens.members] == [[True, False, True]] * 2
+
+
+def test_one_member_has_its_own_gradients_on_one_thin_image():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm2d(3).eval(), nn.Linear(3, 3))
+    twin, x = copy.deepcopy(model), torch.randn(1, 3, 1, 3)
+    (fp.Ensemble([model])(x).sin().sum() + twin(x).sin().sum()).backward()
+    assert_near(model[0].weight.grad, twin[0].weight.grad)
+
+
+def test_freezing_reaches_both_sides_and_any_member_is_noticed():
+    ens, x = small()
+    for freezes, thaws in ((ens, ens.stacked), (ens.stacked, ens)):
+        freezes.requires_grad_(False)
+        thaws.requires_grad_(True)
+        assert ens.stacked(x).requires_grad and ens(x).requires_grad
+    ens.members[1].requires_grad_(False)
+    with pytest.raises(ValueError, match="not in member 1"):
+        ens.stacked(x)
+
+
+def test_the_whole_call_can_be_checkpointed():
+    ens, x = small()
+    expected = torch.autograd.grad(ens.stacked(x).sin().sum(), list(ens.stacked.parameters()))
+    checkpoint(ens.stacked, x, use_reentrant=False).sin().sum().backward()
+    for parameter, gradient in zip(ens.stacked.parameters(), expected):
+        assert_same(parameter.grad, gradient)
+
+
+def test_a_mixture_notices_a_write_to_the_stack():
+    ens, x = small()
+    weight = ens.stacked.get_parameter("2.weight")
+    loss = ens.mixed(torch.ones(2, requires_grad=True))(x).sum()
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_diverged_member_with_no_share_adds_nothing():
+    ens, x = small()
+    ens.tensor[1] = torch.nan
+    assert_same(ens.average([1.0, 0.0])["0.weight"], ens.members[0][0].weight.detach())
+    assert_near(ens.mixed([1.0, 0.0])(x), ens.members[0](x))

@@ -32,7 +32,9 @@ from .likeness import Likeness
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
 # A batched tensor answers these as a constant would, whatever its members are.
 _AUTOGRAD_QUESTIONS = [getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf", "grad")]
+_AUTOGRAD_QUESTIONS += [Tensor.requires_grad.__set__]  # type: ignore[attr-defined]
 _INTERCEPTED = frozenset((*FORMS, *_AUTOGRAD_QUESTIONS))
+_seed = torch.default_generator.initial_seed
 
 
 class _Unbatchable(Exception):
@@ -59,15 +61,25 @@ class _Forms(TorchFunctionMode):
 
     def __init__(self, level: int, count: int) -> None:
         self.level, self.count = level, count
-        self.misled = False
+        self.misled, self.seed = False, _seed()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _INTERCEPTED:
-            return function(*args, **kwargs) if kwargs else function(*args)
+        # A forward that seeds its draws means each member to get the same, and vmap gives each its own.
+        if _seed() != self.seed or (kwargs and kwargs.get("generator") is not None):
+            self.misled = True
+        try:
+            if function not in _INTERCEPTED:
+                return function(*args, **kwargs) if kwargs else function(*args)
+            return self._intercepted(function, args, kwargs or {})
+        except Exception:
+            # The forward may catch it, and go on in a way that only some members would take, or none.
+            self.misled = True
+            raise
+
+    def _intercepted(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function not in FORMS:
             self.misled |= unwrap_batched(args[0], self.level)[1] is not None
             return function(*args)
-        kwargs = kwargs or {}
         if (
             vmap_level() == self.level
             and (result := self._formed(*FORMS[function], args, kwargs)) is not NotImplemented
@@ -106,7 +118,7 @@ class Mapped:
         self.model, self.substitution, self.verdict = model, substitution, verdict
 
     def accepts(self, arguments: Arguments) -> bool:
-        return True
+        return not self.substitution.reads_globals
 
     def call(self, stacks: Sequence[Tensor], arguments: Arguments, inputs: Sequence[Tensor]) -> Any:
         # torch.vmap would spend as long on its pytrees as a small model spends on its forward.

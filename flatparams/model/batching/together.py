@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ...compat.recomputation import RECOMPUTED
 from ..substitution import Substitution
 from .arguments import Arguments, Originals
 from .chain import Chain
@@ -73,7 +74,9 @@ class Together:
         self, arguments: Arguments, stacks: Callable[[], Sequence[Tensor]], in_turn: Callable[[], Any]
     ) -> tuple[Any, bool]:
         """The outputs, and whether they came from the last `stacks()`, which is called anew for each attempt."""
-        ways = self._ways() if self._largest_input == math.inf or arguments.numel() <= self._largest_input else []
+        small = self._largest_input == math.inf or arguments.numel() <= self._largest_input
+        # One member gains nothing, and its gradients can get strides that torch's BatchNorm misreads.
+        ways = self._ways() if small and arguments.count > 1 else []
         inputs = arguments.stacks() if ways else None
         if inputs is None:
             return in_turn(), False
@@ -84,6 +87,8 @@ class Together:
                     given = stacks(), arguments, inputs
                     outputs, together = way.call(*given) if way.tried else _first_call(way, *given), True
                     break
+                except RECOMPUTED:
+                    raise
                 except Exception:  # if the fault is the caller's, the members raise it again
                     failed.append(way)
         if not together:

@@ -116,6 +116,9 @@ class OnStack(_Base):
         weights = [ema._next_weight() for ema in self._emas]
         if weights:
             self._refuse_skipped_emas({"skip_nonfinite": self.skip_nonfinite})
+        for stack in () if evaluates else self._stacks:
+            if stack._arrivals:
+                stack._arrivals.require_no_strays()
         runs = self._current(follows_backward=not evaluates)
         try:
             if evaluates:
