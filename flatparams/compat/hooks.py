@@ -6,11 +6,14 @@ when the count moves, such dicts are looked for among the objects that were made
 
 from __future__ import annotations
 
+import functools
 import gc
+import operator
 import weakref
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
@@ -21,8 +24,18 @@ from .tensors import as_plain_tensors
 
 
 def _is_owner(holder: Any) -> bool:
-    """A module, say, whose hooks are not backward's, or a leaf, which can be asked."""
-    return holder.is_leaf if issubclass(type(holder), Tensor) else not issubclass(type(holder), (list, Node))
+    """A module, say, whose hooks are not backward's, or a leaf, which can be asked. A list or tuple is ours."""
+    return holder.is_leaf if issubclass(type(holder), Tensor) else not issubclass(type(holder), (list, tuple, Node))
+
+
+@functools.cache
+def _search_works() -> bool:
+    """It relies on how Python and torch keep objects, so it is tried on a hook that is known to be there."""
+    (hooks := Hooks()).mark()
+    with torch.inference_mode(False), torch.enable_grad():
+        node: Any = torch.ones((), device="cpu", requires_grad=True).neg().grad_fn
+    handle = node.register_prehook(operator.truth)
+    return bool(hooks._search(range(handle.id, handle.id + 1)))
 
 
 class Hooks:
@@ -30,7 +43,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self._mark: object = None  # an object as old as the last step
-        self._count = 0
+        self._count, self._unsure = 0, False
         self._dicts: list[weakref.ref[Any]] = []
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -41,12 +54,13 @@ class Hooks:
 
     def exist(self) -> bool:
         if self._count != RemovableHandle.next_id:
+            self._unsure = self._unsure or not _search_works()
             known, fresh = bool(self._dicts), range(self._count, RemovableHandle.next_id)
             self._dicts = [each for each in self._dicts if each() is not None] + self._search(fresh)
             self._count = fresh.stop
             if self._dicts and not known:
                 gc.collect()  # their graph may be garbage
-        return any_foreign(each() for each in self._dicts)
+        return self._unsure or any_foreign(each() for each in self._dicts)
 
     def _search(self, keys: range) -> list[weakref.ref[Any]]:
         # Not its subclasses, some of which import a library when they are asked for their length.
