@@ -75,6 +75,18 @@ class _State:
         return Mixer(self.members)
 
 
+def _as_tensor(shares: Any) -> Tensor:
+    """Gradients reach the tensors in a list, such as [t, 1 - t]."""
+    if isinstance(shares, Tensor):
+        return shares
+    if not isinstance(shares, (list, tuple, nn.ParameterList)) or all(type(each) in (int, float) for each in shares):
+        return torch.tensor(shares, dtype=torch.float64, device="cpu")
+    parts = list(map(_as_tensor, shares))
+    like = max(parts, key=lambda part: not part.is_cpu)
+    dtype = torch.float64 if like.is_cpu else torch.promote_types(like.dtype, torch.float32)
+    return torch.stack([part.to(like.device, dtype).squeeze() for part in parts])
+
+
 @untraced
 class Ensemble(NoticesMoves):
     """K models with the same names and shapes. They stay live models, and their weights become the rows of `tensor`.
@@ -300,7 +312,7 @@ class Ensemble(NoticesMoves):
         return in_turn(list(self.members), Arguments(args, kwargs, len(self)))
 
     def _shares(self, p: Any, members: Members) -> Tensor:
-        shares = p if isinstance(p, Tensor) else torch.tensor(p, dtype=torch.float64, device="cpu")
+        shares = _as_tensor(p)
         count, names = members.count, len(members.names)
         if shares.shape not in ((count,), (count, names)):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Watches other libraries' optimizers, whose step on a stack the members would not notice."""
+"""Watches the optimizers that know nothing of a stack: other libraries', and those of its members."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ..compat.dynamo import untraced
 from ..compat.optimizers import Stepper, before_foreign_steps
 from ..memory.alias import announce
 
-_stacks: dict[int, weakref.ref[Any]] = {}
+stacks: dict[int, weakref.ref[Any]] = {}
 
 
 def watch(stack: Any) -> None:
     _install()
-    _stacks[id(stack)] = weakref.ref(stack, functools.partial(_stacks.pop, id(stack)))
+    stacks[id(stack)] = weakref.ref(stack, functools.partial(stacks.pop, id(stack)))
 
 
 @functools.cache
@@ -27,13 +27,33 @@ def _install() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if _stacks and not isinstance(optimizer, Stepper):
+    if stacks and not isinstance(optimizer, Stepper):
+        require_gradients(optimizer)
         _tell_members(optimizer)
 
 
 @untraced
+def require_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """Refuses a step on members whose gradients all went to their stack."""
+    groups = optimizer.param_groups
+    if not groups or any(parameter.grad is not None for parameter in groups[0]["params"][:1]):
+        return
+    for stack in _alive():
+        own = [p for group in groups for p in group["params"] if id(p) in stack._member_ids]
+        if own and all(p.grad is None for p in own) and any(leaf.grad is not None for leaf in stack._leaves):
+            raise RuntimeError(
+                "This optimizer has the members' own parameters, and backward gave its gradients to ens.stacked, so "
+                "the step would do nothing. Make the optimizer on ens.stacked, or take the loss from ens(x)."
+            )
+
+
+def _alive() -> list[Any]:
+    return [stack for reference in list(stacks.values()) if (stack := reference()) is not None]
+
+
+@untraced
 def _tell_members(optimizer: torch.optim.Optimizer) -> None:
-    for stack in filter(None, [reference() for reference in list(_stacks.values())]):
+    for stack in _alive():
         for group in optimizer.param_groups:
             if stack._ids.isdisjoint(map(id, group["params"])):
                 continue

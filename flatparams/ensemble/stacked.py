@@ -76,7 +76,7 @@ def _assign_mode(module: nn.Module, mode: bool) -> None:
 
 
 class Part(nn.Module):
-    """Holds one layer's stacked tensors. It never runs, so its mode is that of the members' layers."""
+    """Holds one layer's stacked tensors. It never runs, so its mode and its hooks are those of the members' layers."""
 
     _ensemble: Any
     _path: str
@@ -100,6 +100,20 @@ class Part(nn.Module):
         return self
 
 
+class _Handles(list[Any]):
+    def remove(self) -> None:  # type: ignore[override]
+        for handle in self:
+            handle.remove()
+
+
+def _on_layers(name: str) -> Callable[..., _Handles]:
+    return lambda self, *args, **kwargs: _Handles(getattr(layer, name)(*args, **kwargs) for layer in self._layers())
+
+
+for _kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+    setattr(Part, f"register_{_kind}_hook", _on_layers(f"register_{_kind}_hook"))
+
+
 @untraced
 class Stacked(nn.Module):
     """Has the names of one member. The members are the truth: when they move, its tensors are pointed after them."""
@@ -110,16 +124,16 @@ class Stacked(nn.Module):
     _table: Any = None
     _arrivals: Any = None
     _leaves: tuple[Tensor, ...] = ()
-    _ids: frozenset[int] = frozenset()
+    _ids = _member_ids = frozenset[int]()
     _views: Mapping[str, Tensor] = {}  # where each name belongs
     _tensors: Mapping[str, Tensor] = {}  # what it has there, which users can point elsewhere
     _blocks: tuple[list[int], Mapping[str, Tensor]] = ([], {})
-    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_views", "_tensors", "_blocks", "_arrivals")
+    _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_member_ids", "_views", "_tensors", "_blocks", "_arrivals")
 
     def __init__(self, ensemble: Any) -> None:
         super().__init__()
         vars(self)["_ensemble"] = ensemble
-        self._flags: dict[str, bool] = {}  # whether the members required grad when they were last looked at
+        self._flags: dict[str, Any] = {}  # whether the members required grad when they were last looked at
         self._linked()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -196,8 +210,14 @@ class Stacked(nn.Module):
             views[name].data.copy_(assigned[name].clone())
             announce(list(members.weights))
         tensors = {name: view.data for name, view in views.items()}
-        for name in members.names:
-            if isinstance(old := held.get(name), nn.Parameter) and old.shape == views[name].shape:
+        # Pruning and parametrizations give a parameter another name.
+        earlier = self._batched.members if self._batched else members
+        renamed = dict(zip(map(id, earlier.weights[:: earlier.count]), earlier.names))
+        for name, first in zip(members.names, members.weights[:: members.count]):
+            before = renamed.get(id(first), name)
+            old = held.get(name if name in held or before in views else before)
+            if isinstance(old, nn.Parameter) and old.shape == views[name].shape:
+                self._flags[name] = self._flags.get(name, self._flags.get(before))
                 tensors[name] = _pointed(old, views[name])
             else:
                 tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
@@ -211,6 +231,7 @@ class Stacked(nn.Module):
         self._batched, self._views = batched, views
         self._tensors, self._leaves, self._ids = tensors, leaves, frozenset(map(id, leaves))
         packing._owners.update(dict.fromkeys(self._ids, self))  # type: ignore[arg-type]
+        self._member_ids = frozenset(map(id, members.weights))
         members.watched = (*members.weights, *leaves)
         self._arrivals = self._arrivals or Arrivals()
         self._arrivals.follow(members, leaves)

@@ -14,6 +14,7 @@ from .. import _runtime
 from ..compat import wrappers
 from ..compat.dynamo import untraced
 from ..compat.optimizers import Stepper
+from ..ensemble import foreign
 from ..kernels.ir import NARROW
 from ..memory.owned import Owned
 from ..rules.rule import Rule
@@ -24,7 +25,7 @@ from .backward import BackwardStep, Experience
 from .bound import Bound, FoundSparse
 from .buckets import Bucket
 from .description import widened
-from .step import PARTIAL, Form, Kinds, Returns, Step, step_routine
+from .step import PARTIAL, Form, Kinds, Partial, Returns, Step, step_routine
 
 
 class MustWait(Exception):
@@ -100,7 +101,7 @@ class Stepping(Stepper):
         """
         bound = self._bound
         if self._partial:
-            raise ValueError(PARTIAL)
+            raise Partial(PARTIAL)
         self._measures |= all(group.get("max_grad_norm") is None for group in self.param_groups)
         if bound is None or not bound.latest:
             return None
@@ -156,6 +157,8 @@ class Stepping(Stepper):
             raise RuntimeError("A step in a CUDA graph needs capturable=True, so that its count lies on the GPU.")
         if not self.state and wrappers.called_to_create_state():
             return self._create_state()
+        if foreign.stacks:
+            foreign.require_gradients(self)
         if self._verdict:
             self._settle()
         emas, bound.latest, bound.cleared = self._emas, "step", False
@@ -234,7 +237,7 @@ class Stepping(Stepper):
         """A step that first gathers rows, or measures the norm."""
         whole.careful = whole.skips or self._measures or self._measured is not None
         if self._partial and whole.careful:
-            raise ValueError(PARTIAL)
+            raise Partial(PARTIAL)
         bound, factors = self._rows(whole, not (whole.careful or whole.clips))
         whole.latest = "step" if bound is whole else "rows"
         bound.careful, bound.gated = whole.careful, whole.gated and bound is whole

@@ -218,3 +218,11 @@ def test_no_python_loop_runs_over_parameters():
         return bytecodes(call)
 
     assert count(5) == count(50)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_gradients_reach_the_tensors_in_a_list_of_shares(shape):
+    models, x = [torch.nn.Linear(3, 2).double() for _ in range(3)], torch.randn(4, 3).double()
+    t = torch.full(shape, 0.25, dtype=torch.float64, requires_grad=True)
+    (found,) = torch.autograd.grad(fp.Ensemble(models).mixed([t, 1 - t, 0.5])(x).sum(), t)
+    torch.testing.assert_close(found.sum(), (models[0](x) - models[1](x)).sum())

@@ -10,6 +10,7 @@ from test_batched import CASES as MODELS
 from test_batched import Wrapped, calls_of
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -416,3 +417,53 @@ def test_a_diverged_member_with_no_share_adds_nothing():
     ens.tensor[1] = torch.nan
     assert_same(ens.average([1.0, 0.0])["0.weight"], ens.members[0][0].weight.detach())
     assert_near(ens.mixed([1.0, 0.0])(x), ens.members[0](x))
+
+
+def small_models():
+    return [nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)).double() for _ in range(3)]
+
+
+def hook_first_layer(model):
+    return model.get_submodule("0").register_forward_hook(lambda layer, inputs, output: output.relu())
+
+
+@pytest.mark.parametrize("make", [fp.optim.AdamW, lambda model: torch.optim.AdamW(model.parameters())])
+@pytest.mark.parametrize("event", ["prune", "parametrize", "hook"])
+def test_a_change_in_mid_run_gives_the_separate_runs(event, make):
+    models = small_models()
+    twins, stacked = copy.deepcopy(models), fp.Ensemble(models).stacked
+    runs = [(model, make(model)) for model in (stacked, *twins)]
+    for step, x in enumerate(torch.randn(5, 6, 4).double()):
+        for model in [*([stacked] if event == "hook" else models), *twins] if step == 2 else ():
+            if event == "hook":
+                hook_first_layer(model)
+            elif event == "prune":
+                prune.l1_unstructured(model[0], "weight", 0.5)
+            else:
+                parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+        for model, optimizer in runs:
+            optimizer.zero_grad()
+            model(x).sin().sum().backward()
+            optimizer.step()
+    for model, twin in zip(models, twins):
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-10, atol=1e-12)
+
+
+def test_a_hook_on_a_layer_of_the_stack_can_be_removed():
+    stacked, x = fp.Ensemble(small_models()).stacked, torch.randn(6, 4).double()
+    before, handle = stacked(x), hook_first_layer(stacked)
+    assert not torch.allclose(stacked(x), before)
+    handle.remove()
+    assert torch.equal(stacked(x), before)
+
+
+@pytest.mark.parametrize("make", [fp.optim.AdamW, torch.optim.AdamW])
+def test_an_optimizer_of_the_members_is_refused_the_stacks_gradients(make):
+    ens, x = fp.Ensemble(small_models()), torch.randn(6, 4).double()
+    optimizer, before = make(ens.parameters()), ens.tensor.clone()
+    ens.stacked(x).sum().backward()
+    with pytest.raises(RuntimeError, match="Make the optimizer on ens.stacked"):
+        optimizer.step()
+    ens(x).sum().backward()
+    optimizer.step()
+    assert not torch.equal(ens.tensor, before)

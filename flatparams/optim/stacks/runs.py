@@ -28,7 +28,7 @@ from ..bound import Bound
 from ..following import Followed, Names
 from ..groups import members
 from ..norms import Norms
-from ..step import PARTIAL
+from ..step import Partial
 from ..stepping import MustWait
 from . import values
 from .gradients import Sliced
@@ -250,10 +250,8 @@ class Runs:
         except MustWait:
             copy._waits, copy._bound, self._bound = True, None, None
             return self.step_together(norms)
-        except ValueError as error:
-            if error.args == (PARTIAL,):
-                raise Coupled from None
-            raise
+        except Partial:
+            raise Coupled from None
         return None if copy.result is None else self._by_member(copy.result)
 
     def _by_member(self, result: Any) -> Any:
