@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dynamo import untraced
-from ..compat.tensors import as_plain_tensors, below_autograd, is_alias_of
+from ..compat.tensors import as_plain_tensors, below_autograd, increment_version, is_alias_of
 from .order import Ordered, in_one_order
 
 # These read no values, so they work on an alias that has gone stale.
@@ -31,7 +31,7 @@ def normal_mode() -> contextlib.AbstractContextManager[Any]:
 
 def announce(written: list[Tensor]) -> None:
     """Tells autograd and autocast of a write that torch did not see."""
-    torch.autograd.graph.increment_version(written)
+    increment_version(written)
     torch.clear_autocast_cache()
 
 

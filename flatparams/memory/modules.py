@@ -76,6 +76,17 @@ class Contents:
         self.guard = _runtime.Guard(whole, entries, same_scripted if scripted else None)
 
 
+class _Paths(dict[str, tuple[list[str], str, tuple[str, Tensor]]]):
+    """For each name that was asked for: its modules, its last part, and itself with its tensor."""
+
+    def __init__(self, named: dict[str, Tensor]) -> None:
+        self.named = named
+
+    def __missing__(self, name: str) -> Any:
+        *steps, leaf = name.split(".")
+        return self.setdefault(name, (steps, leaf, (name, self.named[name])))
+
+
 class ParametersOperand(Borrowed):
     """The parameters that `keys` name in a module, and its buffers too if `buffers` is set.
 
@@ -84,7 +95,7 @@ class ParametersOperand(Borrowed):
 
     def __init__(self, module: nn.Module, keys: Iterable[str], buffers: bool = False, align: int = 0) -> None:
         self.module, self.wanted, self.with_buffers, self.align = module, tuple(keys), buffers, align
-        self.watchers = []
+        self.watchers, self.paths = [], _Paths({})
         self.layout = Layout.of(())
         self.table = table_of(self.layout, (), never())
 
@@ -108,6 +119,7 @@ class ParametersOperand(Borrowed):
         self.named = {name: tensor for name, tensor in contents.named.items() if name in kept}
         self.buffer_names, self.guard = frozenset(contents.buffers), contents.guard
         super().rebind()
+        self.paths = _Paths(self.named)
 
     def own_buffers(self, earlier: dict[str, Tensor]) -> None:
         """Replaces each buffer that was assigned since `earlier` by a copy. It may be the caller's input or output."""
@@ -128,16 +140,6 @@ class ParametersOperand(Borrowed):
         return ParametersOperand(self.module, self.keys(indices), align=self.align)
 
 
-def _follow(module: Any, name: str) -> Tensor | None:
-    *path, leaf = name.split(".")
-    try:
-        for step in path:
-            module = module._modules[step]
-        return (module._parameters if leaf in module._parameters else module._buffers)[leaf]
-    except (AttributeError, KeyError):
-        return None
-
-
 def look_up(operand: Borrowed, name: str) -> tuple[str, Tensor] | None:
     """The operand's own spelling of a name, and the tensor that it points to now.
 
@@ -146,8 +148,16 @@ def look_up(operand: Borrowed, name: str) -> tuple[str, Tensor] | None:
     if not isinstance(operand, ParametersOperand):
         if name in operand.named:
             return name, operand.named[name]
-    elif name in operand.layout.positions and _follow(operand.module, name) is operand.named[name]:
-        return name, operand.named[name]
+    else:
+        try:
+            steps, leaf, found = operand.paths[name]
+            module: Any = operand.module
+            for step in steps:
+                module = module._modules[step]
+            if (module._parameters if leaf in module._parameters else module._buffers)[leaf] is found[1]:
+                return found
+        except (AttributeError, KeyError):
+            pass
     index = operand.check().find(name)
     if index is None:
         return None
