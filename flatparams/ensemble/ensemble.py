@@ -17,6 +17,7 @@ from ..averaging.average import WEIGHTED_MEAN, mean_numbers
 from ..averaging.kinds import settling
 from ..averaging.sources import checked_weights, complete
 from ..averaging.tracked import Tracked
+from ..compat.callers import clearing_gradients
 from ..compat.dynamo import untraced
 from ..compat.layers import NoticesMoves
 from ..compat.transforms import transforms_active
@@ -283,9 +284,18 @@ class Ensemble(NoticesMoves):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the members' gradients, and those of `stacked`."""
         super().zero_grad(set_to_none)
+        self._clear_stack(set_to_none)
+
+    def _clear_stack(self, set_to_none: bool) -> None:
         if self._stacked is not None:
             # Its own method would raise after `release()`.
             nn.ParameterList(self._stacked._leaves).zero_grad(set_to_none)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """This is all that the `zero_grad` of a module that holds the ensemble calls on it."""
+        if self._stacked is not None and (set_to_none := clearing_gradients()) is not None:
+            self._clear_stack(set_to_none)
+        return super().named_modules(*args, **kwargs)
 
     def requires_grad_(self, requires_grad: bool = True) -> Ensemble:
         """Freezes or thaws the members, and `stacked`."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from ..compat.callers import running_ddp, state_is_for_safetensors
 from ..compat.dynamo import untraced
 from ..compat.transforms import transforms_active
 from ..memory.alias import announce, normal_mode
@@ -22,6 +24,9 @@ from .arrivals import Arrivals
 from .batched import Batched
 from .members import Members, requires_grad
 from .scratch import Stacks
+
+# For each DistributedDataParallel, the stacks that may run in it.
+_synchronized = weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]]()
 
 
 def stack_of(parameter: Tensor) -> Stacked | None:
@@ -75,18 +80,45 @@ def _assign_mode(module: nn.Module, mode: bool) -> None:
         module.train(mode)
 
 
-class Part(nn.Module):
-    """Holds one layer's stacked tensors. It never runs, so its mode and its hooks are those of the members' layers."""
+class _Holder(nn.Module):
+    """Holds one layer's stacked tensors. What runs is that layer of each member, so settings go there."""
 
     _ensemble: Any
-    _path: str
+    _path = ""
 
-    def __init__(self, ensemble: Any, path: str) -> None:
+    def __init__(self, ensemble: Any, path: str = "") -> None:
         super().__init__()
         vars(self).update(_ensemble=ensemble, _path=path)
 
     def _layers(self) -> nn.ModuleList:
         return nn.ModuleList(member.get_submodule(self._path) for member in self._ensemble.members)
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise ValueError(
+            f"{name!r} would be no part of the members, which are what ens.stacked runs. "
+            "Add, replace, prune or parametrize a layer on each of ens.members."
+        )
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._refuse(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name not in self._parameters:
+            self._refuse(name)
+        super().register_parameter(name, param)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and self._modules.get(name) is not value and name[0] != "_":
+            self._refuse(name)
+        if name[0] != "_" and not hasattr(type(self), name):
+            for layer in self._layers():
+                if name in vars(layer):
+                    setattr(layer, name, value)
+        super().__setattr__(name, value)
+
+
+class Part(_Holder):
+    """A submodule of the stack. Its mode and its hooks are those of the members' layers."""
 
     training: Any = property(lambda self: self._layers()[0].training, _assign_mode)
 
@@ -115,10 +147,9 @@ for _kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
 
 
 @untraced
-class Stacked(nn.Module):
+class Stacked(_Holder):
     """Has the names of one member. The members are the truth: when they move, its tensors are pointed after them."""
 
-    _ensemble: Any
     # What `_link` found. None of it is copied or saved.
     _batched: Any = None
     _table: Any = None
@@ -131,8 +162,7 @@ class Stacked(nn.Module):
     _DERIVED = ("_batched", "_table", "_leaves", "_ids", "_member_ids", "_views", "_tensors", "_blocks", "_arrivals")
 
     def __init__(self, ensemble: Any) -> None:
-        super().__init__()
-        vars(self)["_ensemble"] = ensemble
+        super().__init__(ensemble)
         self._flags: dict[str, Any] = {}  # whether the members required grad when they were last looked at
         self._linked()
 
@@ -164,8 +194,22 @@ class Stacked(nn.Module):
         with contextlib.suppress(ValueError, TypeError, RuntimeError):
             self._linked()
 
+    def _in_rows(self) -> Batched:
+        try:
+            return self._ensemble._in_rows()
+        except RuntimeError:
+            # `weight_norm` makes a new parameter over a weight's memory, which the old one, kept here, holds in place.
+            earlier = self._batched.members.weights if self._batched else ()
+            dropped = set(earlier).difference(self._ensemble.parameters())
+            if not dropped:
+                raise
+        with normal_mode():
+            for weight in dropped:
+                weight.data = weight.data.clone()
+        return self._ensemble._in_rows()
+
     def _linked(self) -> Batched:
-        batched = self._ensemble._in_rows()
+        batched = self._in_rows()
         if batched is not self._batched or not self._table.refresh():
             with normal_mode(), torch.no_grad():
                 batched = self._link(batched)
@@ -258,9 +302,21 @@ class Stacked(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         others = None if self._table is None or self._table.refresh() else self._stand_ins()
         batched = self._ensemble._in_rows() if others else self._linked()
+        if (ddp := running_ddp()) is not None and self not in _synchronized.setdefault(ddp, weakref.WeakSet()):
+            self._require_seen_by(ddp)
         arguments = Arguments(args, kwargs, batched.members.count)
         vectorize = self._ensemble.vectorize and not transforms_active()
         return batched.call_on(others or self._leaves, arguments, vectorize, None if others else self._arrivals)
+
+    def _require_seen_by(self, ddp: nn.Module) -> None:
+        if torch.is_grad_enabled() and any(map(requires_grad, self._leaves)):
+            reduced = set(map(id, ddp.parameters()))
+            if self._ids.isdisjoint(reduced) and not self._member_ids.isdisjoint(reduced):
+                raise RuntimeError(
+                    "DistributedDataParallel has the members' own parameters, so it would not average the gradients "
+                    "of ens.stacked. Let the module that it wraps hold ens.stacked in place of ens."
+                )
+            _synchronized[ddp].add(self)
 
     def _stand_ins(self) -> list[Tensor] | None:
         """What `torch.func.functional_call` has put under the weights' names. That must not reach the members."""
@@ -301,7 +357,12 @@ class Stacked(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._linked()
-        return super().state_dict(*args, **kwargs)
+        state = super().state_dict(*args, **kwargs)
+        if not kwargs.get("keep_vars") and state_is_for_safetensors():
+            for name in (kwargs.get("prefix", "") + name for name in Contents(self).named):
+                if name in state:
+                    state[name] = state[name].clone(memory_format=torch.contiguous_format)
+        return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         announce(list(self._linked().members.watched))

@@ -467,3 +467,76 @@ def test_an_optimizer_of_the_members_is_refused_the_stacks_gradients(make):
     ens(x).sum().backward()
     optimizer.step()
     assert not torch.equal(ens.tensor, before)
+
+
+class Holding(nn.Module):
+    def __init__(self, ens):
+        super().__init__()
+        self.ens = ens
+
+    def forward(self, x):
+        return self.ens.stacked(x)
+
+
+def normed(count=3):
+    return fp.Ensemble([nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)) for _ in range(count)])
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_of_a_module_that_holds_the_ensemble_clears_the_stack(set_to_none):
+    model = nn.Sequential(Holding(ens := normed()))
+    model(torch.randn(5, 4)).exp().sum().backward()
+    list(model.parameters())
+    assert all(p.grad is not None for p in ens.stacked.parameters())
+    model.zero_grad(set_to_none)
+    assert all(p.grad is None if set_to_none else not p.grad.any() for p in ens.stacked.parameters())
+
+
+def test_ddp_must_have_the_stacks_parameters(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    x = torch.randn(5, 4)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(normed().stacked)(x).sum().backward()
+        with pytest.raises(RuntimeError, match="would not average"):
+            nn.parallel.DistributedDataParallel(Holding(normed()))(x)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrap", [lambda stack: stack, nn.Sequential])
+def test_safetensors_saves_and_loads_a_stack(wrap, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    ens, other = normed(), normed()
+    ens.stacked(torch.randn(5, 4))
+    safetensors.save_model(wrap(ens.stacked), tmp_path / "stack")
+    safetensors.load_model(wrap(other.stacked), tmp_path / "stack")
+    torch.testing.assert_close(other.state_dict(), ens.state_dict(), rtol=0, atol=0)
+
+
+def test_an_edit_of_a_layer_of_the_stack_reaches_the_members_or_raises():
+    ens, x = normed(), torch.randn(5, 4)
+    stacked, expected = ens.stacked, ens(x)
+    stacked.get_submodule("1").momentum = 0.5
+    assert [member[1].momentum for member in ens.members] == [0.5] * 3
+    for edit in (
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+        lambda layer: setattr(stacked, "0", nn.Linear(4, 3)),
+        lambda layer: setattr(stacked, "scale", nn.Parameter(torch.ones(3))),
+    ):
+        with pytest.raises(ValueError, match="no part of the members"):
+            edit(stacked.get_submodule("0"))
+        assert_near(stacked(x), expected)
+
+
+@pytest.mark.slow
+def test_weight_norm_in_mid_run():
+    ens, x = normed(2), torch.randn(5, 4)
+    twins, stacked = copy.deepcopy(ens.members), ens.stacked
+    for model in (*ens.members, *twins):
+        nn.utils.parametrizations.weight_norm(model[0])
+    for model in (stacked, *twins):
+        model(x).exp().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.testing.assert_close(ens.members.state_dict(), twins.state_dict())
