@@ -37,6 +37,14 @@ def grouping_of(layout: Layout, copied: Collection[int]) -> Grouping | None:
     return layout.derived(("groups", indices), lambda: Grouping(indices)) if any(indices) else None
 
 
+def _is_merged_into(name: str, lineage: Lineage) -> bool:
+    """Whether peft merges adapters into this weight. Unmerging leaves rounding errors, which are no missed update.
+
+    An embedding does not count, since its rows are often edited by hand.
+    """
+    return "base_layer" in name.split(".") and not isinstance(lineage.owners.get(name), nn.Embedding)
+
+
 @untraced
 class Following:
     """A frozen weight is its own average, so it is left out until it is unfrozen or written to."""
@@ -102,7 +110,7 @@ class Following:
         state |= {"_memory": memory, "_marker": self._marker if memory is self._memory else new_marker(memory)}
         kept = {key: value for key, value in self._cached.items() if key == "weights" and memory is self._memory}
         vars(self).update(state | self._sorted_out(layout), _cached=kept)
-        if missed:
+        if missed := [name for name in missed if not _is_merged_into(name, lineage)]:
             raise RuntimeError(
                 f"Some elements of the frozen weight {missed[0]!r} were changed through .data, which torch does not "
                 "record, so the last updates left it out. Its average now starts from its present value. Write to the "

@@ -88,10 +88,20 @@ class Frozen:
 
     def accept(self) -> None:
         """Takes the present values for the frozen ones."""
-        self._sample, self._table = self._index.gather(self.part).detach(), self.part.table
+        segments, pointers = self.part.check().segments, self.part.table.pointers
+        self._aligned = not any(pointer % s.dtype.itemsize for pointer, s in zip(pointers, segments))
+        self._sample, self._table = self._samples(), self.part.table
         self._versions, self._prints = list(map(_version, self.tensors)), _fingerprints(self.part)
         self._marks = self._prints.read()
         self.unread = 0  # the updates since the fingerprints were last compared
+
+    def _samples(self) -> Tensor:
+        """Weights that are mapped from a file may lie at any address, where one gather cannot reach them."""
+        if self._aligned or not self._indices:
+            return self._index.gather(self.part).detach()
+        self.part.check()
+        picked = (self.part.named[name].detach()[index] for name, index in self._indices.items())
+        return torch.cat([each.reshape(-1).to("cpu", torch.float64) for each in picked])
 
     def stirred(self, sample: bool = False, whole: bool = False) -> bool:
         """Whether one may have changed, or be about to. With either option the host waits for the weights' device."""
@@ -104,8 +114,8 @@ class Frozen:
         if not sample or (whole and self._prints.part is self.part):
             return False
         try:
-            values = self._index.gather(self.part)
-        except ValueError:  # one has been resized
+            values = self._samples()
+        except (ValueError, IndexError):  # one has been resized
             return True
         if self.part.table is not self._table:
             return True

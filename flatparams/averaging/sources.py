@@ -23,6 +23,8 @@ _DICTS, _MODULES, _TENSORS = (dict, OrderedDict), itertools.repeat(nn.Module), i
 
 
 def checked_weights(weights: Any, count: int | None) -> tuple[float, ...]:
+    if isinstance(weights, (Mapping, set, frozenset, str)):
+        raise ValueError(f"The weights must be a list in the order of the sources; got a {type(weights).__name__}.")
     values = tuple(map(float, weights.tolist() if hasattr(weights, "tolist") else weights))
     if count is not None and len(values) != count:
         raise ValueError(f"There are {len(values)} weights for {count} sources.")

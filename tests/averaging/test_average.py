@@ -252,3 +252,10 @@ def test_a_diverged_source_of_weight_zero_has_no_part(given, at):
     sources, weights = [{"w": torch.tensor([value, 1.0])} for value in (2.0, 6.0)], [3, 1]
     sources.insert(at, {"w": torch.tensor([torch.nan, torch.inf])}), weights.insert(at, 0)
     assert fp.average(given(sources), weights)["w"].tolist() == [3, 1]
+
+
+@BOTH
+@pytest.mark.parametrize("weights", [{0: 0.5, 1: 0.5}, {1, 2}, "12"])
+def test_weights_that_are_no_list_are_refused(feed, weights):
+    with pytest.raises(ValueError, match="in the order of the sources"):
+        fp.average(feed([mlp(), mlp()]), weights=weights)

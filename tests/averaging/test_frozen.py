@@ -124,3 +124,31 @@ def test_every_engine_finds_the_same_fingerprint(device):
     with fp.engine("eager"):
         ema.update()
         assert "table" not in ema.weights
+
+
+def test_frozen_weights_may_lie_at_any_address():
+    model = with_a_table(10_000)
+    model.table.data = torch.frombuffer(bytearray(4 * 80_000 + 1), dtype=torch.float32, offset=1).view(-1, 8)
+    ema = fp.EMA(model, 0.5)
+    for _ in range(2):
+        ema.update()
+    with ema.applied():
+        assert "table" not in ema.weights
+    for _ in range(2):
+        model.table.data += 2
+        ema.update()
+    assert (ema.weights["table"] == 3).all()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Linear, torch.nn.Embedding])
+def test_what_unmerging_an_adapter_leaves_is_no_missed_write(kind):
+    model = mlp()
+    model.base_layer = kind(200, 200).requires_grad_(False)
+    ema = fp.EMA(model)
+    for _ in range(2):
+        ema.update()
+    model.base_layer.weight.data[0] *= 1 + 2**-23
+    if kind is torch.nn.Embedding:
+        with pytest.raises(RuntimeError, match="through .data"):
+            ema.state_dict()
+    assert torch.equal(ema.weights["base_layer.weight"], model.base_layer.weight)
