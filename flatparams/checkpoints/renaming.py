@@ -22,6 +22,10 @@ from .chunks import stack
 from .entries import Derived, Entry, Form
 
 
+class SplitError(ValueError):
+    """The template holds in parts what another checkpoint holds whole. They pair only the other way round."""
+
+
 class _Place(NamedTuple):
     """Where transformers puts a tensor of a file. A converter makes its tensors from several, such as all experts'."""
 
@@ -184,6 +188,7 @@ def as_in(other: Checkpoint, template: Checkpoint, built: bool) -> Checkpoint:
 
     Unless the model is `built`, this finds only the names that one of the two has as the model does.
     """
+    split: list[str] = []
     if (config := template.config or other.config) and _known(config):
         with _transformers() as library:
             loader = _Loader(library, config, None if built else list(map(plain_name, (*other, *template))))
@@ -196,5 +201,13 @@ def as_in(other: Checkpoint, template: Checkpoint, built: bool) -> Checkpoint:
             if all(_Place(name) in names for name in whole):
                 entries = {name: entry for name, entry in entries.items() if name not in parts}
                 entries |= {names[_Place(name)]: entry for name, entry in whole.items()}
-            return other.having(entries)
+            held = set(theirs.values())
+            split = [name for name, place in ours.items() if place not in held and _Place(place.name) in held]
+            if not split:
+                return other.having(entries)
+    if split:
+        raise SplitError(
+            f"{template.path} stores in parts, such as {split[0]!r}, what {other.path} stores whole. Make the latter "
+            "the template, or save both with save_pretrained."
+        )
     return other

@@ -16,6 +16,7 @@ from ..memory.operand import Borrowed
 from . import formats, locating, pairing, streaming
 from .entries import Entry, dtype_name
 from .formats import Keys, PathLike
+from .renaming import SplitError
 from .streaming import Meter, Piece, Progress
 
 
@@ -100,7 +101,11 @@ def diff(a: PathLike, b: PathLike, *, key: Keys = None, progress: Progress | Non
     both = [formats.read(locating.local(path), key) for path in (a, b)]
     rows: dict[str, streaming.Row] = {}
     mismatches = []
-    for name, (x, y) in pairing.pair([both[0], pairing.aligned(both[1], both[0])]).items():
+    try:
+        pairs = pairing.pair([both[0], pairing.aligned(both[1], both[0])])
+    except SplitError:
+        pairs = pairing.pair([pairing.aligned(both[0], both[1]), both[1]])
+    for name, (x, y) in pairs.items():
         if x and y and x.form.shape == y.form.shape and x.form.dtype.is_complex == y.form.dtype.is_complex:
             rows[name] = x, y
         if not (x and y and x.form == y.form):

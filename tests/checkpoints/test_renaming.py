@@ -109,6 +109,16 @@ def test_a_state_dict_pairs_with_its_models_folder(tmp_path, make, prefix):
         assert_same(type(base).from_pretrained(out), mean(states))
 
 
+@pytest.mark.parametrize("missing", ["error", "keep", "drop"])
+def test_whole_experts_do_not_pair_with_a_template_that_splits_them(tmp_path, missing):
+    model = mixtral()
+    model.save_pretrained(tmp_path / "saved")
+    inputs = [tmp_path / "saved", save(model.state_dict(), tmp_path / "state.pt")]
+    with pytest.raises(ValueError, match="stores in parts"):
+        fp.checkpoints.average(inputs, tmp_path / "out", missing=missing)
+    assert fp.checkpoints.diff(*inputs)["max_abs"] == fp.checkpoints.diff(*inputs[::-1])["max_abs"] == 0
+
+
 def test_a_state_dict_with_two_models_is_not_guessed_at(tmp_path):
     model = vit()
     model.save_pretrained(tmp_path / "base")
