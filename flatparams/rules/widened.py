@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
@@ -107,9 +108,15 @@ def _reads_largest(code: CodeType) -> bool:
     )
 
 
+def _reads_bits(code: CodeType) -> bool:
+    """Whether it has `nextafter` or `view(torch.int16)`."""
+    loads = " ".join(each.argval for each, _ in bytecode.instructions(code) if each.opcode in dis.hasname)
+    return bool(re.search(r"\bnextafter_?\b|\bview torch (u?int16|short)\b", loads))
+
+
 @functools.lru_cache(maxsize=1024)
 def _branches_on_width(code: CodeType) -> bool:
-    if _reads_largest(code):
+    if _reads_largest(code) or _reads_bits(code):
         return True
     holders: set[str] = set()
 

@@ -99,6 +99,9 @@ def prepared(
     if name in FACTORIES:
         recorder.fixed(torch.get_default_dtype)
     arguments = mapped((args, kwargs), stand_in)
+    as_dtype = name == "view" and any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    if (as_dtype or name.startswith("nextafter")) and inputs[0].stored != inputs[0].dtype:
+        current.trace.reads_bits = True
     if any(value.node.axes & MEMBER for value in inputs):
         raise Unfusable(f"uses {name} on a stack", FALLBACK)
     return Function(name, function, arguments, repr(arguments), batches), inputs, scalars

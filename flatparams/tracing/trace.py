@@ -54,6 +54,7 @@ class Trace:
     ) -> None:
         """`arguments` are those of numbers.ARGUMENTS. `on_device` lets the kernel read 0-d keywords on a GPU."""
         self.widens = widens
+        self.reads_bits = False  # of a widened value, whose bits are not those that the rule means
         self.recorder = Recorder(arguments, as_value)
         self.captures, self.sizes = Captures(self.recorder), Sizes(self.recorder)
         self.on_device, self.peeked = on_device, False

@@ -32,6 +32,7 @@ class Tracer(Protocol):
     """What the proxies and the functions on them ask of the running trace."""
 
     recorder: Recorder
+    reads_bits: bool
     accesses: Any
     widest: torch.dtype
     on_device: bool

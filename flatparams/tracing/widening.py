@@ -18,7 +18,8 @@ _LARGE = 1e30  # only float32's and bfloat16's largest values, and what is made 
 
 
 def _asks_for_dtype(trace: Trace) -> bool:
-    return "dtype" in trace.captures.names and any(port.dtype in NARROW for port in trace.ports)
+    asks = trace.reads_bits or "dtype" in trace.captures.names
+    return asks and any(port.dtype in NARROW for port in trace.ports)
 
 
 def _course(trace: Trace) -> list[Any]:
@@ -36,7 +37,11 @@ def _course(trace: Trace) -> list[Any]:
 
 
 def _does_more(narrow: Trace, widened: Trace) -> bool:
-    return _course(narrow) != _course(widened) or not narrow.accesses.written <= widened.accesses.written
+    return (
+        widened.reads_bits
+        or _course(narrow) != _course(widened)
+        or not narrow.accesses.written <= widened.accesses.written
+    )
 
 
 def traced(run: Callable[[bool, list[Trace]], Traced]) -> Traced:

@@ -389,3 +389,26 @@ def test_per_parameter_under_another_name(header, tmp_path):
     p.grad, optimizer = torch.ones(3), fp.optim.RuleOptimizer([p], runpy.run_path(str(path))["rule"])
     optimizer.step()
     assert [optimizer.state[p][key].shape for key in "dm"] == [(), (3,)]
+
+
+def cut_bits(p, g):
+    p.copy_((g.view(torch.int16) & -256).view(p.dtype))
+
+
+def one_step_toward(p, g):
+    p.copy_(torch.nextafter(p, g))
+
+
+def cut_bits_in_a_loop(p, g):
+    g.unique()
+    cut_bits(p, g)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("function", [cut_bits, one_step_toward, cut_bits_in_a_loop])
+def test_a_rule_that_works_on_bits_gets_the_real_ones(function, dtype):
+    p, g = torch.ones(16, dtype=dtype), torch.randn(16).to(dtype)
+    weights = fp.Vector({"w": p.clone()})
+    fp.rule(fallback=function is cut_bits_in_a_loop)(function)(weights, fp.Vector({"w": g}))
+    function(p, g)
+    assert torch.equal(weights["w"], p)
