@@ -46,7 +46,8 @@ def run_widened(
     keys = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in dense]
     targets = dict(zip(keys, dense))
     narrow = [key for key, tensor in targets.items() if tensor.dtype in NARROW]
-    narrow = [] if narrow and has_a_branch_for_16_bits(function) else narrow
+    half = any(targets[key].dtype is torch.float16 for key in narrow)
+    narrow = [] if narrow and has_a_branch_for_16_bits(function, half) else narrow
     wide = {key: tensor.float() if key in narrow else tensor.detach() for key, tensor in targets.items()}
     copies = {id(tensor): wide[key] for tensor, key in zip(tensors, keys)}
     largest = min((torch.finfo(targets[key].dtype).max for key in narrow), default=0.0)

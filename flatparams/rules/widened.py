@@ -99,12 +99,12 @@ def _only_converts(code: CodeType, offset: int) -> bool:
     return plain
 
 
-def _reads_largest(code: CodeType) -> bool:
-    """Whether it has `torch.finfo(...).max` or `.min`. Those of methods and of modules are loaded in other ways."""
+def _reads_range(code: CodeType, half: bool) -> bool:
+    """Whether it has `torch.finfo(...).max` or the like. Methods and modules' functions are loaded in other ways."""
+    ends = ("max", "min", *(("tiny", "smallest_normal") if half else ()))
     pairs = itertools.pairwise(each for each, _ in bytecode.instructions(code)) if "finfo" in code.co_names else ()
     return any(
-        each.opname == "LOAD_ATTR" and each.argrepr in ("max", "min") and before.opname != "LOAD_GLOBAL"
-        for before, each in pairs
+        each.opname == "LOAD_ATTR" and each.argrepr in ends and before.opname != "LOAD_GLOBAL" for before, each in pairs
     )
 
 
@@ -115,8 +115,8 @@ def _reads_bits(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _branches_on_width(code: CodeType) -> bool:
-    if _reads_largest(code) or _reads_bits(code):
+def _branches_on_width(code: CodeType, half: bool) -> bool:
+    if _reads_range(code, half) or _reads_bits(code):
         return True
     holders: set[str] = set()
 
@@ -129,13 +129,14 @@ def _branches_on_width(code: CodeType) -> bool:
         tests = event.kind in ("is", "compare") and any(map(is_width, event.operands))
         if tests and not _only_converts(code, event.offset):
             return True
-    return any(_branches_on_width(each) for each in code.co_consts if isinstance(each, CodeType))
+    return any(_branches_on_width(each, half) for each in code.co_consts if isinstance(each, CodeType))
 
 
-def has_a_branch_for_16_bits(function: FunctionType) -> bool:
+def has_a_branch_for_16_bits(function: FunctionType, half: bool) -> bool:
     """Whether it, or a helper, does more for some dtypes than convert them. It then gets its tensors as they are.
 
     A trace finds this out by trying both. The loop may run a rule only once, so it reads the instructions.
+    `half` says whether some tensors are float16.
     """
     pending, seen = [function], set()
     while pending:
@@ -143,7 +144,7 @@ def has_a_branch_for_16_bits(function: FunctionType) -> bool:
         if function in seen or f"{function.__module__}.".startswith(("torch.", "numpy.", "flatparams.")):
             continue
         seen.add(function)
-        if _branches_on_width(function.__code__):
+        if _branches_on_width(function.__code__, half):
             return True
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         for use in bytecode.uses(function.__code__, frozenset(cells)):

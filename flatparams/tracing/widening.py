@@ -14,7 +14,7 @@ from .trace import Trace, Variant
 Traced = tuple[Variant, Callable[[int], Numbers], bool]
 # A branch that only converts to float32 and back does what widening does, and widening rounds better.
 CONVERSIONS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "copy_", "clone", "detach"])
-_LARGE = 1e30  # only float32's and bfloat16's largest values, and what is made of them, are above it
+_LARGE = 1e30  # only the ends of float32's and bfloat16's ranges are beyond it and its reciprocal
 
 
 def _asks_for_dtype(trace: Trace) -> bool:
@@ -25,12 +25,12 @@ def _asks_for_dtype(trace: Trace) -> bool:
 def _course(trace: Trace) -> list[Any]:
     """What the rule did, apart from conversions.
 
-    The small numbers from torch.finfo may be those of what it computes in. The large ones must fit where it stores.
+    The `eps` of torch.finfo may be that of what it computes in. The ends of the range must fit where it stores.
     """
     limits = "finfo" in trace.captures.names and "bits" not in trace.captures.names
 
     def counts(number: Any) -> bool:
-        return not limits or abs(number.value if type(number) is Number else number) > _LARGE
+        return not (limits and 1 / _LARGE < abs(number.value if type(number) is Number else number) < _LARGE)
 
     steps = (step for step in trace.captures.steps if step[0] not in CONVERSIONS)
     return [(name, [formula_of(number) for number in numbers if counts(number)]) for name, numbers in steps]

@@ -178,12 +178,13 @@ def test_a_rule_that_only_converts_keeps_stochastic_rounding(source, fallback):
     "source",
     [
         "p.nan_to_num_()",
+        "p.zero_().clamp_(min=torch.finfo(p.dtype).tiny)",
         "p.copy_(torch.nan_to_num(p * 2, 1, 3))",
         "limit = torch.finfo(p.dtype).max;; p.clamp_(-limit, limit)",
         "info = torch.finfo(p.dtype);; p.copy_((4 * p).clamp(info.min / 2, info.max - 1000))",
     ],
 )
-def test_limiting_to_the_largest_value_gives_finite_16_bit_values(source, dtype, fallback):
+def test_the_ends_of_the_range_are_those_of_the_16_bit_dtype(source, dtype, fallback):
     body, expected = written(UNFUSED * fallback + source), torch.tensor([1, torch.inf, -torch.inf, 2**14], dtype=dtype)
     p, g, m = (fp.Vector({"x": expected}) for _ in range(3))
     fp.rule(fallback=fallback)(body)(p, g, m)
