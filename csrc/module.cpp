@@ -156,6 +156,10 @@ NB_MODULE(_runtime, m) {
     }
     return sum;
   });
+  m.def("trained", [](nb::tuple leaves) {
+    std::string flags = shortcut.trained(PySequence_Fast_ITEMS(leaves.ptr()), leaves.size());
+    return nb::bytes(flags.data(), flags.size());
+  });
   m.def("use_huge_pages", use_huge_pages);
   m.def("offer_pages", offer_pages);
   m.def("select_ranks", select_ranks, "parts"_a, "ranks"_a, "magnitude"_a, "wide"_a, "load"_a = nb::none());

@@ -135,12 +135,42 @@ bool Shortcut::find_gradient(const Reader& reader, nb::module_ torch) {
   return undefined_ != wanted;
 }
 
+// The byte of the autograd record that follows a leaf's `requires_grad`.
+bool Shortcut::find_trained(const Reader& reader, nb::module_ torch) {
+  constexpr int kRecordBytes = 256;
+  nb::object leaf = torch.attr("empty")(1, "dtype"_a = torch.attr("float32"), "device"_a = "cpu");
+  auto follows = [&](bool value) {
+    leaf.attr("requires_grad") = value;
+    return reader.peek<uint8_t>(reader.word(reader.word(address_of(leaf), body_), autograd_), trained_) == value;
+  };
+  for (trained_ = 0; trained_ < kRecordBytes; ++trained_)
+    if (follows(true) && follows(false) && follows(true)) return true;
+  return false;
+}
+
+std::string Shortcut::trained(PyObject* const* leaves, size_t count) const {
+  std::string flags(count, 0);
+  const char* records[kRun];
+  for (size_t first = 0; first < count; first += kRun) {
+    size_t size = std::min(kRun, count - first);
+    auto direct = [&](size_t i) { return usable_ && host.is_torchs(leaves[first + i]); };
+    for (size_t i = 0; i < size; ++i) {
+      records[i] = direct(i) ? pointer<char>(body_of(leaves[first + i])[autograd_]) : nullptr;
+      if (records[i]) __builtin_prefetch(records[i] + trained_);
+    }
+    for (size_t i = 0; i < size; ++i)
+      flags[first + i] = direct(i) ? records[i] && records[i][trained_]
+                                   : nb::cast<bool>(nb::handle(leaves[first + i]).attr("requires_grad"));
+  }
+  return flags;
+}
+
 void Shortcut::calibrate(nb::module_ torch) {
   // Inference tensors have no version counter to find.
   nb::object mode = torch.attr("inference_mode")(false);
   mode.attr("__enter__")();
   try {
-    usable_ = find_fields(Reader(), torch) && find_gradient(Reader(), torch);
+    usable_ = find_fields(Reader(), torch) && find_gradient(Reader(), torch) && find_trained(Reader(), torch);
   } catch (const std::exception&) {
     usable_ = false;
   }

@@ -7,6 +7,8 @@
 // that DLPack has vouched for.
 #pragma once
 
+#include <string>
+
 #include "forms.h"
 
 namespace flatparams {
@@ -28,6 +30,9 @@ class Shortcut {
               uintptr_t* addresses) const;
   // A new reference to each tensor's `.grad`, or null if that takes torch's own function.
   void gradients(PyObject* const* tensors, size_t count, PyObject** found) const;
+
+  // For each leaf, a byte that says whether it requires grad.
+  std::string trained(PyObject* const* leaves, size_t count) const;
 
   // A tensor's count of writes, or null if reading it takes torch's own function.
   uint32_t* version(PyObject* tensor) const {
@@ -61,11 +66,13 @@ class Shortcut {
   bool find_fields(const Reader& reader, nb::module_ torch);
   bool find_version(const Reader& reader, nb::handle probe);
   bool find_gradient(const Reader& reader, nb::module_ torch);
+  bool find_trained(const Reader& reader, nb::module_ torch);
 
   bool usable_ = false;
   int body_ = 0, storage_ = 0, sizes_ = 0, data_ = 0, deleter_ = 0, bytes_ = 0, counter_ = 0;  // in words
   int version_ = 0;                                                                       // in half words
   int autograd_ = 0, grad_ = 0, wrapper_ = 0;                                             // in words
+  int trained_ = 0;                                                                       // in bytes
   Word undefined_ = 0;                                                                    // the body of no gradient
   PyObject* getter_ = nullptr;                                                            // torch's own `Tensor.grad`
   std::array<Kind, 256> kinds_{};

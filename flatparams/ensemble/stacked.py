@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .. import _runtime
 from ..compat.callers import running_ddp, state_is_for_safetensors
 from ..compat.dynamo import untraced
 from ..compat.transforms import transforms_active
@@ -213,7 +214,7 @@ class Stacked(_Holder):
         if batched is not self._batched or not self._table.refresh():
             with normal_mode(), torch.no_grad():
                 batched = self._link(batched)
-        elif list(map(requires_grad, batched.members.weights)) != self._every_flag:
+        elif _runtime.trained(batched.members.weights) != self._every_flag:
             self._take_flags(batched.members, self._leaves)
         return batched
 
@@ -223,7 +224,7 @@ class Stacked(_Holder):
         for leaf, (name, flag) in zip(leaves, flags.items()):
             if self._flags.get(name) != flag:
                 leaf.requires_grad_(flag)
-        self._flags, self._every_flag = flags, list(map(requires_grad, members.weights))
+        self._flags, self._every_flag = flags, _runtime.trained(members.weights)
 
     def _stack_buffers(self, members: Members) -> None:
         """Moves each buffer's versions side by side."""

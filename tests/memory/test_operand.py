@@ -248,3 +248,14 @@ def test_a_guard_sees_an_attribute_change_however_python_has_specialised_the_ass
             assert all(guard.holds() for guard in guards)
             assign(target, value)
             assert not any(guard.holds() for guard in guards)
+
+
+def test_the_runtime_reads_requires_grad_as_python_does():
+    class Own(torch.nn.Parameter):
+        pass
+
+    kinds = (torch.nn.Parameter, Own, lambda data, flag: data.requires_grad_(flag), lambda data, flag: data)
+    leaves = tuple(kinds[at % 4](torch.ones(1), at % 3 == 0) for at in range(150))
+    for leaf in leaves[::7]:
+        leaf.requires_grad_(not leaf.requires_grad)
+    assert list(fp._runtime.trained(leaves)) == [leaf.requires_grad for leaf in leaves]
