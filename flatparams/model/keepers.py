@@ -7,7 +7,6 @@ import functools
 import operator
 import os
 import site
-import sysconfig
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -26,7 +25,7 @@ _BY_ATTRIBUTE: Any = getattr, setattr
 _BY_ITEM: Any = operator.getitem, operator.setitem
 # A module may refer to a trainer or a data set, through which the search must not run.
 _MAX_OBJECTS, _MIN_ITEMS = 3, 256
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(nn.__path__[0])))
+_LIBRARIES = (os.path.dirname(os.__file__), *site.getsitepackages(), os.path.dirname(os.path.dirname(nn.__path__[0])))
 
 
 def _items(value: Any) -> Iterable[Any]:
