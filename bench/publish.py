@@ -49,18 +49,12 @@ def _timings(runs: Runs) -> str:
 
 def _summary(rows: list[Row]) -> str:
     found = _keyed(rows)
-
-    def ratios(job: str) -> str:
-        return " | ".join(f"{times(found[job, model]['ratio'])}x" for model in STANDARD)
-
-    return "\n".join(
-        [
-            "| Times faster, on a CPU | MLP | 24 thin layers | MobileNetV3 | ResNet-50 |",
-            "|---" * 5 + "|",
-            f"| AdamW's step alone, against torch's best form | {ratios('AdamW step')} |",
-            f"| A whole training step on a small batch, against `fused=True` | {ratios('training step')} |",
-        ]
-    )
+    labels = {
+        "AdamW step": "AdamW's step alone, against torch's best form",
+        "training step": "A whole training step on a small batch, against `fused=True`",
+    }
+    lines = ([label, *(f"{times(found[job, m]['ratio'])}x" for m in STANDARD)] for job, label in labels.items())
+    return table(["Times faster, on a CPU", "MLP", "24 thin layers", "MobileNetV3", "ResNet-50"], lines)
 
 
 def _memory(about: str, rows: list[Row]) -> str:
@@ -75,6 +69,8 @@ def _runs(root: Path) -> Runs:
 def pages(root: Path) -> dict[Path, str]:
     """The pages, with what lies between `<!-- name -->` and `<!-- end -->` written anew."""
     runs = _runs(root)
+    if not any("CPU" in about for about in headlines(runs)):
+        raise SystemExit("No CPU run has every headline row with its compiled peer. Measure with --headline --compile.")
     (about, rows), *others = headlines(runs).items()
     parts = {
         "summary": _summary(runs[about]),
